@@ -1,0 +1,22 @@
+"""Tests run forced and strict: on the GPU if there is one, else as sm90 under Triton's interpreter."""
+
+import os
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    os.environ.setdefault("VENDORFUSE_TARGET", "sm90")
+os.environ.update(VENDORFUSE_FORCE="1", VENDORFUSE_STRICT="1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    torch.set_num_threads(1)
+
+import pytest
+
+from compare import fresh_compiler  # noqa: F401
+
+
+@pytest.fixture
+def unforced(monkeypatch):
+    monkeypatch.delenv("VENDORFUSE_FORCE")

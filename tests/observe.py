@@ -1,0 +1,75 @@
+"""See which of our kernels really ran: a silent fallback passes every numeric test."""
+
+import contextlib
+import itertools
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import vendorfuse
+from compare import DEVICE
+
+ROOT = Path(__file__).parents[1]
+_OURS = re.compile(r"(rms_norm_(?:forward|backward|dots)|sum_rows|quick_gelu)(_\d+)?")
+
+
+@contextlib.contextmanager
+def launches():
+    """A Counter of our kernels' names, complete once the block ends."""
+    counts = Counter()
+    if DEVICE == "cuda":
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            yield counts
+            torch.cuda.synchronize()
+        names = (event.name() for event in profile.profiler.kineto_results.events())
+        counts.update(found[1] for found in map(_OURS.fullmatch, names) if found)
+        return
+
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+
+    def counted(kernel, *args, **kwargs):
+        counts[kernel.fn.__name__] += 1
+        return run(kernel, *args, **kwargs)
+
+    with mock.patch.object(InterpretedFunction, "run", counted):
+        yield counts
+
+
+def lowered(report):
+    return ["+".join(site.patterns) for site in report.sites if site.kernel]
+
+
+@contextlib.contextmanager
+def fusing(*patterns, backward=False):
+    """Assert that exactly these kinds of site are lowered in the block or test, and that their kernels run."""
+    with vendorfuse.record() as report, launches() as ran:
+        yield report
+    assert set(lowered(report)) == set(patterns), report
+    kernels = {site.kernel for site in report.sites if site.kernel}
+    assert kernels <= set(ran) and bool(ran) == bool(kernels), ran
+    if backward:
+        assert "rms_norm_forward" not in kernels or ran["rms_norm_backward"], ran
+        assert "quick_gelu" not in kernels or ran["quick_gelu"] >= 2, ran
+
+
+def sample(*axes, every):
+    """The product of the axes. The default run takes one case in `every`; `make test-all` takes them all."""
+    cases = enumerate(itertools.product(*axes))
+    return [pytest.param(*case, marks=[pytest.mark.exhaustive] if i % every else []) for i, case in cases]
+
+
+def run_python(*args, **env):
+    """Run a fresh interpreter without the tests' own settings, and return its stdout and stderr."""
+    clean = {k: v for k, v in os.environ.items() if not k.startswith("VENDORFUSE_") and k != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, *map(str, args)], env=clean | env, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout, done.stderr

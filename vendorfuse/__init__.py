@@ -1,0 +1,10 @@
+"""A `torch.compile` backend that lowers norms and activations to tuned Triton kernels.
+
+The names in `__all__` are the public API; everything else may change.
+"""
+
+from vendorfuse import ops
+from vendorfuse.compiler.explain import explain
+from vendorfuse.compiler.report import NearMiss, Report, Site, record
+
+__all__ = ["NearMiss", "Report", "Site", "explain", "ops", "record"]

@@ -1,0 +1,247 @@
+"""See a Dynamo graph as ATen ops on immutable values, without changing it.
+
+Each node is run on fake tensors while its ATen calls are recorded, so `x.float()`, `x.to(...)` and an
+autocast all become one op. Patterns are found here; the edits are made in the Dynamo graph.
+"""
+
+import contextlib
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from vendorfuse import torch_compat as compat
+from vendorfuse.compiler.values import Value, same_shape
+
+_TENSOR_API = {
+    "_operator", "torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch._ops.aten",
+    "torch._ops.prims", "torch._C._nn", "torch._C._linalg", "torch._C._special",
+}  # fmt: skip
+_SHAPE_QUERIES = {"size", "stride", "numel", "dim", "storage_offset", "sym_size", "sym_stride", "getattr"}
+_AUTOGRAD_EDITS = {"requires_grad_", "detach_", "retain_grad", "register_hook"}
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+Autocasts = tuple[tuple[Any, ...], ...]  # the arguments of each open `torch.autocast`
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def storages(node: Node) -> list[int]:
+    return [compat.storage_id(t) for t in compat.tree_leaves(example(node)) if _is_plain(t)]
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and compat.is_traced(value) and compat.is_plain(value)
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+class _Recorder(compat.TorchDispatchMode):
+    """Notes each ATen call as (op, arguments by name, results). It performs no mutation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[compat.OpOverload, dict[str, Any], Any]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        with self:
+            if func.overloadpacket is torch.ops.aten._fused_rms_norm:
+                return compat.decomposition(func)(*args, **kwargs)
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        schema = compat.schema(func)
+        if schema.is_mutable and not schema.name.endswith("_"):
+            raise NotImplementedError(f"{func} writes to an argument other than its first")
+        result = args[0] if schema.is_mutable else func(*args, **kwargs)
+        named = {a.name: a.default_value for a in schema.arguments} | kwargs
+        self.calls.append((func, named | {a.name: arg for a, arg in zip(schema.arguments, args)}, result))
+        return result
+
+
+class AtenView:
+    def __init__(self, graph: Graph, autocasts: Autocasts = ()) -> None:
+        self.values: list[Value] = []
+        self.barriers: list[Node] = []  # calls made for their effect, such as a change of grad mode
+        self.writes: dict[int, list[Node]] = defaultdict(list)  # by storage
+        self.pinned: set[int] = set()  # storages whose shape or autograd state is edited in place
+        self.autocasts: dict[Node, Autocasts] = {}
+
+        self._held: dict[Node, Any] = {}  # what each node stands for now
+        self._holders: dict[int, list[Node]] = defaultdict(list)
+        self._last_write: dict[int, Value] = {}
+        self._count = itertools.count()
+        for node in graph.nodes:
+            if node.target is compat.ENTER_AUTOCAST:
+                autocasts = (*autocasts, node.args)
+            elif node.target is compat.EXIT_AUTOCAST:
+                autocasts = autocasts[:-1]
+            else:
+                self.autocasts[node] = autocasts
+                self._visit(node)
+
+    def writes_after(self, value: Value) -> list[Node]:
+        return [
+            node
+            for storage in storages(value.names[0])
+            for node in self.writes[storage]
+            if node > value.ready
+        ]
+
+    def _visit(self, node: Node) -> None:
+        leaves = compat.tree_leaves(example(node))
+        is_number = bool(leaves) and all(isinstance(leaf, _NUMBERS) for leaf in leaves)
+        if is_number and _name(node) in _SHAPE_QUERIES:
+            self._held[node] = example(node)
+            return
+        args, kwargs = map_arg((node.args, node.kwargs), self._read)
+        inputs = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Value)]
+        if node.target is operator.getitem and isinstance(args[0], (tuple, list)) and not is_number:
+            result = args[0][args[1]]
+        elif (
+            is_number
+            or not self._is_expandable(node, inputs)
+            or (result := self._expand(node, args, kwargs)) is False
+        ):
+            result = self._opaque(node, inputs, has_effects=not is_number)
+        self._held[node] = result
+        if isinstance(result, Value):
+            result.names.append(node)
+        for storage in storages(node):
+            self._holders[storage].append(node)
+
+    def _read(self, node: Node) -> Any:
+        """What the node stands for now. Memory that was written through another view is a new input."""
+
+        def current(value: Value) -> Value:
+            write = self._last_write.get(compat.storage_id(value.tensor)) if _is_plain(value.tensor) else None
+            if write is None or write.index <= value.index:
+                return value
+            names = [node] if value is self._held[node] else []
+            return self._new(write.node, value.tensor, args={"after": write}, names=names)
+
+        self._held[node] = compat.tree_map_only(Value, current, self._held.get(node))
+        return self._held[node]
+
+    def _new(self, node: Node, tensor: Any, **fields: Any) -> Value:
+        self.values.append(Value(node, next(self._count), tensor, **fields))
+        return self.values[-1]
+
+    def _is_expandable(self, node: Node, inputs: list[Value]) -> bool:
+        if _name(node) in _AUTOGRAD_EDITS:
+            self.pinned.update(compat.storage_id(v.tensor) for v in inputs if _is_plain(v.tensor))
+            return False
+        is_tensor_api = node.op == "call_method" or (
+            node.op == "call_function"
+            and (node.target is getattr or getattr(node.target, "__module__", "") in _TENSOR_API)
+        )
+        return (
+            is_tensor_api
+            and bool(inputs)
+            and all(_is_plain(value.tensor) for value in inputs)
+            and (node.target is operator.setitem or all(map(_is_plain, compat.tree_leaves(example(node)))))
+            and not node.meta.get("unbacked_bindings")
+        )
+
+    def _expand(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """The node's result as Values, or False if its ATen calls cannot be followed."""
+        values = {id(v.tensor): v for v in compat.tree_leaves((args, kwargs)) if isinstance(v, Value)}
+        inputs = list(values.values())
+        args, kwargs = compat.tree_map_only(Value, lambda value: value.tensor, (args, kwargs))
+        try:
+            with contextlib.ExitStack() as stack:
+                for settings in self.autocasts[node]:
+                    stack.enter_context(torch.autocast(*settings))
+                stack.enter_context(compat.fake_mode_of((args, kwargs)))
+                recorder = stack.enter_context(_Recorder())
+                result = callable_of(node)(*args, **kwargs)
+        except Exception as error:
+            if compat.is_dynamo_signal(error):
+                raise
+            return False
+        if any(torch.Tag.inplace_view in op.tags for op, _, _ in recorder.calls):
+            self.pinned.update(compat.storage_id(value.tensor) for value in inputs)
+            return False
+        if not all(map(_agrees, compat.tree_leaves(result), compat.tree_leaves(example(node)))):
+            return False
+
+        def value_of(tensor: torch.Tensor) -> Value:
+            if id(tensor) not in values:
+                values[id(tensor)] = self._new(node, tensor)
+            return values[id(tensor)]
+
+        visible = {compat.storage_id(value.tensor) for value in inputs}
+        for op, named, outputs in recorder.calls:
+            named = compat.tree_map_only(torch.Tensor, value_of, named)
+            mutates, name = compat.schema(op).is_mutable, op.overloadpacket.__name__
+            for tensor in filter(torch.is_tensor, compat.tree_leaves(outputs)):
+                value = values[id(tensor)] = self._new(
+                    node, tensor, op=name[:-1] if mutates else name, args=named,
+                    is_view=op.is_view or name == "_unsafe_view", is_pointwise=torch.Tag.pointwise in op.tags,
+                )  # fmt: skip
+                if mutates and compat.storage_id(tensor) in visible:
+                    self._overwrite(value.operands[0], value)
+        result = compat.tree_map_only(torch.Tensor, value_of, result)
+        for value, tensor in zip(compat.tree_leaves(result), compat.tree_leaves(example(node))):
+            if isinstance(value, Value) and value.node is node:
+                value.tensor = _detached(tensor)  # Dynamo's own, whose storage tells what aliases it
+        return result
+
+    def _overwrite(self, old: Value, new: Value) -> None:
+        storage = compat.storage_id(new.tensor)
+        for holder in self._holders[storage]:
+            if self._held[holder] is old:
+                self._held[holder] = new
+                new.names.append(holder)
+            elif any(user > new.node for user in holder.users):
+                new.overwrites_visible = True
+            new.overwrites_visible |= holder.op in ("placeholder", "get_attr")
+        self._note_write(storage, new)
+
+    def _note_write(self, storage: int, value: Value) -> None:
+        self._last_write[storage] = value
+        self.writes[storage].append(value.node)
+
+    def _opaque(self, node: Node, inputs: Iterable[Value], has_effects: bool) -> Any:
+        """A call we cannot see into reads its inputs and, unless its schema denies it, may write them."""
+        call = self._new(node, None, args={"inputs": list(inputs)})
+        if has_effects and node.op.startswith("call") and not compat.is_functional_op(node.target):
+            for operand in call.operands:
+                if _is_plain(operand.tensor):
+                    self._note_write(compat.storage_id(operand.tensor), call)
+            if not any(map(torch.is_tensor, compat.tree_leaves(example(node)))):
+                self.barriers.append(node)
+        return compat.tree_map_only(
+            torch.Tensor, lambda tensor: self._new(node, _detached(tensor)), example(node)
+        )
+
+
+def callable_of(node: Node) -> Callable[..., Any]:
+    if node.op == "call_method":
+        return lambda self, *args, **kwargs: getattr(self, str(node.target))(*args, **kwargs)
+    assert callable(node.target)
+    return node.target
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    if not _is_plain(tensor):
+        return tensor
+    with compat.fake_mode_of(tensor):
+        return tensor.detach()
+
+
+def _agrees(ours: Any, dynamos: Any) -> bool:
+    if not torch.is_tensor(dynamos):
+        return True
+    return torch.is_tensor(ours) and ours.dtype == dynamos.dtype and same_shape(ours.shape, dynamos.shape)

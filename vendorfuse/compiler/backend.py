@@ -1,0 +1,66 @@
+"""`torch.compile(backend="vendorfuse")`: our pass, then Inductor."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from vendorfuse import torch_compat as compat
+from vendorfuse.compiler.fuse import fuse
+from vendorfuse.compiler.options import parse
+from vendorfuse.compiler.report import Report, publish
+
+
+class Backend:
+    __name__ = "vendorfuse"
+
+    def __init__(self) -> None:
+        self._inductors: list[Any] = []
+
+    def __call__(
+        self,
+        gm: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        ours = parse(options)
+        inductor = compat.inductor(mode, ours.inductor)
+        if inductor not in self._inductors:
+            self._inductors.append(inductor)
+
+        restore = compat.snapshot(gm)
+        report = None
+        try:
+            report = fuse(gm, ours)
+            compiled = inductor(gm, inputs)
+        except Exception as error:
+            untouched = report is not None and not any(site.kernel for site in report.sites)
+            if ours.strict or untouched or compat.is_dynamo_signal(error):
+                raise
+            restore()
+            compiled = inductor(gm, inputs)  # if this raises too, the fault was not ours
+            report = _after_failure(report or Report(), error)
+        publish(report)
+        return compiled
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`, to release CUDA graphs."""
+        while self._inductors:
+            self._inductors.pop().reset()
+
+
+def _after_failure(report: Report, error: Exception) -> Report:
+    reason = f"vendorfuse failed with {type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+    warnings.warn(
+        f"{reason}. The graph went to Inductor. Please report the traceback that VENDORFUSE_STRICT=1 gives.",
+        stacklevel=2,
+    )
+    sites = [dataclasses.replace(site, kernel=None, reason=site.reason or reason) for site in report.sites]
+    return Report(sites, report.near_misses, [*report.fallbacks, reason])
+
+
+backend = Backend()

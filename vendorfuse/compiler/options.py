@@ -1,0 +1,76 @@
+"""Our options, from `torch.compile(options=...)` or else from the environment."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vendorfuse.compiler import patterns
+from vendorfuse.lowering import targets
+
+_PREFIX = "vendorfuse."
+_FLAGS = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = ""  # detected if empty
+    disable: frozenset[str] = frozenset()
+    force: bool = False
+    strict: bool = False
+    inductor: dict[str, Any] = field(default_factory=dict)  # the options that are not ours
+    dry_run: bool = False  # decide as the target would on its own device, and change nothing
+
+
+def _target(value: Any) -> str:
+    return targets.named(str(value).strip()).name
+
+
+def _pattern_names(value: Any) -> frozenset[str]:
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).split(",")
+    names = frozenset(str(item).strip() for item in items) - {""}
+    for name in sorted(names.difference(patterns.NAMES)):
+        raise ValueError(f"unknown pattern {name!r}; valid patterns: {', '.join(patterns.NAMES)}")
+    return names
+
+
+def _flag(value: Any) -> bool:
+    text = str(value).strip().lower()
+    if text not in _FLAGS:
+        raise ValueError(f"unknown value {value!r}; valid values: {', '.join(_FLAGS)}")
+    return _FLAGS[text]
+
+
+_PARSERS = {"target": _target, "disable": _pattern_names, "force": _flag, "strict": _flag}
+
+
+def parse(options: Mapping[str, Any] | None) -> Options:
+    options = options or {}
+    for key in options:
+        if key.startswith("vendorfuse") and key.removeprefix(_PREFIX) not in _PARSERS:
+            raise ValueError(
+                f"unknown option {key!r}; valid options: {', '.join(_PREFIX + name for name in _PARSERS)}"
+            )
+    ours: dict[str, Any] = {}
+    for name, parser in _PARSERS.items():
+        source, value = _PREFIX + name, options.get(_PREFIX + name)
+        if value is None:
+            source = f"VENDORFUSE_{name.upper()}"
+            value = os.environ.get(source, "").strip()
+        if value != "":
+            try:
+                ours[name] = parser(value)
+            except ValueError as error:
+                raise ValueError(f"{source}: {error}") from None
+    return Options(
+        **ours, inductor={key: value for key, value in options.items() if not key.startswith(_PREFIX)}
+    )

@@ -1,0 +1,82 @@
+"""The residual add in front of a norm, seen through views, exact casts and inactive dropout."""
+
+import dataclasses
+
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.rms_norm import keeps_rows
+from vendorfuse.compiler.values import FLOATS, Value, between, chain, downstream, same_shape
+from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.layout import dim_order
+from vendorfuse.lowering.rms_norm import RMSNorm
+
+NAME = "add"
+
+
+def extend(norm: Match) -> Match | None:
+    """The same match with the add that feeds it, if there is one."""
+    variant = norm.variant
+    if not isinstance(variant, RMSNorm):
+        return None
+    *steps, total = chain(
+        norm.inputs[0],
+        lambda v: v.is_exact_cast or keeps_rows(v, variant.dims) or _moves_rows(v, variant.dims),
+    )
+    if not _is_plain_add(total):
+        return None
+    x, residual = (chain(operand, lambda v: v.is_exact_cast)[-1] for operand in total.operands)
+    args = (x, residual, *norm.args[2:])
+    weight = norm.args[2]
+    if weight is not None and total in between([], weight, since=total.index):
+        return None  # the weight is computed from the sum
+
+    stored = _stored_sum(total, between([x, residual, weight], norm.result), norm.result)
+    # The op works in the sum's shape, so the views between the two are repeated on its result.
+    views = (*(step for step in reversed(steps) if not step.is_cast), *norm.views)
+    roundings = (("sum", dtype_name(total.dtype)),) if total.dtype.itemsize == 2 else ()
+    variant = dataclasses.replace(
+        variant,
+        order=dim_order(total.tensor) if stored or views else variant.order,
+        roundings=roundings + variant.roundings,
+        sum_dtype=stored and dtype_name(stored.dtype),
+    )
+    return dataclasses.replace(
+        norm, patterns=(NAME, *norm.patterns), variant=variant, args=args, views=views, total=stored
+    )
+
+
+def _is_plain_add(value: Value) -> bool:
+    return (
+        value.op == "add"
+        and len(value.operands) == 2
+        and isinstance(value.args["alpha"], (int, float))
+        and value.args["alpha"] == 1
+        and all(v.dtype in FLOATS and v.tensor.device == value.tensor.device for v in value.operands)
+    )
+
+
+def _moves_rows(value: Value, dims: int) -> bool:
+    """A transpose that leaves the last `dims` dims alone."""
+    rank = len(value.shape) if value.op in ("transpose", "permute") else 0
+    if not rank:
+        return False
+    if value.op == "transpose":
+        return max(value.args["dim0"] % rank, value.args["dim1"] % rank) < rank - dims
+    return same_shape([dim % rank for dim in value.args["dims"][-dims:]], range(rank - dims, rank))
+
+
+def _stored_sum(total: Value, interior: set[Value], result: Value) -> Value | None:
+    """The value that the op must store for the sum's other readers."""
+    if total.overwrites_visible:
+        return None  # the graph's own add stays, to update the tensor
+    outside = [
+        r for value in downstream(total, interior) - {result} for r in value.readers if r not in interior
+    ]
+    if len(outside) == 1 and outside[0].is_cast and outside[0].operands == [total]:
+        # Summed in fp32 and kept in fewer bits. A backward would need the bits that this drops.
+        if (
+            not result.names[0].meta["example_value"].requires_grad
+            and outside[0].names
+            and outside[0].dtype.itemsize == 2
+        ):
+            return outside[0]
+    return total if outside else None

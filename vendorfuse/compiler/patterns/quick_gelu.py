@@ -1,0 +1,84 @@
+"""QuickGELU: whatever has the form  x * sigmoid(1.702 x)."""
+
+from typing import Any
+
+import sympy
+import torch
+
+from vendorfuse.compiler.algebra import EXP, SIGMOID, TANH, Algebra, is_arithmetic, is_close, nearby_operands
+from vendorfuse.compiler.patterns.match import Match, Miss, last_complete
+from vendorfuse.compiler.values import Value, between, chain, same_shape
+from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.layout import dim_order
+from vendorfuse.lowering.quick_gelu import SLOPE, QuickGELU
+
+NAME = "quick_gelu"
+ANCHORS = ("sigmoid", "silu", "exp", "exp2", "tanh")
+
+X = sympy.Symbol("x", real=True)
+
+
+def match(anchor: Value) -> Match | Miss | None:
+    miss = None
+    for value in nearby_operands(anchor.operands[0]):
+        x = chain(value, lambda v: v.is_exact_cast)[-1]
+        algebra = Algebra({x: X})
+        if algebra.form(anchor.operands[0]).as_coeff_Mul()[1] != X:
+            break
+        results = []
+        for result in algebra.grow(anchor):
+            slope, factor = _as_gate(algebra.form(result))
+            if slope is None or not same_shape(result.shape, x.shape):
+                continue
+            if is_close(slope, SLOPE) and is_close(factor / X, 1):
+                results.append(result)
+            elif is_close(slope, SLOPE) and not factor.has(X) and factor.has(*algebra.foreign):
+                miss = miss or Miss(NAME, "the sigmoid is of another tensor than the one it scales", result)
+            elif is_close(factor / X, 1) and not is_close(abs(slope), 1):  # a slope of 1 is SiLU
+                miss = miss or Miss(NAME, f"the slope is {float(slope):.7g}, not {SLOPE}", result)
+        if results:
+            return _describe(
+                x, anchor, last_complete([v for v in results if v.dtype != torch.float64] or results, anchor)
+            )
+    return miss
+
+
+def _as_gate(form: Any) -> tuple[Any, Any]:
+    """(slope, factor) if the form is  factor * sigmoid(slope * x)."""
+
+    def is_logistic(term: Any) -> bool:
+        return bool(term.is_Pow and term.exp == -1 and isinstance(term.base - 1, EXP))
+
+    form = form.replace(is_logistic, lambda term: SIGMOID(-(term.base - 1).args[0]))
+    form = sympy.expand(form.replace(TANH, lambda z: 2 * SIGMOID(2 * z) - 1))
+    gates = form.atoms(SIGMOID)
+    if len(gates) != 1:
+        return None, None
+    gate = gates.pop()
+    slope, factor = gate.args[0] / X, form / gate
+    return (slope, factor) if slope.is_Number and not factor.has(SIGMOID) else (None, None)
+
+
+def _describe(x: Value, anchor: Value, result: Value) -> Match | Miss | None:
+    interior = between([x], result)
+    if not all(same_shape(value.shape, x.shape) and is_arithmetic(value) for value in interior):
+        return None
+    if _is_glu(x, result):
+        return Miss(NAME, "it is the gate of a GLU, whose other half comes from the same tensor", result)
+    variant = QuickGELU(dtype=dtype_name(result.dtype), order=dim_order(result.tensor))
+    rounds_once = all(value.dtype.itemsize > 2 for value in interior - {result})
+    return Match((NAME,), variant, (x,), anchor, result, rounds_like_eager=rounds_once)
+
+
+def _is_glu(x: Value, result: Value) -> bool:
+    def whole(half: Value) -> Value | None:
+        part = chain(half, lambda v: is_arithmetic(v) and len(v.operands) == 1)[-1]
+        return (
+            part.operands[0]
+            if part.op in ("slice", "select", "split", "split_with_sizes", "unbind")
+            else None
+        )
+
+    if len(result.readers) != 1 or result.readers[0].op != "mul" or whole(x) is None:
+        return False
+    return any(other is not result and whole(other) is whole(x) for other in result.readers[0].operands)

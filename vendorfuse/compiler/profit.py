@@ -1,0 +1,68 @@
+"""Whether a match is expected to lose to Inductor.
+
+These ops cost what they read and write, and Inductor's own kernels come within 10% to 30% of that.
+So one more trip through memory, for a neighbour that Inductor would have fused, loses. Ties are ours.
+"""
+
+from collections.abc import Collection, Iterator
+
+from vendorfuse.compiler.patterns import add
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.readers import feeds_matmul
+from vendorfuse.compiler.values import Value, chain, downstream
+from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat import hint
+
+_LOOKUPS = ("embedding", "index", "index_select", "gather")
+_FUSED_BY_INDUCTOR = (
+    *_LOOKUPS, "_to_copy", "convert_element_type", "clone", "copy", "cat", "stack", "constant_pad_nd", "repeat",
+    "flip", "roll", "glu", "native_dropout", "index_put", "index_copy", "sum", "mean", "amax", "amin", "max", "min",
+    "var", "var_mean", "linalg_vector_norm", "native_layer_norm", "_softmax", "_log_softmax", "mse_loss",
+)  # fmt: skip
+
+
+def why_slower(
+    match: Match, target: Target, stored: Collection[Value], disabled: Collection[str]
+) -> str | None:
+    """`stored` holds the values that earlier fused ops leave in memory."""
+    for value in downstream(match.anchor, match.interior) - {match.result}:
+        if not match.interior.issuperset(value.readers):
+            return f"Inductor would compute it again for another reader of its `{value.op}`"
+    if any(value.overwrites_visible for value in match.interior):
+        return "Inductor would repeat its in-place update, which is visible outside it"
+    for value in match.inputs:
+        source = chain(value, _is_free)[-1]
+        is_switched_off = source.op == "add" and add.NAME in disabled
+        if source not in stored and not is_switched_off and _blocks_producer(match, source):
+            return f"Inductor would fuse it with the `{source.op}` before it"
+    readers = list(_real_readers(match.result))
+    serves_cast = match.variant.dtype != dtype_name(match.result.dtype)
+    if not any(feeds_matmul(reader) and (serves_cast or not reader.is_cast) for reader in readers):
+        for reader in filter(_is_fusible, readers):
+            return f"Inductor would fuse it with the `{reader.op}` after it"
+    return match.variant.why_slow(target, [value.tensor for value in match.inputs])
+
+
+def _is_fusible(value: Value) -> bool:
+    return value.is_pointwise or value.op in _FUSED_BY_INDUCTOR
+
+
+def _is_free(value: Value) -> bool:
+    """A view, or a copy that changes nothing and that Inductor drops."""
+    if value.op == "clone":
+        return list(map(hint, value.tensor.stride())) == list(map(hint, value.operands[0].tensor.stride()))
+    return value.is_view
+
+
+def _blocks_producer(match: Match, source: Value) -> bool:
+    if not _is_fusible(source) or hint(source.tensor.numel()) < hint(match.result.tensor.numel()):
+        return False
+    # A residual or a lookup that others read is stored anyway.
+    has_other_readers = not match.interior.issuperset(_real_readers(source))
+    return not (has_other_readers and (add.NAME in match.patterns or source.op in _LOOKUPS))
+
+
+def _real_readers(value: Value) -> Iterator[Value]:
+    for reader in value.readers:
+        yield from _real_readers(reader) if _is_free(reader) else [reader]

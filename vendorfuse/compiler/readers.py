@@ -1,0 +1,42 @@
+"""Let a norm do, for the linears that read it, what Inductor would have fused into it.
+
+That is autocast's cast of their input in the forward, and the sum of their gradients in the backward.
+"""
+
+import dataclasses
+
+from torch.fx import Node
+
+from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.placement import is_training
+from vendorfuse.compiler.values import MATMULS, Value
+from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.rms_norm import MAX_READERS, RMSNorm
+
+
+def feeds_matmul(reader: Value) -> bool:
+    """Whether this is a matmul, or a cast or a view on the way to one inside the same call."""
+    if reader.op in MATMULS:
+        return True
+    passes_on = (reader.is_cast or reader.is_view) and bool(reader.readers)
+    return passes_on and all(later.node is reader.node and feeds_matmul(later) for later in reader.readers)
+
+
+def linears(match: Match) -> list[Node]:
+    """The calls that read the result, if they are all matmuls."""
+    readers = match.result.readers
+    return list(dict.fromkeys(reader.node for reader in readers)) if all(map(feeds_matmul, readers)) else []
+
+
+def serve(view: AtenView, match: Match) -> Match:
+    calls = linears(match)
+    if not isinstance(match.variant, RMSNorm) or not calls or match.views or view.writes_after(match.result):
+        return match
+    variant = dataclasses.replace(
+        match.variant, readers=min(len(calls), MAX_READERS) if is_training(match) else 1
+    )
+    casts = {reader.dtype if reader.is_cast else None for reader in match.result.readers}
+    if match.result.dtype.itemsize == 4 and len(casts) == 1 and (dtype := casts.pop()) is not None:
+        variant = dataclasses.replace(variant, dtype=dtype_name(dtype))
+    return dataclasses.replace(match, variant=variant)

@@ -1,0 +1,122 @@
+"""Put fused ops into the Dynamo graph.
+
+The op reads the match's inputs, and later readers of its results are pointed at the op's. The old
+nodes are erased only once nothing reads them, so whatever else depends on them keeps its meaning.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from vendorfuse import torch_compat as compat
+from vendorfuse.compiler import placement
+from vendorfuse.compiler.aten_view import AtenView, callable_of, example
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.selection import Decision
+from vendorfuse.compiler.values import Value
+from vendorfuse.lowering.fused_op import build_tag
+from vendorfuse.lowering.layout import dim_order
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+def apply(graph: Graph, view: AtenView, decisions: Sequence[Decision]) -> None:
+    # All ops first, latest results first: an op that reads an earlier match's result is rewired too.
+    replacements = [pair for decision in decisions for pair in _Insertion(graph, view, decision).results()]
+    for value, nodes in sorted(replacements, key=lambda pair: -pair[0].index):
+        _redirect(value, nodes)
+
+    replaced = {value for decision in decisions for value in decision.match.interior}
+    writers = {node for nodes in view.writes.values() for node in nodes}
+    for node in sorted(
+        {node for value in replaced for node in value.names if node >= value.node}, reverse=True
+    ):
+        if not node.users and node not in writers:
+            graph.erase_node(node)
+    graph.lint()
+
+
+def _redirect(value: Value, nodes: list[Node]) -> None:
+    """Each call that reads the value takes the next of `nodes`; the last serves the rest."""
+    calls = list(dict.fromkeys(reader.node for reader in value.readers))
+    own = dict(zip(calls, nodes))
+    for name in value.names:
+        for user in [user for user in name.users if user > nodes[-1]]:
+            if len(nodes) == 1 or user not in value.names:
+                user.replace_input_with(name, own.get(user, nodes[-1]))
+
+
+class _Insertion:
+    def __init__(self, graph: Graph, view: AtenView, decision: Decision) -> None:
+        self.graph, self.view, self.match, self.target = graph, view, decision.match, decision.target
+        self.position = placement.position(self.match)
+        self.training = placement.is_training(self.match)
+
+    def results(self) -> list[tuple[Value, list[Node]]]:
+        """Insert the op, and return the nodes that now stand for each result."""
+        match = self.match
+        _guard_floats(match)
+        with self.graph.inserting_before(self.position.next):
+            args = [self._input(arg) if isinstance(arg, Value) else arg for arg in match.args]
+            op = getattr(torch.ops.vendorfuse, match.variant.op).default
+            call = self._call(op, *args, match.variant.encode(), build_tag(self.target.name))
+            outputs = [self._call(operator.getitem, call, i) for i in range(len(example(call)))]
+            results = [(match.total, [self._output(outputs.pop(), match.total)])] if match.total else []
+        if match.result.ready > self.position:
+            after = match.result.ready.next
+        else:
+            after = max(node for nodes in (outputs, *(nodes for _, nodes in results)) for node in nodes).next
+        with self.graph.inserting_before(after):
+            return [*results, (match.result, [self._output(self._viewed(y), match.result) for y in outputs])]
+
+    def _input(self, value: Value) -> Node:
+        """The value as it was, if the graph overwrites it before the op or its backward reads it."""
+        if not any(self.training or write <= self.position for write in self.view.writes_after(value)):
+            return value.names[0]
+        first_read = min(reader.node for reader in value.readers if reader in self.match.interior)
+        if first_read > self.position:
+            return self._call("clone", value.names[0])
+        with self.graph.inserting_before(first_read):
+            return self._call("clone", value.names[0])
+
+    def _output(self, node: Node, like: Value) -> Node:
+        """With eager's strides, and safe to overwrite. Inductor drops the copies that change nothing."""
+        node = self._in_order(node, like)
+        return self._call("clone", node) if self.training and self.view.writes_after(like) else node
+
+    def _viewed(self, node: Node) -> Node:
+        for call, views in itertools.groupby(self.match.views, lambda view: view.node):
+            source = self._in_order(node, next(views).operands[0])
+            node = self._call(call.target, source, *call.args[1:], **call.kwargs)
+        return node
+
+    def _in_order(self, node: Node, like: Value) -> Node:
+        order = dim_order(like.tensor)
+        if dim_order(example(node)) == order:
+            return node
+        dense = self._call("contiguous", self._call("permute", node, order))
+        return self._call("permute", dense, tuple(sorted(range(len(order)), key=order.__getitem__)))
+
+    def _call(self, target: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+        )
+        origin = self.match.result.node.meta
+        node.meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
+        args, kwargs = map_arg((args, kwargs), example)
+        with compat.fake_mode_of(args):
+            node.meta["example_value"] = callable_of(node)(*args, **kwargs)
+        return node
+
+
+def _guard_floats(match: Match) -> None:
+    """The match holds for the present values of the symbolic floats in it, so Dynamo must guard on them."""
+    for value in match.interior:
+        for arg in value.args.values():
+            if isinstance(arg, torch.SymFloat):
+                float(arg)

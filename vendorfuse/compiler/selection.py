@@ -1,0 +1,73 @@
+"""Decide, for each place where a pattern was found, whether a kernel takes it."""
+
+from dataclasses import dataclass
+
+from vendorfuse import torch_compat as compat
+from vendorfuse.compiler import placement, profit, readers
+from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.options import Options
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.values import Value, downstream
+from vendorfuse.lowering import availability, targets
+from vendorfuse.lowering.targets.base import Target
+
+
+@dataclass(frozen=True)
+class Decision:
+    match: Match
+    target: Target
+    reason: str | None  # why it is left to Inductor
+
+
+def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[Decision]:
+    decisions = []
+    stored: set[Value] = set()
+    for match in _without_overlaps(view, places):
+        target = targets.choose(options.target, match.result.tensor.device)
+        reason = _why_not(view, match, target, options)
+        if reason is None:
+            match = readers.serve(view, match)
+            if not options.force and (options.dry_run or not availability.interpreting()):
+                with compat.fake_mode_of(match.result.tensor):
+                    reason = profit.why_slower(match, target, stored, options.disable)
+        if reason is None:
+            stored.update(filter(None, (match.result, match.total)))
+        decisions.append(Decision(match, target, reason))
+    return decisions
+
+
+def _without_overlaps(view: AtenView, places: list[list[Match]]) -> list[Match]:
+    """For each place in turn, its largest match that can be replaced and shares no work with an earlier one."""
+    taken: set[Value] = set()
+    chosen: list[Match] = []
+    for matches in places:
+        usable = [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[
+            -1:
+        ]
+        for match in usable:
+            own = _own_work(match)
+            if taken.isdisjoint(own):
+                taken |= own
+                chosen.append(match)
+                break
+    return chosen
+
+
+def _own_work(match: Match) -> set[Value]:
+    """Casts, views and squares may serve two matches; the add and what follows the anchor may not."""
+    adds = {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
+    return adds | downstream(match.anchor, match.interior)
+
+
+def _why_not(view: AtenView, match: Match, target: Target, options: Options) -> str | None:
+    for name in match.patterns:
+        if name in options.disable:
+            return f"the pattern {name} is disabled"
+    tensors = [value.tensor for value in (match.result, *match.inputs, *match.interior)]
+    if reason := availability.why_unsupported(target, tensors):
+        return reason
+    if not options.dry_run and (reason := availability.why_not_runnable(target, tensors[0].device)):
+        return reason
+    if not match.rounds_like_eager and compat.emulates_precision_casts(options.inductor):
+        return "emulate_precision_casts is on, and the kernel keeps more precision than the graph"
+    return placement.why_not_replaceable(view, match)

@@ -1,0 +1,103 @@
+"""A tensor value at one moment, and what kind of op made it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from vendorfuse.torch_compat import Size, known, tree_leaves
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
+
+_RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "alias", "clone")
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """Never changes: an in-place op makes a new Value, so no pattern can match across a mutation."""
+
+    node: Node  # the Dynamo node that computes it
+    index: int  # its place in the order of computation
+    tensor: Any  # fake; None for a node with no tensor result
+    op: str | None = None  # ATen's name for the out-of-place op; None for inputs and opaque calls
+    args: dict[str, Any] = field(default_factory=dict)  # by ATen's names, defaults included
+    is_view: bool = False
+    is_pointwise: bool = False
+    overwrites_visible: bool = False  # written in place, where the caller or another view sees it
+    names: list[Node] = field(default_factory=list)  # the Dynamo nodes that stand for it
+    readers: list["Value"] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.operands: list[Value] = [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, Value)]
+        for operand in dict.fromkeys(self.operands):
+            operand.readers.append(self)
+
+    def __repr__(self) -> str:
+        return f"<{self.op or 'opaque'} in {self.node.name}>"
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    @property
+    def ready(self) -> Node:
+        """After this node, `names[0]` holds the value."""
+        return max(self.node, self.names[0])
+
+    @property
+    def is_cast(self) -> bool:
+        if self.op not in ("_to_copy", "convert_element_type"):
+            return False
+        source = self.operands[0]
+        return self.dtype in FLOATS and source.dtype in FLOATS and self.tensor.device == source.tensor.device
+
+    @property
+    def is_exact_cast(self) -> bool:
+        return self.is_cast and torch.promote_types(self.dtype, self.operands[0].dtype) == self.dtype
+
+    @property
+    def is_reshape(self) -> bool:
+        """The same elements in the same order."""
+        if self.op in ("slice", "expand"):
+            return known(self.tensor.numel() == self.operands[0].tensor.numel())
+        return self.op in _RESHAPES and self.dtype == self.operands[0].dtype
+
+
+def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
+    a, b = tuple(a), tuple(b)
+    return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b))
+
+
+def chain(value: Value, passes: Callable[[Value], bool]) -> list[Value]:
+    """value, its operand, and so on back, up to and including the first value that does not pass."""
+    values = [value]
+    while passes(values[-1]):
+        values.append(values[-1].operands[0])
+    return values
+
+
+def between(inputs: Iterable[Value | None], result: Value, since: int = 0) -> set[Value]:
+    """The values that compute `result` from `inputs`, with the result, from index `since` on."""
+    stop, inside, waiting = set(inputs), set(), [result]
+    while waiting:
+        value = waiting.pop()
+        if value not in stop and value not in inside and value.index >= since:
+            inside.add(value)
+            waiting += value.operands
+    return inside
+
+
+def downstream(start: Value, among: set[Value]) -> set[Value]:
+    """`start`, and those of `among` that are computed from it."""
+    found = {start}
+    for value in sorted(among, key=lambda value: value.index):
+        if found.intersection(value.operands):
+            found.add(value)
+    return found

@@ -1,0 +1,1 @@
+"""Triton kernels. They know nothing of torch or of targets: tilings arrive as constants."""

@@ -1,0 +1,106 @@
+"""(Add and) RMSNorm, forward.
+
+A program owns ROWS rows. Their first BLOCK columns stay in registers between the sum of squares and
+the scaling. Columns past those are read twice, STREAM at a time, the second time from the cache.
+"""
+
+import triton
+import triton.language as tl
+
+from vendorfuse.kernels.rounding import point, rounded, widen
+from vendorfuse.kernels.rows import aligned, load, row_offsets, store, tile_columns, tile_rows
+
+POINTS = ("sum", "square", "mean", "variance", "root", "scale", "weight", "gain", "partial", "product")
+AT_SUM, AT_SQUARE, AT_MEAN, AT_VARIANCE, AT_ROOT = map(point, range(5))
+AT_SCALE, AT_WEIGHT, AT_GAIN, AT_PARTIAL, AT_PRODUCT = map(point, range(5, 10))
+
+
+@triton.jit
+def _load_input(X, R, x_step, r_step, cols, mask, ROUNDS: tl.constexpr, EVICT: tl.constexpr):
+    h = load(X + cols.to(tl.int64) * x_step, mask, EVICT)
+    if R is not None:
+        h = rounded(h + load(R + cols.to(tl.int64) * r_step, mask, EVICT), ROUNDS, AT_SUM)
+    return h
+
+
+@triton.jit
+def _load_weight(W, cols, mask):
+    if W is not None:
+        # Once for each row: in the tile's own shape, the weight needs no trip through shared memory.
+        w = tl.load(W + tl.broadcast_to(cols, mask.shape), mask, other=0.0)
+    else:
+        w = 1.0
+    return w
+
+
+@triton.jit
+def _inverse_rms(mean, eps, ROUNDS: tl.constexpr):
+    variance = rounded(rounded(mean, ROUNDS, AT_MEAN) + tl.cast(eps, tl.float32), ROUNDS, AT_VARIANCE)
+    if AT_ROOT * 3 & ROUNDS:
+        scale = 1 / rounded(tl.sqrt(variance), ROUNDS, AT_ROOT)
+    else:
+        scale = tl.rsqrt(variance)
+    return scale
+
+
+@triton.jit
+def _normalise(h, scale, W, w, OFFSET: tl.constexpr, WEIGHT_FIRST: tl.constexpr, ROUNDS: tl.constexpr):
+    scale = rounded(scale, ROUNDS, AT_SCALE)
+    if W is None:
+        y = h * scale
+    else:
+        gain = rounded(widen(w), ROUNDS, AT_WEIGHT)
+        if OFFSET != 0:
+            gain = rounded(gain + OFFSET, ROUNDS, AT_GAIN)
+        if WEIGHT_FIRST:
+            y = rounded(h * gain, ROUNDS, AT_PARTIAL) * scale
+        else:
+            y = rounded(h * scale, ROUNDS, AT_PARTIAL) * gain
+    return rounded(y, ROUNDS, AT_PRODUCT)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rms_norm_forward(
+    X, R, W, Y, SUM, SCALE,
+    rows, width, eps, inner_rows,
+    x_outer, x_inner, x_step, r_outer, r_inner, r_step,
+    OFFSET: tl.constexpr, WEIGHT_FIRST: tl.constexpr, ROUNDS: tl.constexpr, ALIGN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STREAM: tl.constexpr, EVICT: tl.constexpr,
+):  # fmt: skip
+    """Y = norm(X + R) * (W + OFFSET). R, W and the outputs SUM and SCALE may be None."""
+    width = aligned(width, ALIGN)
+    row = tile_rows(tl.program_id(0), ROWS)
+    live = row < rows
+    out = row * width
+    X += row_offsets(row, inner_rows, x_outer, x_inner, ALIGN)
+    if R is not None:
+        R += row_offsets(row, inner_rows, r_outer, r_inner, ALIGN)
+
+    cols = tile_columns(0, BLOCK)
+    mask = live & (cols < width)
+    h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, EVICT)
+    w = _load_weight(W, cols, mask)
+    if SUM is not None:
+        store(SUM + out + cols, h, mask)
+    total = tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
+    if STREAM:
+        squares = tl.zeros([ROWS, STREAM], tl.float32)
+        for start in range(BLOCK, width, STREAM):
+            more = tile_columns(start, STREAM)
+            part = _load_input(X, R, x_step, r_step, more, live & (more < width), ROUNDS, "evict_last")
+            squares += rounded(part * part, ROUNDS, AT_SQUARE)
+        total += tl.sum(squares, 1)
+
+    scale = _inverse_rms(total[:, None] / width, eps, ROUNDS)
+    if SCALE is not None:
+        tl.store(SCALE + row, scale, live)
+    store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask)
+    if STREAM:
+        for start in range(BLOCK, width, STREAM):
+            more = tile_columns(start, STREAM)
+            more_mask = live & (more < width)
+            part = _load_input(X, R, x_step, r_step, more, more_mask, ROUNDS, "evict_first")
+            if SUM is not None:
+                store(SUM + out + more, part, more_mask)
+            y = _normalise(part, scale, W, _load_weight(W, more, more_mask), OFFSET, WEIGHT_FIRST, ROUNDS)
+            store(Y + out + more, y, more_mask)

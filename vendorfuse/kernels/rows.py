@@ -1,0 +1,45 @@
+"""Addressing, loading and storing tiles of rows. Offsets are 64-bit throughout."""
+
+import triton
+import triton.language as tl
+
+from vendorfuse.kernels.rounding import narrow, widen
+
+
+@triton.jit
+def aligned(value, ALIGN: tl.constexpr):
+    """Show the compiler that `value` is a multiple of ALIGN, which it needs for vector accesses."""
+    return value // ALIGN * ALIGN
+
+
+@triton.jit
+def tile_rows(tile, ROWS: tl.constexpr):
+    return (tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+
+
+@triton.jit
+def tile_columns(start, BLOCK: tl.constexpr):
+    return (start + tl.arange(0, BLOCK))[None, :]
+
+
+@triton.jit
+def row_offsets(row, inner_rows, outer_stride, inner_stride, ALIGN: tl.constexpr):
+    """Where rows start in a tensor seen as [outer, inner_rows, width]."""
+    return row // inner_rows * aligned(outer_stride, ALIGN) + row % inner_rows * aligned(inner_stride, ALIGN)
+
+
+@triton.jit
+def load(pointers, mask, EVICT: tl.constexpr = None):
+    return widen(tl.load(pointers, mask, other=0.0, eviction_policy=EVICT))
+
+
+@triton.jit
+def store(pointers, value, mask, EVICT: tl.constexpr = None):
+    tl.store(pointers, narrow(value, pointers.dtype.element_ty), mask, eviction_policy=EVICT)
+
+
+@triton.jit
+def load_per_row(VALUES, tile, rows, ROWS: tl.constexpr):
+    """One fp32 value a row. Loaded as a vector: as a column, each thread would fetch it many times."""
+    row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
+    return tl.load(VALUES + row, row < rows, other=0.0)[:, None]

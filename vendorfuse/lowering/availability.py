@@ -1,0 +1,87 @@
+"""Whether our kernels can run on given tensors, here and now."""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import warnings
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from vendorfuse.lowering import targets
+from vendorfuse.lowering.fused_op import dtype_name, target_name
+from vendorfuse.torch_compat import hint, is_plain
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+_LAUNCHERS = ("rms_norm", "quick_gelu")
+_switched_off = contextvars.ContextVar("kernels_switched_off", default=False)
+
+
+@functools.cache
+def triton_problem() -> str | None:
+    """Load the kernels on first use, or say with one warning why that cannot be done."""
+    try:
+        from vendorfuse.kernels.compat import IMPORTED_IN_ANOTHER_MODE
+    except ImportError as error:
+        problem = f"Triton is not installed ({error}); install the `triton` extra"
+    else:
+        if not IMPORTED_IN_ANOTHER_MODE:
+            for name in _LAUNCHERS:
+                importlib.import_module(f"vendorfuse.lowering.{name}.launch")
+            return None
+        problem = "TRITON_INTERPRET changed after Triton was imported; set it before Python starts"
+    warnings.warn(f"vendorfuse leaves everything to Inductor and PyTorch: {problem}", stacklevel=2)
+    return problem
+
+
+def interpreting() -> bool:
+    if triton_problem():
+        return False
+    from vendorfuse.kernels.compat import INTERPRETED
+
+    return bool(INTERPRETED)
+
+
+def why_unsupported(target: targets.Target, tensors: Sequence[torch.Tensor]) -> str | None:
+    """What the target's kernels lack for these tensors, wherever the tensors are."""
+    if not target.device_type:
+        return f"the {target.name} target has no kernels"
+    for tensor in tensors:
+        if not is_plain(tensor):
+            return f"no kernel takes a {type(tensor).__name__}"
+        if tensor.dtype not in DTYPES:
+            return f"no kernel computes in {dtype_name(tensor.dtype)}"
+        if tensor.device != tensors[0].device:
+            return f"its tensors are on both {tensors[0].device} and {tensor.device}"
+    if hint(tensors[0].numel()) == 0:
+        return "it is empty"
+    return None
+
+
+def why_not_runnable(target: targets.Target, device: torch.device) -> str | None:
+    if problem := triton_problem():
+        return problem
+    if device.type == target.device_type or (device.type == "cpu" and interpreting()):
+        return None
+    advice = "; TRITON_INTERPRET=1 runs them there" if device.type == "cpu" else ""
+    return f"{target.name} kernels do not run on {device.type} tensors{advice}"
+
+
+def kernels_apply(build: str, *tensors: torch.Tensor | None) -> bool:
+    given = [tensor for tensor in tensors if tensor is not None]
+    target = targets.choose(target_name(build), given[0].device)
+    return not (
+        _switched_off.get() or why_unsupported(target, given) or why_not_runnable(target, given[0].device)
+    )
+
+
+@contextlib.contextmanager
+def kernels_switched_off() -> Iterator[None]:
+    """Fused ops called eagerly inside the block use their PyTorch definitions."""
+    token = _switched_off.set(True)
+    try:
+        yield
+    finally:
+        _switched_off.reset(token)

@@ -1,0 +1,90 @@
+"""What the fused ops share: a variant that travels as text, a build tag, and their registration."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat import without_dynamo
+
+V = TypeVar("V", bound="Variant")
+
+_LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """Everything about one use of a fused op but its tensors."""
+
+    op: ClassVar[str]  # its name in torch.ops.vendorfuse
+    kernel: ClassVar[str]
+
+    dtype: str | None = None  # of the result; None for the input's
+    order: tuple[int, ...] | None = None  # the result's dims from outermost in memory; None for the input's
+
+    def why_slow(self, target: Target, tensors: Sequence[torch.Tensor]) -> str | None:
+        """What in these inputs suits the kernel badly."""
+        raise NotImplementedError
+
+    def encode(self) -> str:
+        fields = dataclasses.fields(self)
+        return json.dumps(
+            {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+        )
+
+    @classmethod
+    @functools.cache
+    def decode(cls: type[V], text: str) -> V:
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        return cls(**{name: frozen(value) for name, value in json.loads(text).items()})
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def named_dtype(name: str | None, default: torch.dtype) -> torch.dtype:
+    return default if name is None else getattr(torch, name)
+
+
+def _digest_of_source() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+_SOURCE_DIGEST = _digest_of_source()
+
+
+def build_tag(target: str) -> str:
+    """The last argument of every fused op: the target's name, or "" to detect it, and our version.
+
+    Torch's compile caches see an op's arguments but not its source. With this tag in the graph they
+    cannot serve code from another version, whichever backend compiles it.
+    """
+    return f"{target}@{_SOURCE_DIGEST}{os.environ.get('TRITON_INTERPRET', '')}"
+
+
+def target_name(build: str) -> str:
+    return build.rpartition("@")[0]
+
+
+def composite_op(name: str, arguments: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register an op that is one node in Dynamo's graph, and that AOTAutograd traces through."""
+
+    def register(fn: Callable[..., Any]) -> Callable[..., Any]:
+        _LIBRARY.define(f"{name}({arguments}, str variant, str build) -> Tensor[]")
+        _LIBRARY.impl(name, without_dynamo(fn), "CompositeImplicitAutograd")
+        return fn
+
+    return register

@@ -1,0 +1,88 @@
+"""Seeing tensors as rows, and giving results the layout that eager gives them. Adds no guards."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from vendorfuse.torch_compat import Size, hint, is_static, known
+
+_VECTOR = 8  # elements in the widest access: 128 bits of a 16-bit type
+
+
+def cdiv(a: Size, b: int) -> Size:
+    return (a + b - 1) // b
+
+
+def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The dims from outermost to innermost in memory. Those with no say in it keep their place."""
+    placed = [d for d in range(tensor.dim()) if hint(tensor.shape[d]) > 1 and hint(tensor.stride(d)) > 0]
+    ranked = iter(sorted(placed, key=lambda d: -hint(tensor.stride(d))))
+    return tuple(next(ranked) if d in placed else d for d in range(tensor.dim()))
+
+
+def permuted(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    return tensor if list(order) == sorted(order) else tensor.permute(*order)
+
+
+def unpermuted(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    return permuted(tensor, sorted(range(len(order)), key=order.__getitem__))
+
+
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The same values, dense with this dim order. Copies only if it must."""
+    return unpermuted(permuted(tensor, order).contiguous(), order)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Tensors of one shape, each seen as [count / inner, inner, width] with strides of its own."""
+
+    tensors: tuple[torch.Tensor, ...]
+    count: Size
+    inner: Size
+    width: Size
+    strides: tuple[tuple[Size, Size, Size], ...]
+
+    @property
+    def align(self) -> int:
+        """The largest vector length that divides the width and the start of every row."""
+        sizes = [self.width, *(stride for strides in self.strides for stride in strides[:2])]
+        return next(n for n in (_VECTOR, 4, 2, 1) if all(known(size % n == 0) for size in sizes))
+
+
+def _merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Size, list[Size]]]:
+    """(size, each tensor's stride) for the dims left once those that all tensors can merge are merged."""
+    merged: list[tuple[Size, list[Size]]] = []
+    for dim in dims:
+        size: Size = tensors[0].shape[dim]
+        strides: list[Size] = [tensor.stride(dim) for tensor in tensors]
+        if known(size == 1):
+            continue
+        if merged and all(known(outer == inner * size) for outer, inner in zip(merged[-1][1], strides)):
+            size = size * merged.pop()[0]
+        merged.append((size, strides))
+    return merged
+
+
+def as_rows(*tensors: torch.Tensor, elementwise: bool = False) -> Rows | None:
+    """None if two row strides cannot describe them. For elementwise work, rows are as long as possible."""
+    rank = tensors[0].dim()
+    dims = _merged_dims(tensors, range(rank if elementwise else rank - 1))
+    if not elementwise:
+        dims.append((tensors[0].shape[-1], [tensor.stride(-1) for tensor in tensors]))
+    width, steps = dims.pop() if dims else (1, [1] * len(tensors))
+    if len(dims) > 2:
+        return None
+    unused: tuple[Size, list[Size]] = (1, [0] * len(tensors))
+    (outer, outer_strides), (inner, inner_strides) = [*dims, unused, unused][:2]
+    strides = tuple(zip(outer_strides, inner_strides, steps))
+    return Rows(tensors, math.prod((outer, inner)), inner, int(width) if is_static(width) else width, strides)
+
+
+def as_rows_or_copy(*tensors: torch.Tensor, elementwise: bool = False) -> Rows:
+    rows = as_rows(*tensors, elementwise=elementwise)
+    rows = rows or as_rows(*(tensor.contiguous() for tensor in tensors), elementwise=elementwise)
+    assert rows is not None
+    return rows

@@ -1,0 +1,33 @@
+"""Launch the QuickGELU kernel. Needs Triton."""
+
+import torch
+from torch import Tensor
+
+from vendorfuse.kernels.quick_gelu import quick_gelu
+from vendorfuse.lowering.hosting import kernel_op, launch, target_for
+from vendorfuse.lowering.layout import as_rows_or_copy, cdiv
+from vendorfuse.lowering.targets.base import Problem
+
+
+def _run(x: Tensor, dy: Tensor | None, out: Tensor, build: str) -> None:
+    rows = as_rows_or_copy(x, out, elementwise=True)
+    tile = target_for(build, x).pointwise(Problem.of(rows, x, dy))
+    launch(
+        quick_gelu, (cdiv(rows.count, tile.rows) * cdiv(rows.width, tile.block),), tile.warps,
+        rows.tensors[0], dy, out, rows.count, rows.width, rows.inner, *rows.strides[0], *rows.strides[1],
+        ALIGN=rows.align, ROWS=tile.rows, BLOCK=tile.block, EVICT=tile.evict,
+    )  # fmt: skip
+
+
+@kernel_op("quick_gelu_kernel")
+def allocating(x: Tensor, dy: Tensor | None, dtype: torch.dtype, build: str) -> Tensor:
+    """quick_gelu(x) or, given dy, the gradient of x. Contiguous."""
+    out = x.new_empty(x.shape, dtype=dtype)
+    _run(x, None if dy is None else dy.contiguous(), out, build)
+    return out
+
+
+@kernel_op("quick_gelu_into", mutates=["out"])
+def into(x: Tensor, out: Tensor, build: str) -> None:
+    """`as_rows` must be able to describe x and out."""
+    _run(x, None, out, build)

@@ -1,0 +1,83 @@
+"""A target turns a problem's size into launch settings. This one is `generic`: modest and portable."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from vendorfuse.lowering.layout import Rows
+from vendorfuse.torch_compat import hint, is_static
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Where a size is not fixed it is only a hint, and the settings must be right for any other."""
+
+    rows: int
+    width: int
+    fixed_rows: bool
+    fixed_width: bool
+    loads: int  # bytes read for each element
+
+    @classmethod
+    def of(cls, rows: Rows, *read: torch.Tensor | None) -> "Problem":
+        loads = sum(tensor.element_size() for tensor in read if tensor is not None)
+        return cls(hint(rows.count), hint(rows.width), is_static(rows.count), is_static(rows.width), loads)
+
+    def is_at_most(self, elements: int) -> bool:
+        return self.fixed_rows and self.fixed_width and self.rows * self.width <= elements
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    block: int
+    warps: int
+    stream: int = 0  # a norm's forward reads columns past `block` in steps of this many
+    evict: str = ""  # cache policy of the loads
+
+
+@dataclass(frozen=True)
+class BackwardPlan:
+    tile: Tile
+    programs: int  # at most this many share out the rows
+    stages: int = 1
+    dots: Tile | None = None  # a first pass over the rows, if a tile may not hold them whole
+    dw: Tile | None = None  # if programs of their own sum the weight's gradient, in the same launch
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device_type: str | None = "cuda"  # None if there are no kernels
+    cores: int = 64
+    shared_bytes: int = 64 * 1024
+
+    def fitted_to(self, device: torch.device) -> "Target":
+        if device.type != "cuda" or not torch.cuda.is_available():
+            return self
+        found = torch.cuda.get_device_properties(device)
+        shared_bytes = min(
+            self.shared_bytes, getattr(found, "shared_memory_per_block_optin", self.shared_bytes)
+        )
+        return dataclasses.replace(self, cores=found.multi_processor_count, shared_bytes=shared_bytes)
+
+    def pointwise(self, problem: Problem) -> Tile:
+        block = min(power_of_two(problem.width), 1024)
+        return Tile(1024 // block, block, 4)
+
+    def norm_forward(self, problem: Problem) -> Tile:
+        block = min(power_of_two(problem.width), 4096)
+        whole = problem.fixed_width and problem.width <= block
+        return Tile(max(1024 // block, 1), block, 4 if block <= 2048 else 8, stream=0 if whole else block)
+
+    def norm_backward(self, problem: Problem) -> BackwardPlan:
+        tile = Target.norm_forward(self, problem)
+        return BackwardPlan(tile, 2 * self.cores, dots=tile if tile.stream else None)
+
+    def column_sums(self, problem: Problem) -> Tile:
+        return Tile(64, 32, 4)

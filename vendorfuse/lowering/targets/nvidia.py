@@ -1,0 +1,81 @@
+"""NVIDIA. The constants come from sweeps on an H200 in bf16; sm80 and sm100 borrow them."""
+
+import torch
+
+from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile, power_of_two
+
+WIDEST_IN_REGISTERS = 16384  # the backward spills past it
+SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
+BYTES_IN_FLIGHT = (
+    72 * 1024
+)  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
+
+
+def _warps(elements: int, per_thread: int, most: int = 16) -> int:
+    return max(1, min(most, elements // (32 * per_thread)))
+
+
+class Nvidia(Target):
+    def pointwise(self, problem: Problem) -> Tile:
+        if problem.is_at_most(16384):
+            elements, warps = 256, 4
+        else:
+            elements, warps = 2048, 4 if problem.loads <= 2 and not problem.is_at_most(SMALL) else 8
+        block = min(power_of_two(problem.width), elements)
+        return Tile(elements // block, block, warps, evict=self._evict(problem))
+
+    def norm_forward(self, problem: Problem) -> Tile:
+        block = power_of_two(problem.width)
+        if block > WIDEST_IN_REGISTERS:
+            return Tile(1, 8192, 32, stream=8192, evict="evict_first")
+        rows = max(1024 // block, 1)
+        # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
+        per_thread = 32 if problem.width < 0.7 * block else 16
+        stream = 0 if problem.fixed_width else min(block, 2048)
+        return Tile(rows, block, _warps(rows * block, per_thread), stream, self._evict(problem))
+
+    def norm_backward(self, problem: Problem) -> BackwardPlan:
+        block = power_of_two(problem.width)
+        if block > WIDEST_IN_REGISTERS or not problem.fixed_width:
+            return self._backward_in_two_passes(problem)
+        if problem.is_at_most(SMALL) and problem.rows <= 512:
+            tile = Tile(max(512 // block, 1), block, _warps(max(block, 2048), 16))
+            dw = Tile(128, 32, tile.warps) if problem.rows > 64 else Tile(64, 64, tile.warps)
+            return BackwardPlan(tile, problem.rows, dw=dw)
+        tile = Tile(max(4096 // block, 1), block, 8 if block <= 4096 else 16)
+        stages = 1 if block == WIDEST_IN_REGISTERS else self._stages(tile, problem)
+        return BackwardPlan(tile, self.cores, stages)
+
+    def column_sums(self, problem: Problem) -> Tile:
+        return Tile(64, 32, 4) if problem.width > 4096 else Tile(256, 8, 4)
+
+    def _backward_in_two_passes(self, problem: Problem) -> BackwardPlan:
+        block = min(power_of_two(problem.width), 4096)
+        tile = Tile(4096 // block, block, 8)
+        programs = max(self.cores // -(-problem.width // block), 1)
+        return BackwardPlan(tile, programs, self._stages(tile, problem), dots=Tile(tile.rows, block, 16))
+
+    def _stages(self, tile: Tile, problem: Problem) -> int:
+        """All stages but one are tiles on their way into shared memory."""
+        wanted = -(-BYTES_IN_FLIGHT // (tile.rows * min(tile.block, problem.width) * problem.loads))
+        scratch = 4 * tile.rows * tile.block  # for the scales, the reduction and a change of layout
+        room = (self.shared_bytes - scratch) // (tile.rows * (tile.block * problem.loads + 8))
+        return 1 + max(0, min(max(wanted, 2), room))
+
+    def _evict(self, problem: Problem) -> str:
+        """evict_first gains 3% at 64x4096 and loses 3% at 16384x4096."""
+        return "evict_first" if problem.is_at_most(SMALL // 2) else ""
+
+
+SM80 = Nvidia("sm80", cores=108, shared_bytes=163 * 1024)
+SM90 = Nvidia("sm90", cores=132, shared_bytes=227 * 1024)
+SM100 = Nvidia("sm100", cores=148, shared_bytes=227 * 1024)
+TARGETS = (SM80, SM90, SM100)
+
+
+def detect(device: torch.device) -> Target | None:
+    """Other vendors also call their devices `cuda`, so the name must say NVIDIA."""
+    if not torch.cuda.is_available() or "NVIDIA" not in torch.cuda.get_device_name(device):
+        return None
+    major, _ = torch.cuda.get_device_capability(device)
+    return None if major < 8 else {9: SM90, 10: SM100}.get(major, SM80)

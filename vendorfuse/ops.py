@@ -1,0 +1,134 @@
+"""The fused ops, for direct use: differentiable, eager or compiled under any backend.
+
+They honour VENDORFUSE_TARGET, and use their plain PyTorch definitions where no kernel applies.
+"""
+
+import os
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from vendorfuse.lowering import quick_gelu as _quick_gelu
+from vendorfuse.lowering import rms_norm as _rms_norm
+from vendorfuse.lowering.fused_op import build_tag, dtype_name
+from vendorfuse.torch_compat import inside_torch_func
+
+__all__ = ["gemma_rms_norm", "quick_gelu", "rms_norm"]
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _norm_variant(offset: float, summed: torch.dtype | None) -> _rms_norm.RMSNorm:
+    if summed is None:
+        return _rms_norm.RMSNorm(offset=offset)
+    roundings = (("sum", dtype_name(summed)),) if summed.itemsize == 2 else ()
+    return _rms_norm.RMSNorm(offset=offset, roundings=roundings, sum_dtype=dtype_name(summed))
+
+
+# Encoded ahead, because Dynamo cannot trace the encoding.
+_NORMS = {
+    (offset, summed): _norm_variant(offset, summed).encode()
+    for offset in (0.0, 1.0)
+    for summed in (None, *_DTYPES)
+}
+_QUICK_GELU = _quick_gelu.QuickGELU().encode()
+
+
+def _build() -> str:
+    return build_tag(os.environ.get("VENDORFUSE_TARGET", "").strip())
+
+
+def _check(name: str, tensor: Tensor, x: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected float16, bfloat16, float32 or float64")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on device {tensor.device}, but x is on {x.device}")
+
+
+def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
+    _check(name, tensor, x)
+    if tensor.shape != x.shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but x has shape {tuple(x.shape)}")
+
+
+def _norm(
+    x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None, offset: float
+) -> Tensor | tuple[Tensor, Tensor]:
+    _check("x", x, x)
+    if x.dim() == 0:
+        raise ValueError("x has shape (); a norm needs at least one dim")
+    if weight is not None:
+        _check("weight", weight, x)
+        if weight.shape != x.shape[-1:]:
+            raise ValueError(
+                f"weight has shape {tuple(weight.shape)}; expected ({x.shape[-1]},), the last dim of x"
+            )
+    if residual is not None:
+        _check_like_x("residual", residual, x)
+    if not isinstance(eps, (int, float, torch.SymFloat)):
+        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
+
+    summed = None if residual is None else x.dtype
+    if inside_torch_func():
+        results = _rms_norm.definition.forward(x, residual, weight, eps, _norm_variant(offset, summed))
+    else:
+        results = torch.ops.vendorfuse.rms_norm(x, residual, weight, eps, _NORMS[offset, summed], _build())
+    return results[0] if residual is None else (results[0], results[1])
+
+
+@overload
+def rms_norm(x: Tensor, weight: Tensor | None = ..., eps: float = ..., residual: None = ...) -> Tensor: ...
+@overload
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = ..., eps: float = ..., *, residual: Tensor
+) -> tuple[Tensor, Tensor]: ...
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """RMSNorm over the last dim: `y`, or `(y, x + residual)` when given a residual.
+
+    The sum is rounded to x's dtype. The rest is computed in fp32 and rounded once, to x's dtype.
+    """
+    return _norm(x, weight, eps, residual, offset=0.0)
+
+
+@overload
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float = ..., residual: None = ...) -> Tensor: ...
+@overload
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+@overload
+def gemma_rms_norm(
+    x: Tensor, weight: Tensor, eps: float = ..., *, residual: Tensor
+) -> tuple[Tensor, Tensor]: ...
+def gemma_rms_norm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`rms_norm` that scales by `1 + weight`, added in fp32."""
+    if weight is None:
+        raise TypeError("weight must be a tensor, not None")
+    return _norm(x, weight, eps, residual, offset=1.0)
+
+
+def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """`x * sigmoid(1.702 * x)`, computed in fp32. `out` may be strided, and may be x itself."""
+    _check("x", x, x)
+    if out is None:
+        if inside_torch_func():
+            return _quick_gelu.definition.forward(x, x.dtype)
+        return torch.ops.vendorfuse.quick_gelu(x, _QUICK_GELU, _build())[0]
+
+    _check_like_x("out", out, x)
+    if out.dtype != x.dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but x has dtype {x.dtype}")
+    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride())):
+        raise ValueError(f"out has strides {out.stride()}: several of its elements share one address")
+    if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
+        return out.copy_(quick_gelu(x.clone()))  # the backward needs x, which `out` may overwrite
+    if torch.compiler.is_compiling() or not _quick_gelu.op.write_into(x, out, _build()):
+        out.copy_(quick_gelu(x))
+    return out

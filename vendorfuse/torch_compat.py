@@ -1,0 +1,184 @@
+"""Torch's private names and the differences between its releases.
+
+Dynamo and Inductor are imported inside the functions: importing them changes global state.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+Size = int | torch.SymInt
+without_dynamo = torch._disable_dynamo
+
+# Symbolic numbers
+
+
+def known(condition: bool | torch.SymBool) -> bool:
+    """Whether the condition holds at every size. Adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def hint(number: Any, unknown: Any = 4096) -> Any:
+    """A symbolic number's value in the example, or `unknown` if it depends on data. Adds no guard."""
+    if not isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return number
+    value = number.node.hint
+    return unknown if value is None else value
+
+
+def expression(number: torch.SymInt | torch.SymFloat) -> Any:
+    return number.node.expr
+
+
+def is_static(size: Size) -> bool:
+    return isinstance(size, int) or bool(expression(size).is_number)
+
+
+# Tensors and ops
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Neither a subclass, nor sparse or nested, nor wrapped by torch.func."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def inside_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_functional_op(target: Any) -> bool:
+    """Whether this is a registered op whose schema says that it mutates nothing."""
+    if isinstance(target, OpOverloadPacket):
+        return all(is_functional_op(getattr(target, name)) for name in target.overloads())
+    return isinstance(target, OpOverload) and not schema(target).is_mutable
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any]:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op]
+
+
+@contextlib.contextmanager
+def fake_mode_of(values: Any) -> Iterator[None]:
+    """Run ops on these fake tensors as Dynamo does, but outside autograd."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    modes = [v.fake_mode for v in tree_leaves(values) if isinstance(v, FakeTensor)]
+    with modes[0], enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+# Dynamo's graphs
+
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+
+
+def differentiates_inside(node: Node) -> bool:
+    """Whether the node starts a torch.func transform or forward-mode AD, or calls autograd."""
+    name = getattr(node.target, "__name__", "")
+    return node.target is torch.autograd.grad or name.endswith(("_increment_nesting", "_enter_dual_level"))
+
+
+def checkpointed_region(node: Node) -> GraphModule | None:
+    if getattr(node.target, "__name__", "") in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
+        body = node.args[0]
+        assert isinstance(body, Node) and node.graph.owning_module is not None
+        return getattr(node.graph.owning_module, str(body.target))
+    return None
+
+
+def snapshot(gm: GraphModule) -> Callable[[], None]:
+    """Return a function that undoes any edit to the graphs of gm and of its subgraphs."""
+    saved = [
+        (module, copy.deepcopy(module.graph)) for module in gm.modules() if isinstance(module, GraphModule)
+    ]
+    for module, graph in saved:
+        for old, new in zip(module.graph.nodes, graph.nodes):
+            if hasattr(old, "_dynamo_source"):
+                new._dynamo_source = old._dynamo_source
+
+    def restore() -> None:
+        for module, graph in saved:
+            module.graph = graph
+
+    return restore
+
+
+def is_dynamo_signal(error: BaseException) -> bool:
+    """Dynamo steers itself with these exceptions: they are not failures."""
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+
+    return isinstance(error, (RestartAnalysis, SkipFrame))
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The module or function that `torch.compile` was given, if it was."""
+    return getattr(model, "_orig_mod", getattr(model, "_torchdynamo_orig_callable", model))
+
+
+@contextlib.contextmanager
+def throwaway_compiles(backend: Callable[..., Any]) -> Iterator[None]:
+    """Compiles with `backend` inside the block neither meet the recompile limit nor use it up."""
+    from torch._dynamo import config, convert_frame, eval_frame
+
+    def is_ours(entry: Any) -> bool:
+        callback = entry.backend
+        while callback is not None and getattr(callback, "compiler_fn", callback) is not backend:
+            callback = getattr(callback, "_torchdynamo_orig_backend", None)
+        return callback is not None
+
+    try:
+        with config.patch(recompile_limit=config.accumulated_recompile_limit):
+            yield
+    finally:
+        for code in filter(None, (seen() for seen in convert_frame.input_codes.seen)):
+            if any(map(is_ours, eval_frame._debug_get_cache_entry_list(code))):
+                eval_frame.reset_code(code)
+
+
+# Inductor
+
+
+def inductor(mode: str | None, options: dict[str, Any]) -> Any:
+    """The callable that `torch.compile` uses for this mode and these options."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def emulates_precision_casts(options: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    return bool(options.get("emulate_precision_casts", config.emulate_precision_casts))
