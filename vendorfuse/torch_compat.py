@@ -3,6 +3,7 @@
 Dynamo and Inductor are imported inside the functions: importing them changes global state.
 """
 
+import collections
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
@@ -152,8 +153,8 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def throwaway_compiles(backend: Callable[..., Any]) -> Iterator[None]:
-    """Compiles with `backend` inside the block neither meet the recompile limit nor use it up."""
-    from torch._dynamo import config, convert_frame, eval_frame
+    """Compiles with `backend` inside the block leave no trace on the user's: no cache entries, no sizes seen."""
+    from torch._dynamo import config, convert_frame, eval_frame, pgo
 
     def is_ours(entry: Any) -> bool:
         callback = entry.backend
@@ -161,10 +162,12 @@ def throwaway_compiles(backend: Callable[..., Any]) -> Iterator[None]:
             callback = getattr(callback, "_torchdynamo_orig_backend", None)
         return callback is not None
 
+    sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
     try:
         with config.patch(recompile_limit=config.accumulated_recompile_limit):
             yield
     finally:
+        pgo._CODE_STATE = sizes_seen
         for code in filter(None, (seen() for seen in convert_frame.input_codes.seen)):
             if any(map(is_ours, eval_frame._debug_get_cache_entry_list(code))):
                 eval_frame.reset_code(code)

@@ -138,7 +138,9 @@ class Algebra:
             try:
                 self.forms[value] = self._expand(value, depth)
             except NoFormError:
-                self.forms[value] = symbol = sympy.Symbol(f"t{len(self.foreign)}", real=True)
+                # A lone number may be an eps kept in a tensor, which then gets as far as a near miss.
+                sign = {"positive": True} if compat.known(value.tensor.numel() == 1) else {"real": True}
+                self.forms[value] = symbol = sympy.Symbol(f"t{len(self.foreign)}", **sign)
                 self.foreign[symbol] = value
         return self.forms[value]
 

@@ -83,6 +83,11 @@ def chain(value: Value, passes: Callable[[Value], bool]) -> list[Value]:
     return values
 
 
+def origin(value: Value, passes: Callable[[Value], bool]) -> Value:
+    """The end of the chain, or the nearest value to it that a Dynamo node stands for."""
+    return next((earlier for earlier in reversed(chain(value, passes)) if earlier.names), value)
+
+
 def between(inputs: Iterable[Value | None], result: Value, since: int = 0) -> set[Value]:
     """The values that compute `result` from `inputs`, with the result, from index `since` on."""
     stop, inside, waiting = set(inputs), set(), [result]

@@ -54,7 +54,7 @@ def _sum_dw_columns(
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_backward(
     H, W, SCALE, DY, DY2, DY3, DSUM, DOTS, DX, DR, DW,
-    rows, width, inner_rows, h_outer, h_inner, h_step,
+    rows, width, eps, inner_rows, h_outer, h_inner, h_step,
     OFFSET: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
     DW_ROWS: tl.constexpr, DW_BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -100,7 +100,10 @@ def rms_norm_backward(
             dot = tl.sum(g * n, 1)[:, None] / width
         else:
             dot = load_per_row(DOTS, tile, rows, ROWS)
-        dh = (g - n * dot) * scale
+        if BLOCK == 1 and DOTS is None:  # in a row of one, all but the share of eps cancels
+            dh = g * (tl.cast(eps, tl.float32) * scale * scale) * scale
+        else:
+            dh = (g - n * dot) * scale
         if DSUM is not None:
             dh += widen(dsum)
         store(DX + out + cols, dh, mask)

@@ -4,7 +4,7 @@ import dataclasses
 
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.rms_norm import keeps_rows
-from vendorfuse.compiler.values import FLOATS, Value, between, chain, downstream, same_shape
+from vendorfuse.compiler.values import FLOATS, Value, between, chain, downstream, origin, same_shape
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.rms_norm import RMSNorm
@@ -23,7 +23,7 @@ def extend(norm: Match) -> Match | None:
     )
     if not _is_plain_add(total):
         return None
-    x, residual = (chain(operand, lambda v: v.is_exact_cast)[-1] for operand in total.operands)
+    x, residual = (origin(operand, lambda v: v.is_exact_cast) for operand in total.operands)
     args = (x, residual, *norm.args[2:])
     weight = norm.args[2]
     if weight is not None and total in between([], weight, since=total.index):

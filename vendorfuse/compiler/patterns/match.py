@@ -4,6 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from vendorfuse.compiler.values import Value, between
 from vendorfuse.lowering.fused_op import Variant
 
@@ -42,12 +44,8 @@ def last_complete(candidates: list[Value], anchor: Value) -> Value:
     """Of several values that complete a pattern, the last that hides none of the others from a reader."""
 
     def hides_nothing(result: Value) -> bool:
-        inside = {result}
-        for value in sorted(between([anchor], result, since=anchor.index), key=lambda value: -value.index):
-            if value in candidates and value is not result and not inside.issuperset(value.readers):
-                return False
-            inside.add(value)
-        return True
+        inside = between([anchor], result, since=anchor.index)
+        return all(inside.issuperset(value.readers) for value in inside.intersection(candidates) - {result})
 
-    ends = [value for value in candidates if not value.is_view] or candidates
+    ends = [value for value in candidates if value.names and not value.is_view and value.dtype != torch.float64]
     return next(filter(hides_nothing, reversed(ends)), candidates[0])

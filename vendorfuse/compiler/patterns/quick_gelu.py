@@ -3,11 +3,10 @@
 from typing import Any
 
 import sympy
-import torch
 
 from vendorfuse.compiler.algebra import EXP, SIGMOID, TANH, Algebra, is_arithmetic, is_close, nearby_operands
 from vendorfuse.compiler.patterns.match import Match, Miss, last_complete
-from vendorfuse.compiler.values import Value, between, chain, same_shape
+from vendorfuse.compiler.values import Value, between, chain, origin, same_shape
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.quick_gelu import SLOPE, QuickGELU
@@ -21,7 +20,7 @@ X = sympy.Symbol("x", real=True)
 def match(anchor: Value) -> Match | Miss | None:
     miss = None
     for value in nearby_operands(anchor.operands[0]):
-        x = chain(value, lambda v: v.is_exact_cast)[-1]
+        x = origin(value, lambda v: v.is_exact_cast)
         algebra = Algebra({x: X})
         if algebra.form(anchor.operands[0]).as_coeff_Mul()[1] != X:
             break
@@ -37,9 +36,7 @@ def match(anchor: Value) -> Match | Miss | None:
             elif is_close(factor / X, 1) and not is_close(abs(slope), 1):  # a slope of 1 is SiLU
                 miss = miss or Miss(NAME, f"the slope is {float(slope):.7g}, not {SLOPE}", result)
         if results:
-            return _describe(
-                x, anchor, last_complete([v for v in results if v.dtype != torch.float64] or results, anchor)
-            )
+            return _describe(x, anchor, last_complete(results, anchor))
     return miss
 
 

@@ -1,15 +1,15 @@
 """RMSNorm: whatever has the form  x * (mean(x^2) + eps)^(-1/2) * (weight + offset)."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
 
 from vendorfuse.compiler.algebra import CLAMPED, Algebra, is_close, nearby_operands, number
 from vendorfuse.compiler.patterns.match import Match, Miss, last_complete
-from vendorfuse.compiler.values import FLOATS, Value, between, chain, downstream, same_shape
+from vendorfuse.compiler.values import FLOATS, Value, between, chain, downstream, origin, same_shape
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.rms_norm import RMSNorm
@@ -34,13 +34,19 @@ class _Formula:
 
 
 def match(reduction: Value) -> Match | Miss | None:
-    found = _measured(reduction)
-    if found is None:
-        return None
-    measured, factor = found
+    miss = None
+    for measured, factor in _measured(reduction):
+        found = _match_on(reduction, measured, factor)
+        if isinstance(found, Match):
+            return found
+        miss = found or miss
+    return miss
+
+
+def _match_on(reduction: Value, measured: Value, factor: Any) -> Match | Miss | None:
     dims = _reduced_dims(reduction)
     row = tuple(measured.shape[dim] for dim in dims)
-    x = chain(measured, lambda v: v.is_exact_cast or keeps_rows(v, len(row)))[-1]
+    x = origin(measured, lambda v: v.is_exact_cast or keeps_rows(v, len(row)))
     total = MEAN * number(math.prod(row))
     statistic = {"mean": factor * MEAN, "sum": factor * total, "var": MEAN, "std": sympy.sqrt(MEAN)}
     algebra = Algebra({x: X, reduction: statistic.get(str(reduction.op), sympy.sqrt(total))})
@@ -55,8 +61,7 @@ def match(reduction: Value) -> Match | Miss | None:
                 reasons.append(Miss(NAME, str(error), value))
     if not formulas:
         return reasons[0] if reasons else None
-    narrow_enough = [value for value in formulas if value.dtype != torch.float64]
-    result = last_complete(narrow_enough or list(formulas), reduction)
+    result = last_complete(list(formulas), reduction)
     return _describe(algebra, formulas[result], x, reduction, result, len(row))
 
 
@@ -65,19 +70,20 @@ def keeps_rows(value: Value, dims: int) -> bool:
     return value.is_reshape and same_shape(value.shape[-dims:], value.operands[0].shape[-dims:])
 
 
-def _measured(reduction: Value) -> tuple[Value, Any] | None:
-    """The tensor whose squares are reduced, and a constant factor on them."""
+def _measured(reduction: Value) -> Iterator[tuple[Value, Any]]:
+    """The tensors whose squares are reduced, nearest first, each with a constant factor on them."""
     operand = reduction.operands[0]
-    if operand.dtype not in FLOATS or not operand.shape or 0 in map(hint, operand.shape[-1:]):
-        return None
+    if operand.dtype not in FLOATS or not operand.shape or hint(operand.shape[-1]) == 0:
+        return
     if reduction.op not in ("mean", "sum"):
-        return (operand, 1) if hint(reduction.args.get("ord", 2)) == 2 else None
+        if hint(reduction.args.get("ord", 2)) == 2:
+            yield operand, 1
+        return
     for value in nearby_operands(operand):
         if value is not operand and same_shape(value.shape, operand.shape):
             factor = Algebra({value: X}).form(operand) / X**2
             if factor.is_positive and all(symbol.is_integer for symbol in factor.free_symbols):
-                return value, factor
-    return None
+                yield value, factor
 
 
 def _reduced_dims(reduction: Value) -> list[int]:

@@ -50,7 +50,7 @@ def forward(
 @kernel_op("rms_norm_backward")
 def backward(
     h: Tensor, weight: Tensor | None, scale: Tensor, dys: list[Tensor], dsum: Tensor | None,
-    offset: float, dx_dtype: torch.dtype, other_dtype: torch.dtype | None, needs_dw: bool, build: str,
+    eps: float, offset: float, dx_dtype: torch.dtype, other_dtype: torch.dtype | None, needs_dw: bool, build: str,
 ) -> list[Tensor]:  # fmt: skip
     """dh as `dx_dtype`, then as `other_dtype` if that is given, then dw if it is needed."""
     rows = as_rows_or_copy(h)
@@ -58,14 +58,14 @@ def backward(
     plan = target.norm_backward(Problem.of(rows, h, *dys, dsum))
     tile, dw_tile = plan.tile, plan.dw if needs_dw else None
     terms = (_contiguous(weight), scale, *map(_contiguous, [*dys, None, None][:MAX_READERS]))
-    sizes = (rows.count, rows.width, rows.inner, *rows.strides[0])
+    strides = (rows.inner, *rows.strides[0])
 
     dots = None
     if plan.dots:
         dots = torch.empty_like(scale)
         launch(
             rms_norm_dots, (cdiv(rows.count, plan.dots.rows),), plan.dots.warps,
-            rows.tensors[0], *terms, dots, *sizes,
+            rows.tensors[0], *terms, dots, rows.count, rows.width, *strides,
             OFFSET=offset, ALIGN=rows.align, ROWS=plan.dots.rows, BLOCK=plan.dots.block,
         )  # fmt: skip
 
@@ -78,7 +78,7 @@ def backward(
     grid = (programs + (cdiv(rows.width, dw_tile.block) if dw_tile else 0), cdiv(rows.width, tile.block))
     launch(
         rms_norm_backward, grid, tile.warps,
-        rows.tensors[0], *terms, _contiguous(dsum), dots, dx, other, dw, *sizes,
+        rows.tensors[0], *terms, _contiguous(dsum), dots, dx, other, dw, rows.count, rows.width, eps, *strides,
         OFFSET=offset, ALIGN=rows.align, ROWS=tile.rows, BLOCK=tile.block, STAGES=plan.stages,
         DW_ROWS=dw_tile.rows if dw_tile else 0, DW_BLOCK=dw_tile.block if dw_tile else 0,
     )  # fmt: skip

@@ -47,7 +47,7 @@ class _Kernels(torch.autograd.Function):
             dx_dtype = residual_dtype if needs_dresidual and not needs_dx else x_dtype
             other_dtype = residual_dtype if needs_dresidual and residual_dtype != dx_dtype else None
             results = torch.ops.vendorfuse.rms_norm_backward(
-                h, weight, scale, dys, dsum, variant.offset, dx_dtype, other_dtype, needs_dw, build
+                h, weight, scale, dys, dsum, eps, variant.offset, dx_dtype, other_dtype, needs_dw, build
             )
             dw = results.pop() if needs_dw else None
             dx, dresidual = results[0], results[-1]

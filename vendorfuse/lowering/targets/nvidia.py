@@ -40,14 +40,16 @@ class Nvidia(Target):
             return self._backward_in_two_passes(problem)
         if problem.is_at_most(SMALL) and problem.rows <= 512:
             tile = Tile(max(512 // block, 1), block, _warps(max(block, 2048), 16))
-            dw = Tile(128, 32, tile.warps) if problem.rows > 64 else Tile(64, 64, tile.warps)
+            dw_rows = min(power_of_two(problem.rows), 128)
+            dw = Tile(dw_rows, min(4096 // dw_rows, 512), tile.warps)
             return BackwardPlan(tile, problem.rows, dw=dw)
         tile = Tile(max(4096 // block, 1), block, 8 if block <= 4096 else 16)
         stages = 1 if block == WIDEST_IN_REGISTERS else self._stages(tile, problem)
         return BackwardPlan(tile, self.cores, stages)
 
     def column_sums(self, problem: Problem) -> Tile:
-        return Tile(64, 32, 4) if problem.width > 4096 else Tile(256, 8, 4)
+        is_squat = problem.width > 4096 or (problem.fixed_rows and problem.rows <= 64)
+        return super().column_sums(problem) if is_squat else Tile(256, 8, 4)
 
     def _backward_in_two_passes(self, problem: Problem) -> BackwardPlan:
         block = min(power_of_two(problem.width), 4096)

@@ -1,0 +1,161 @@
+"""Time our operators beside eager, Inductor, Liger and FlagGems, and the bandwidth ceiling.
+
+Worker processes compile in parallel, wait for each other, then take the card one at a time.
+"""
+
+import argparse
+import functools
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import vendorfuse
+from bench import tables, timing
+from bench.contenders import OPERATORS, Call, Case, ceilings, contenders, step
+
+SCHEMA_VERSION = 1
+SHAPES = (
+    "1x4096,64x4096,3328x4096,16384x1152,16384x2048,16384x3584,16384x5120,16384x8192,4096x16384,1024x65536,524288x128"
+)
+TOLERANCE = 2e-2  # on the relative error's norm: catches a wrong result, while the tests judge accuracy
+
+
+def _tune_alone(card: Any) -> None:
+    """Inductor picks its kernels by timing them, which it must not do while another worker runs."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmark = benchmarker.benchmark_gpu
+
+    @functools.wraps(benchmark)
+    def alone(*args: Any, **kwargs: Any) -> Any:
+        with card:
+            return benchmark(*args, **kwargs)
+
+    benchmarker.benchmark_gpu = alone
+
+
+def _prepare(case: Case, max_autotune: bool) -> tuple[dict[str, Call], dict[str, str]]:
+    """Compile and check each contender. Returns those that work, and notes on the others."""
+    ((args, grads),) = case.input_sets(1)
+    wide = [arg.detach().float().requires_grad_(case.train) for arg in args]
+    expected = step(OPERATORS[case.operator].fn, wide, [grad.float() for grad in grads])
+    calls, notes = contenders(case, max_autotune), {}
+    with vendorfuse.record() as report:
+        for name, call in list(calls.items()):
+            try:
+                got = call([arg.detach().clone().requires_grad_(case.train) for arg in args], grads)
+                if not all((a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(got, expected, strict=True)):
+                    raise ArithmeticError("wrong result")
+            except Exception as error:
+                if name == "vendorfuse":
+                    raise
+                notes[name] = f"{type(error).__name__}: {error}"[:200]
+                del calls[name]
+    if not report.sites[0].kernel:
+        notes["vendorfuse"] = f"left to Inductor: {report.sites[0].reason}"
+    for call in ceilings(case):
+        call(args, grads)
+    return calls, notes
+
+
+def _measure(case: Case, calls: dict[str, Call], notes: dict[str, str]) -> dict[str, Any]:
+    input_sets = case.input_sets(timing.input_set_count(case.bytes_moved))
+    moves = {f"ceiling {i}": call for i, call in enumerate(ceilings(case))}
+    times = timing.time_us(calls | moves, input_sets)
+    times["ceiling"] = min(times.pop(name) for name in moves)
+    return {
+        "operator": case.operator,
+        "pass": "forward+backward" if case.train else "forward",
+        "shape": [case.rows, case.width],
+        "bytes": case.bytes_moved,
+        "time_us": {name: round(time, 3) for name, time in times.items()},
+        "peak_bytes": {name: timing.peak_bytes(call, input_sets[0]) for name, call in calls.items()},
+        "notes": notes,
+    }
+
+
+def _work(cases: list[Case], max_autotune: bool, card: Any, all_compiled: Any) -> list[dict[str, Any]]:
+    try:
+        torch.cuda.set_stream(torch.cuda.Stream())
+        _tune_alone(card)
+        prepared = []
+        for case in cases:
+            prepared.append(_prepare(case, max_autotune))
+            torch.cuda.empty_cache()
+    except BaseException:
+        all_compiled.abort()
+        raise
+    all_compiled.wait()
+    rows = []
+    for case, (calls, notes) in zip(cases, prepared):
+        with card:
+            rows.append(_measure(case, calls, notes))
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        print(*(rows[-1][key] for key in ("operator", "pass", "shape", "time_us")), file=sys.stderr, flush=True)
+    return rows
+
+
+def run(cases: list[Case], max_autotune: bool, jobs: int) -> list[dict[str, Any]]:
+    jobs = min(jobs, len(cases))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
+        shared = max_autotune, manager.RLock(), manager.Barrier(jobs)
+        futures = [pool.submit(_work, cases[i::jobs], *shared) for i in range(jobs)]
+        errors = [error for future in futures if (error := future.exception())]
+    if errors:
+        raise min(errors, key=lambda error: type(error).__name__ == "BrokenBarrierError")
+    return [futures[i % jobs].result()[i // jobs] for i in range(len(cases))]
+
+
+def _versions() -> dict[str, str]:
+    installed = {str(package.metadata["Name"]).replace("_", "-"): package.version for package in importlib.metadata.distributions()}
+    return {name: installed[name] for name in ("torch", "triton", "liger-kernel", "flag-gems") if name in installed}
+
+
+def _shapes(text: str) -> list[tuple[int, int]]:
+    try:
+        shapes = [(int(rows), int(width)) for rows, width in (shape.split("x") for shape in text.split(","))]
+    except ValueError:
+        shapes = []
+    if not shapes or min(map(min, shapes)) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 64x4096,8x1024")
+    return shapes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.operators", description=__doc__)
+    parser.add_argument("--operators", nargs="+", choices=OPERATORS, default=list(OPERATORS))
+    parser.add_argument("--shapes", type=_shapes, default=SHAPES, help="ROWSxWIDTH, comma-separated")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--no-max-autotune", action="store_true", help="skip the slowest compiles")
+    parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) - 1, 1), help="compiling processes")
+    parser.add_argument("--json", type=Path, help="write the results here too")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(2, "bench.operators needs a GPU, and torch sees none\n")
+
+    dtype = getattr(torch, args.dtype)
+    cases = [Case(name, train, *shape, dtype) for name in args.operators for train in (False, True) for shape in args.shapes]
+    results = {
+        "schema_version": SCHEMA_VERSION,
+        "card": torch.cuda.get_device_name(),
+        "versions": _versions(),
+        "dtype": args.dtype,
+        "rows": run(cases, not args.no_max_autotune, args.jobs),
+    }
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(tables.render(results))
+
+
+if __name__ == "__main__":
+    main()

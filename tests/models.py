@@ -1,0 +1,55 @@
+"""transformers' own classes, tiny and with random weights."""
+
+import torch
+import transformers as hf
+
+DECODER = {
+    "vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2,
+    "num_key_value_heads": 1, "head_dim": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+    "initializer_range": 0.1, "use_cache": False,
+}  # fmt: skip
+TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def decoder(config):
+    return lambda: hf.AutoModelForCausalLM.from_config(config(**DECODER))
+
+
+def t5():
+    sizes = {"d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 2, "num_heads": 2}
+    return hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=96, dropout_rate=0.0, use_cache=False, **sizes))
+
+
+def clip():
+    text = TOWER | {"vocab_size": 96, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    return hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=TOWER | {"image_size": 16, "patch_size": 8}))
+
+
+MODELS = {
+    "llama": decoder(hf.LlamaConfig),
+    "gemma2": decoder(hf.Gemma2Config),
+    "gemma3": decoder(hf.Gemma3TextConfig),
+    "qwen3": decoder(hf.Qwen3Config),
+    "olmo2": decoder(hf.Olmo2Config),
+    "t5": t5,
+    "clip": clip,
+}
+
+
+def inputs(name, device, dtype):
+    ids = torch.randint(3, 96, (2, 12)).to(device)
+    if name == "clip":
+        return {"input_ids": ids, "pixel_values": torch.randn(2, 3, 16, 16).to(device, dtype)}
+    return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :7].clone()} if name == "t5" else {})
+
+
+def count_calls(model, kwargs):
+    """How often each norm and QuickGELU module runs, by its path: an oracle that owes nothing to the matcher."""
+    calls, hooks = [], []
+    for path, module in model.named_modules():
+        if type(module).__name__.endswith(("RMSNorm", "T5LayerNorm", "QuickGELUActivation")):
+            hooks.append(module.register_forward_hook(lambda *_, path=path: calls.append(path)))
+    model(**kwargs)
+    for hook in hooks:
+        hook.remove()
+    return sorted(calls)

@@ -1,0 +1,148 @@
+"""Unmodified transformers models."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+import vendorfuse
+from compare import BF16, DEVICE, F16, F32, _InFloat64, assert_matches, needs_gpu
+from models import MODELS, count_calls, inputs
+from observe import fusing, launches, lowered, sample
+
+
+@pytest.mark.parametrize(("name", "dtype"), sample(MODELS, [BF16, F32, F16], every=2))
+def test_every_norm_and_quick_gelu_is_found(name, dtype):
+    model, kwargs = MODELS[name]().to(dtype).eval(), inputs(name, "cpu", dtype)
+    report = vendorfuse.explain(model, "sm90")(**kwargs)
+    assert sorted(site.module for site in report.sites) == count_calls(model, kwargs)
+    assert len(lowered(report)) == len(report.sites) > 0
+
+
+@pytest.mark.usefixtures("unforced")
+@pytest.mark.parametrize(("name", "kinds"), [("llama", ["rms_norm"] + ["add+rms_norm"] * 4), ("clip", ["quick_gelu"] * 4)])
+def test_all_of_them_pay(name, kinds):
+    assert lowered(vendorfuse.explain(MODELS[name]().to(BF16), "sm90")(**inputs(name, "cpu", BF16))) == kinds
+
+
+def outputs_and_gradients(model, call, kwargs, upstream):
+    output = call(**kwargs)
+    result = torch.cat([output.text_embeds, output.image_embeds]) if "pixel_values" in kwargs else output.logits
+    parameters = dict(model.named_parameters())
+    grads = torch.autograd.grad(result, list(parameters.values()), upstream(result), materialize_grads=True)
+    return {"output": result.detach(), **dict(zip(parameters, grads))}
+
+
+@pytest.mark.parametrize(("name", "dtype"), sample(MODELS, [BF16, F32], every=2))
+def test_outputs_and_gradients_meet_the_accuracy_rule(name, dtype):
+    model, kwargs = MODELS[name]().to(DEVICE, dtype), inputs(name, DEVICE, dtype)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # norms start as the identity, which would hide a misread weight
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+
+    def upstream(result):
+        return torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(dtype).to(result)
+
+    def run(backend):
+        return outputs_and_gradients(model, torch.compile(model, backend=backend), kwargs, upstream)
+
+    eager = outputs_and_gradients(model, model, kwargs, upstream)
+    wide = copy.deepcopy(model).double()
+    with _InFloat64():
+        wide_kwargs = {key: value.double() if value.is_floating_point() else value for key, value in kwargs.items()}
+        exact = outputs_and_gradients(wide, wide, wide_kwargs, upstream)
+    with vendorfuse.record() as report, launches() as ran:
+        got = run("vendorfuse")
+
+    calls = len(count_calls(model, kwargs))
+    assert len(lowered(report)) == calls
+    assert ran["quick_gelu"] == 2 * calls if name == "clip" else ran["rms_norm_forward"] == ran["rms_norm_backward"] == calls
+    stock = {}
+    for key, value in got.items():
+        assert_matches(key, value, eager[key], exact[key], lambda key=key: (stock or stock.update(run("inductor")) or stock)[key])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("checkpoint", "loader", "prompt"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, "The capital of France is"),
+        ("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, "translate English to German: The house is wonderful."),
+    ],
+)
+def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt):
+    model = loader.from_pretrained(checkpoint, dtype=F32).to(DEVICE)
+    ids = hf.AutoTokenizer.from_pretrained(checkpoint)(prompt, return_tensors="pt").to(DEVICE)
+    settings = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    expected = model.generate(**ids, **settings)
+    with launches() as ran:
+        model.generate(**ids, **settings)
+    assert not ran
+
+    model.forward = torch.compile(model.forward, backend="vendorfuse", dynamic=True)
+    if model.config.is_encoder_decoder:
+        model.encoder.forward = torch.compile(model.encoder.forward, backend="vendorfuse")
+    with fusing("rms_norm", "add+rms_norm"), launches() as ran:
+        assert torch.equal(model.generate(**ids, **settings), expected)
+    assert ran["rms_norm_forward"] == (13 + 4 * 19 if model.config.is_encoder_decoder else 4 * 61)
+
+
+@pytest.fixture
+def llama_1b(unforced):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+    config = hf.LlamaConfig(num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True, **sizes)
+    with torch.device("cuda"):
+        return hf.AutoModelForCausalLM.from_config(config, dtype=BF16)
+
+
+def distance(a, b):
+    return float((a.float() - b).norm() / b.norm())
+
+
+@needs_gpu
+def test_llama_1b_prefill(llama_1b):
+    ids = torch.randint(128256, (2, 1024), device="cuda")
+    with torch.no_grad():
+        compiled = torch.compile(llama_1b, backend="vendorfuse", fullgraph=True)
+        compiled(ids)
+        with launches() as ran:
+            got = compiled(ids).logits
+        eager, exact = llama_1b(ids).logits, llama_1b.float()(ids).logits
+    assert ran == {"rms_norm_forward": 33}
+    assert_matches("logits", got[:, -64:], eager[:, -64:], exact[:, -64:])
+
+
+@needs_gpu
+def test_llama_1b_generates_with_a_static_cache(llama_1b):
+    ids = torch.randint(128256, (1, 32), device="cuda")
+    config = hf.CompileConfig(backend="vendorfuse", fullgraph=True)
+    with fusing("rms_norm", "add+rms_norm") as report:
+        output = llama_1b.generate(
+            ids, max_new_tokens=8, min_new_tokens=8, do_sample=False, cache_implementation="static",
+            compile_config=config, output_logits=True, return_dict_in_generate=True,
+        )  # fmt: skip
+    assert len(lowered(report)) == 33
+    # Random weights leave near ties between tokens, so compare the logits along the sequence that was chosen.
+    with torch.no_grad():
+        eager, exact = (model()(output.sequences[:, :-1]).logits[0, -8:] for model in (llama_1b.eval, llama_1b.float))
+    assert_matches("logits", torch.cat(output.logits).to(BF16), eager, exact)
+
+
+@needs_gpu
+def test_llama_1b_training_step(llama_1b):
+    ids = torch.randint(128256, (2, 512), device="cuda")
+
+    def gradients(call):
+        loss = call(ids, labels=ids, use_cache=False).loss
+        return torch.autograd.grad(loss, list(llama_1b.parameters()))
+
+    compiled = torch.compile(llama_1b, backend="vendorfuse", fullgraph=True)
+    gradients(compiled)
+    with launches() as ran:
+        got = gradients(compiled)
+    assert ran["rms_norm_forward"] == ran["rms_norm_backward"] == 33
+    eager, exact = gradients(llama_1b), gradients(llama_1b.float())
+    for (name, _), ours, theirs, truth in zip(llama_1b.named_parameters(), got, eager, exact):
+        assert distance(ours, truth) <= 1.25 * distance(theirs, truth), name
