@@ -1,5 +1,6 @@
 """GPU timing by CUDA-graph replay, with inputs and results rotated out of the L2 cache."""
 
+import gc
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -50,6 +51,7 @@ def time_us(calls: Mapping[str, Call], input_sets: Sequence[Any]) -> dict[str, f
 
 def peak_bytes(call: Call, inputs: Any) -> int:
     """The most memory that one call holds at once, its results included."""
+    gc.collect()  # garbage freed during the call would hide part of its peak
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     call(*inputs)

@@ -37,9 +37,10 @@ MODELS = {
 
 
 def inputs(name, device, dtype):
-    ids = torch.randint(3, 96, (2, 12)).to(device)
+    """Enough tokens that a row of a weight's gradient is a fair sample of eager's error."""
+    ids = torch.randint(3, 96, (32, 16)).to(device)
     if name == "clip":
-        return {"input_ids": ids, "pixel_values": torch.randn(2, 3, 16, 16).to(device, dtype)}
+        return {"input_ids": ids, "pixel_values": torch.randn(32, 3, 16, 16).to(device, dtype)}
     return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :7].clone()} if name == "t5" else {})
 
 

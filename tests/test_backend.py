@@ -46,8 +46,9 @@ def test_reduce_overhead_replays_a_cuda_graph_with_dynamic_rows():
 
 @needs_gpu
 def test_inductor_may_pad_the_rows_it_hands_over():
+    """It widens a row of 1500 to 1504 in buffers of its own."""
     def fn(x, r, w):
-        return add_rms_norm(x.sin() @ torch.eye(1500, device=DEVICE), r.cos(), w)
+        return add_rms_norm(x.sin(), r.cos(), w)
 
     with fusing("add+rms_norm", backward=True):
         check(fn, *arguments(300, 1500), grad=True)

@@ -55,7 +55,8 @@ def backward(
     """dh as `dx_dtype`, then as `other_dtype` if that is given, then dw if it is needed."""
     rows = as_rows_or_copy(h)
     target = target_for(build, h)
-    plan = target.norm_backward(Problem.of(rows, h, *dys, dsum))
+    problem = Problem.of(rows, h, *dys, dsum)
+    plan = target.norm_backward(problem)
     tile, dw_tile = plan.tile, plan.dw if needs_dw else None
     terms = (_contiguous(weight), scale, *map(_contiguous, [*dys, None, None][:MAX_READERS]))
     strides = (rows.inner, *rows.strides[0])
@@ -69,7 +70,8 @@ def backward(
             OFFSET=offset, ALIGN=rows.align, ROWS=plan.dots.rows, BLOCK=plan.dots.block,
         )  # fmt: skip
 
-    programs = torch.sym_min(cdiv(rows.count, tile.rows), plan.programs)
+    # A count that followed dynamic rows would size the shares of dw, and torch would guard on it.
+    programs = min(cdiv(problem.rows, tile.rows), plan.programs) if problem.fixed_rows else plan.programs
     dx = h.new_empty(h.shape, dtype=dx_dtype)
     other = None if other_dtype is None else h.new_empty(h.shape, dtype=other_dtype)
     dw = None

@@ -80,5 +80,5 @@ class Target:
         return BackwardPlan(tile, 2 * self.cores, dots=tile if tile.stream else None)
 
     def column_sums(self, problem: Problem) -> Tile:
-        rows = min(power_of_two(problem.rows), 64) if problem.fixed_rows else 64
+        rows = min(power_of_two(problem.rows), 64)
         return Tile(rows, 2048 // rows, 4)

@@ -7,7 +7,7 @@ from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile
 WIDEST_IN_REGISTERS = 16384  # the backward spills past it
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
 BYTES_IN_FLIGHT = (
-    72 * 1024
+    64 * 1024
 )  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
 
 
@@ -17,10 +17,10 @@ def _warps(elements: int, per_thread: int, most: int = 16) -> int:
 
 class Nvidia(Target):
     def pointwise(self, problem: Problem) -> Tile:
-        if problem.is_at_most(16384):
-            elements, warps = 256, 4
-        else:
-            elements, warps = 2048, 4 if problem.loads <= 2 and not problem.is_at_most(SMALL) else 8
+        elements, warps = 2048, 4 if problem.loads <= 2 else 8
+        if problem.is_at_most(SMALL):  # reach every SM
+            elements = min(max(power_of_two(problem.rows * problem.width // self.cores), 256), 2048)
+            warps = 8 if elements == 2048 else 4
         block = min(power_of_two(problem.width), elements)
         return Tile(elements // block, block, warps, evict=self._evict(problem))
 
@@ -31,8 +31,11 @@ class Nvidia(Target):
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         per_thread = 32 if problem.width < 0.7 * block else 16
+        warps = max(
+            _warps(rows * block, per_thread), _warps(rows * block, 8, most=8) * problem.is_at_most(SMALL)
+        )
         stream = 0 if problem.fixed_width else min(block, 2048)
-        return Tile(rows, block, _warps(rows * block, per_thread), stream, self._evict(problem))
+        return Tile(rows, block, warps, stream, self._evict(problem))
 
     def norm_backward(self, problem: Problem) -> BackwardPlan:
         block = power_of_two(problem.width)
@@ -43,12 +46,12 @@ class Nvidia(Target):
             dw_rows = min(power_of_two(problem.rows), 128)
             dw = Tile(dw_rows, min(4096 // dw_rows, 512), tile.warps)
             return BackwardPlan(tile, problem.rows, dw=dw)
-        tile = Tile(max(4096 // block, 1), block, 8 if block <= 4096 else 16)
+        tile = Tile(max(4096 // block, 1), block, 8 if block <= 8192 else 16)
         stages = 1 if block == WIDEST_IN_REGISTERS else self._stages(tile, problem)
         return BackwardPlan(tile, self.cores, stages)
 
     def column_sums(self, problem: Problem) -> Tile:
-        is_squat = problem.width > 4096 or (problem.fixed_rows and problem.rows <= 64)
+        is_squat = problem.width > 4096 or problem.rows <= 64
         return super().column_sums(problem) if is_squat else Tile(256, 8, 4)
 
     def _backward_in_two_passes(self, problem: Problem) -> BackwardPlan:
@@ -59,7 +62,7 @@ class Nvidia(Target):
 
     def _stages(self, tile: Tile, problem: Problem) -> int:
         """All stages but one are tiles on their way into shared memory."""
-        wanted = -(-BYTES_IN_FLIGHT // (tile.rows * min(tile.block, problem.width) * problem.loads))
+        wanted = round(BYTES_IN_FLIGHT / (tile.rows * min(tile.block, problem.width) * problem.loads))
         scratch = 4 * tile.rows * tile.block  # for the scales, the reduction and a change of layout
         room = (self.shared_bytes - scratch) // (tile.rows * (tile.block * problem.loads + 8))
         return 1 + max(0, min(max(wanted, 2), room))
