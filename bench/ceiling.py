@@ -23,7 +23,5 @@ def _move(A, B, C, OUT, OUT2, count, BLOCK: tl.constexpr):  # type: ignore[no-un
 def move(reads: list[torch.Tensor], writes: int, block: int, warps: int) -> list[torch.Tensor]:
     results = [torch.empty_like(reads[0]) for _ in range(writes)]
     count = reads[0].numel()
-    _move[(triton.cdiv(count, block),)](
-        *[*reads, None, None][:3], *[*results, None][:2], count, block, num_warps=warps
-    )
+    _move[(triton.cdiv(count, block),)](*[*reads, None, None][:3], *[*results, None][:2], count, block, num_warps=warps)
     return results

@@ -63,10 +63,7 @@ class Case:
         operator = OPERATORS[self.operator]
 
         def random(tensors: int, *shape: int, grad: bool) -> list[Tensor]:
-            return [
-                torch.randn(shape, dtype=self.dtype, device="cuda", requires_grad=grad)
-                for _ in range(tensors)
-            ]
+            return [torch.randn(shape, dtype=self.dtype, device="cuda", requires_grad=grad) for _ in range(tensors)]
 
         weight = random(operator.weighted, self.width, grad=self.train)
         return [
@@ -82,10 +79,7 @@ def step(fn: Call, args: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
     """fn's results and, given their gradients, those of its arguments."""
     results = fn(*args)
     results = [results] if isinstance(results, Tensor) else list(results)
-    return [
-        *(result.detach() for result in results),
-        *(torch.autograd.grad(results, args, grads) if grads else ()),
-    ]
+    return [*(result.detach() for result in results), *(torch.autograd.grad(results, args, grads) if grads else ())]
 
 
 def _compiled(fn: Any, **settings: Any) -> Call:
@@ -97,9 +91,7 @@ def _liger(case: Case) -> Call | None:
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
-    function = {"rms_norm": LigerRMSNormFunction, "add_rms_norm": LigerFusedAddRMSNormFunction}.get(
-        case.operator
-    )
+    function = {"rms_norm": LigerRMSNormFunction, "add_rms_norm": LigerFusedAddRMSNormFunction}.get(case.operator)
     return function and (lambda *args: function.apply(*args, EPS, 0.0, "llama", False))
 
 
@@ -109,9 +101,7 @@ def _flag_gems(case: Case) -> Call | None:
     if case.operator == "rms_norm":
         return lambda x, weight: flag_gems.rms_norm(x, [case.width], weight, EPS)
     if case.operator == "add_rms_norm" and not case.train:  # in place, and with no backward
-        return lambda x, residual, weight: flag_gems.fused_add_rms_norm(
-            x, residual, [case.width], weight, EPS
-        )
+        return lambda x, residual, weight: flag_gems.fused_add_rms_norm(x, residual, [case.width], weight, EPS)
     return None
 
 

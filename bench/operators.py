@@ -21,7 +21,9 @@ from bench import tables, timing
 from bench.contenders import OPERATORS, Call, Case, ceilings, contenders, step
 
 SCHEMA_VERSION = 1
-SHAPES = "1x4096,64x4096,3328x4096,16384x1152,16384x2048,16384x3584,16384x5120,16384x8192,4096x16384,1024x65536,524288x128"
+SHAPES = (
+    "1x4096,64x4096,3328x4096,16384x1152,16384x2048,16384x3584,16384x5120,16384x8192,4096x16384,1024x65536,524288x128"
+)
 TOLERANCE = 2e-2  # on the relative error's norm: catches a wrong result, while the tests judge accuracy
 
 
@@ -49,9 +51,7 @@ def _prepare(case: Case, max_autotune: bool) -> tuple[dict[str, Call], dict[str,
         for name, call in list(calls.items()):
             try:
                 got = call([arg.detach().clone().requires_grad_(case.train) for arg in args], grads)
-                if not all(
-                    (a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(got, expected, strict=True)
-                ):
+                if not all((a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(got, expected, strict=True)):
                     raise ArithmeticError("wrong result")
             except Exception as error:
                 if name == "vendorfuse":
@@ -99,9 +99,7 @@ def _work(cases: list[Case], max_autotune: bool, card: Any, all_compiled: Any) -
             rows.append(_measure(case, calls, notes))
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-        print(
-            *(rows[-1][key] for key in ("operator", "pass", "shape", "time_us")), file=sys.stderr, flush=True
-        )
+        print(*(rows[-1][key] for key in ("operator", "pass", "shape", "time_us")), file=sys.stderr, flush=True)
     return rows
 
 
@@ -123,11 +121,7 @@ def _versions() -> dict[str, str]:
         str(package.metadata["Name"]).replace("_", "-"): package.version
         for package in importlib.metadata.distributions()
     }
-    return {
-        name: installed[name]
-        for name in ("torch", "triton", "liger-kernel", "flag-gems")
-        if name in installed
-    }
+    return {name: installed[name] for name in ("torch", "triton", "liger-kernel", "flag-gems") if name in installed}
 
 
 def _shapes(text: str) -> list[tuple[int, int]]:
@@ -146,9 +140,7 @@ def main() -> None:
     parser.add_argument("--shapes", type=_shapes, default=SHAPES, help="ROWSxWIDTH, comma-separated")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--no-max-autotune", action="store_true", help="skip the slowest compiles")
-    parser.add_argument(
-        "--jobs", type=int, default=max((os.cpu_count() or 1) - 1, 1), help="compiling processes"
-    )
+    parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) - 1, 1), help="compiling processes")
     parser.add_argument("--json", type=Path, help="write the results here too")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -156,10 +148,7 @@ def main() -> None:
 
     dtype = getattr(torch, args.dtype)
     cases = [
-        Case(name, train, *shape, dtype)
-        for name in args.operators
-        for train in (False, True)
-        for shape in args.shapes
+        Case(name, train, *shape, dtype) for name in args.operators for train in (False, True) for shape in args.shapes
     ]
     results = {
         "schema_version": SCHEMA_VERSION,

@@ -35,10 +35,7 @@ def _detail(row: Row, names: list[str]) -> list[str]:
         "x".join(map(str, row["shape"])),
         *(f"{times[name]:.2f}" if name in times else "" for name in ["ceiling", *names]),
     ]
-    cells += [
-        f"{100 * times['ceiling'] / times['vendorfuse']:.0f}%",
-        f"{best_peer / times['vendorfuse']:.2f}x",
-    ]
+    cells += [f"{100 * times['ceiling'] / times['vendorfuse']:.0f}%", f"{best_peer / times['vendorfuse']:.2f}x"]
     if row["pass"] != "forward":
         cells.append(f"{peaks['vendorfuse'] / peaks['inductor']:.3f}" if "inductor" in peaks else "")
     return cells
@@ -54,18 +51,14 @@ def render(results: dict[str, Any]) -> str:
     parts = [
         f"{results['card']}, {results['dtype']}, {versions}.",
         "Share of the ceiling on shapes that move over 50 MB: geometric mean (worst). * Not on every shape.",
-        _table(
-            [[title, *(_share(rows, name) for name in names)] for title, rows in groups.items()], ["", *names]
-        ),
+        _table([[title, *(_share(rows, name) for name in names)] for title, rows in groups.items()], ["", *names]),
     ]
     for title, rows in groups.items():
         headers = ["microseconds", "ceiling", *names, "of ceiling", "vs best peer"]
         headers += ["memory / inductor"] * (rows[0]["pass"] != "forward")
         parts += [f"### {title}", _table([_detail(row, names) for row in rows], headers)]
         notes = [
-            f"- {name} at {r['shape'][0]}x{r['shape'][1]}: {note}"
-            for r in rows
-            for name, note in r["notes"].items()
+            f"- {name} at {r['shape'][0]}x{r['shape'][1]}: {note}" for r in rows for name, note in r["notes"].items()
         ]
         parts += ["\n".join(notes)] if notes else []
     return "\n\n".join(parts)

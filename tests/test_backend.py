@@ -47,6 +47,7 @@ def test_reduce_overhead_replays_a_cuda_graph_with_dynamic_rows():
 @needs_gpu
 def test_inductor_may_pad_the_rows_it_hands_over():
     """It widens a row of 1500 to 1504 in buffers of its own."""
+
     def fn(x, r, w):
         return add_rms_norm(x.sin(), r.cos(), w)
 

@@ -33,7 +33,9 @@ def check_norm(*args, op=direct, reference=definition, grad=True):
     assert ran["rms_norm_forward"] == 1 and ran["rms_norm_backward"] == bool(grad)
 
 
-@pytest.mark.parametrize(("target", "shape", "dtype", "adds"), sample(["sm90", "generic"], SHAPES, [BF16, F16, F32], [1, 0], every=5))
+@pytest.mark.parametrize(
+    ("target", "shape", "dtype", "adds"), sample(["sm90", "generic"], SHAPES, [BF16, F16, F32], [1, 0], every=5)
+)
 def test_norm(target, shape, dtype, adds, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", target)
     check_norm(rand(*shape, dtype=dtype), rand(shape[-1], dtype=dtype), *[rand(*shape, dtype=dtype)] * adds)

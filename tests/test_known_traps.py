@@ -10,7 +10,17 @@ import torch.nn.functional as F
 from torch.linalg import vector_norm
 
 from compare import (
-    BF16, DEVICE, F16, INF, NAN, build, check, check_part, needs_gpu, rand, skip_unless_free_gib,
+    BF16,
+    DEVICE,
+    F16,
+    INF,
+    NAN,
+    build,
+    check,
+    check_part,
+    needs_gpu,
+    rand,
+    skip_unless_free_gib,
     without_recompiling,
 )
 from observe import fusing

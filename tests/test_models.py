@@ -21,7 +21,9 @@ def test_every_norm_and_quick_gelu_is_found(name, dtype):
 
 
 @pytest.mark.usefixtures("unforced")
-@pytest.mark.parametrize(("name", "kinds"), [("llama", ["rms_norm"] + ["add+rms_norm"] * 4), ("clip", ["quick_gelu"] * 4)])
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("llama", ["rms_norm"] + ["add+rms_norm"] * 4), ("clip", ["quick_gelu"] * 4)]
+)
 def test_all_of_them_pay(name, kinds):
     assert lowered(vendorfuse.explain(MODELS[name]().to(BF16), "sm90")(**inputs(name, "cpu", BF16))) == kinds
 
@@ -58,10 +60,16 @@ def test_outputs_and_gradients_meet_the_accuracy_rule(name, dtype):
 
     calls = len(count_calls(model, kwargs))
     assert len(lowered(report)) == calls
-    assert ran["quick_gelu"] == 2 * calls if name == "clip" else ran["rms_norm_forward"] == ran["rms_norm_backward"] == calls
+    assert (
+        ran["quick_gelu"] == 2 * calls
+        if name == "clip"
+        else ran["rms_norm_forward"] == ran["rms_norm_backward"] == calls
+    )
     stock = {}
     for key, value in got.items():
-        assert_matches(key, value, eager[key], exact[key], lambda key=key: (stock or stock.update(run("inductor")) or stock)[key])
+        assert_matches(
+            key, value, eager[key], exact[key], lambda key=key: (stock or stock.update(run("inductor")) or stock)[key]
+        )
 
 
 @pytest.mark.slow

@@ -47,7 +47,15 @@ def test_explain_needs_no_device_and_runs_no_kernel():
         assert source.readlines()[int(line) - 1].endswith("# the source of the norm\n")
 
     table = [line.split() for line in str(report).splitlines()]
-    assert ["2", "layers.*.norm", f"test_report.py:{line}", "add+rms_norm", "float32[4,", "32]", "rms_norm_forward"] in table
+    assert [
+        "2",
+        "layers.*.norm",
+        f"test_report.py:{line}",
+        "add+rms_norm",
+        "float32[4,",
+        "32]",
+        "rms_norm_forward",
+    ] in table
     assert "the slope is 1.5, not 1.702" in str(report)
     data = report.to_dict()
     assert json.loads(json.dumps(data)) == data and data["schema_version"] == 1

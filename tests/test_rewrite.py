@@ -182,7 +182,15 @@ def transposed_heads(x, r, w):
 
 
 @pytest.mark.parametrize(
-    "fn", [sum_overwritten_before_the_norm, weight_computed_from_the_sum, added_without_grad, subtracted, straight_from_a_linear, transposed_heads]
+    "fn",
+    [
+        sum_overwritten_before_the_norm,
+        weight_computed_from_the_sum,
+        added_without_grad,
+        subtracted,
+        straight_from_a_linear,
+        transposed_heads,
+    ],
 )
 def test_only_the_norm_is_fused(fn):
     with fusing("rms_norm", backward=True):
@@ -239,7 +247,9 @@ def test_quick_gelu_in_place_on_a_temporary():
         check(fn, rand(5, 64), grad=True)
 
 
-@pytest.mark.parametrize("view", [lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[:1].expand(3, -1), lambda x: x[2, 3]])
+@pytest.mark.parametrize(
+    "view", [lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[:1].expand(3, -1), lambda x: x[2, 3]]
+)
 def test_quick_gelu_keeps_eagers_layout(view):
     with fusing("quick_gelu", backward=True):
         check(lambda x: quick_gelu(view(x)), rand(6, 40), grad=True)

@@ -28,9 +28,7 @@ def _norm_variant(offset: float, summed: torch.dtype | None) -> _rms_norm.RMSNor
 
 # Encoded ahead, because Dynamo cannot trace the encoding.
 _NORMS = {
-    (offset, summed): _norm_variant(offset, summed).encode()
-    for offset in (0.0, 1.0)
-    for summed in (None, *_DTYPES)
+    (offset, summed): _norm_variant(offset, summed).encode() for offset in (0.0, 1.0) for summed in (None, *_DTYPES)
 }
 _QUICK_GELU = _quick_gelu.QuickGELU().encode()
 
@@ -63,9 +61,7 @@ def _norm(
     if weight is not None:
         _check("weight", weight, x)
         if weight.shape != x.shape[-1:]:
-            raise ValueError(
-                f"weight has shape {tuple(weight.shape)}; expected ({x.shape[-1]},), the last dim of x"
-            )
+            raise ValueError(f"weight has shape {tuple(weight.shape)}; expected ({x.shape[-1]},), the last dim of x")
     if residual is not None:
         _check_like_x("residual", residual, x)
     if not isinstance(eps, (int, float, torch.SymFloat)):
@@ -102,9 +98,7 @@ def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float = ..., residual: None =
 @overload
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> tuple[Tensor, Tensor]: ...
 @overload
-def gemma_rms_norm(
-    x: Tensor, weight: Tensor, eps: float = ..., *, residual: Tensor
-) -> tuple[Tensor, Tensor]: ...
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float = ..., *, residual: Tensor) -> tuple[Tensor, Tensor]: ...
 def gemma_rms_norm(
     x: Tensor, weight: Tensor, eps: float = 1e-6, residual: Tensor | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:

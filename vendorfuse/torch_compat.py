@@ -124,9 +124,7 @@ def checkpointed_region(node: Node) -> GraphModule | None:
 
 def snapshot(gm: GraphModule) -> Callable[[], None]:
     """Return a function that undoes any edit to the graphs of gm and of its subgraphs."""
-    saved = [
-        (module, copy.deepcopy(module.graph)) for module in gm.modules() if isinstance(module, GraphModule)
-    ]
+    saved = [(module, copy.deepcopy(module.graph)) for module in gm.modules() if isinstance(module, GraphModule)]
     for module, graph in saved:
         for old, new in zip(module.graph.nodes, graph.nodes):
             if hasattr(old, "_dynamo_source"):

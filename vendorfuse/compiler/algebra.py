@@ -146,13 +146,11 @@ class Algebra:
 
     def grow(self, anchor: Value) -> list[Value]:
         """The values that arithmetic computes from `anchor`, in order, as far as they have a form."""
-        region, seen, waiting = [], {anchor}, [(anchor.index, anchor)]
+        region: list[Value] = []
+        seen, waiting = {anchor}, [(anchor.index, anchor)]
         while waiting and len(region) < MAX_REGION:
             _, value = heapq.heappop(waiting)
-            if (
-                self.form(value) in self.foreign
-                or len(self.form(value).free_symbols & self.foreign.keys()) > 2
-            ):
+            if self.form(value) in self.foreign or len(self.form(value).free_symbols & self.foreign.keys()) > 2:
                 continue
             region.append(value)
             for reader in value.readers:
@@ -169,9 +167,7 @@ class Algebra:
             raise NoFormError
         if value.op not in IDENTITIES:
             return self.form(value.operands[0], depth - 1)
-        args = {
-            k: self.form(v, depth - 1) if isinstance(v, Value) else number(v) for k, v in value.args.items()
-        }
+        args = {k: self.form(v, depth - 1) if isinstance(v, Value) else number(v) for k, v in value.args.items()}
         form = IDENTITIES[value.op](**args)
         if sympy.count_ops(form) > MAX_TERMS:
             raise NoFormError
@@ -183,9 +179,7 @@ class Algebra:
         if depth == 0 or value.index < self._oldest or not is_arithmetic(value):
             return False
         if (value, depth) not in self._reads:
-            self._reads[value, depth] = any(
-                self._reads_named(operand, depth - 1) for operand in value.operands
-            )
+            self._reads[value, depth] = any(self._reads_named(operand, depth - 1) for operand in value.operands)
         return self._reads[value, depth]
 
 

@@ -92,12 +92,7 @@ class AtenView:
                 self._visit(node)
 
     def writes_after(self, value: Value) -> list[Node]:
-        return [
-            node
-            for storage in storages(value.names[0])
-            for node in self.writes[storage]
-            if node > value.ready
-        ]
+        return [node for storage in storages(value.names[0]) for node in self.writes[storage] if node > value.ready]
 
     def _visit(self, node: Node) -> None:
         leaves = compat.tree_leaves(example(node))
@@ -105,14 +100,13 @@ class AtenView:
         if is_number and _name(node) in _SHAPE_QUERIES:
             self._held[node] = example(node)
             return
+        args: Any
         args, kwargs = map_arg((node.args, node.kwargs), self._read)
         inputs = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Value)]
         if node.target is operator.getitem and isinstance(args[0], (tuple, list)) and not is_number:
             result = args[0][args[1]]
         elif (
-            is_number
-            or not self._is_expandable(node, inputs)
-            or (result := self._expand(node, args, kwargs)) is False
+            is_number or not self._is_expandable(node, inputs) or (result := self._expand(node, args, kwargs)) is False
         ):
             result = self._opaque(node, inputs, has_effects=not is_number)
         self._held[node] = result
@@ -222,9 +216,7 @@ class AtenView:
                     self._note_write(compat.storage_id(operand.tensor), call)
             if not any(map(torch.is_tensor, compat.tree_leaves(example(node)))):
                 self.barriers.append(node)
-        return compat.tree_map_only(
-            torch.Tensor, lambda tensor: self._new(node, _detached(tensor)), example(node)
-        )
+        return compat.tree_map_only(torch.Tensor, lambda tensor: self._new(node, _detached(tensor)), example(node))
 
 
 def callable_of(node: Node) -> Callable[..., Any]:

@@ -28,9 +28,7 @@ def fuse(gm: GraphModule, options: Options, autocasts: Autocasts = ()) -> Report
     report = Report(sites=list(map(_site, decisions)))
     for miss in found:
         if isinstance(miss, Miss):
-            report.near_misses.append(
-                NearMiss(miss.pattern, miss.reason, _module(miss.at.node), _source(miss.at.node))
-            )
+            report.near_misses.append(NearMiss(miss.pattern, miss.reason, _module(miss.at.node), _source(miss.at.node)))
     for node, open_autocasts in view.autocasts.items():
         if region := compat.checkpointed_region(node):
             merge(fuse(region, options, open_autocasts), report)

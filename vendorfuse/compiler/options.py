@@ -9,16 +9,7 @@ from vendorfuse.compiler import patterns
 from vendorfuse.lowering import targets
 
 _PREFIX = "vendorfuse."
-_FLAGS = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
+_FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -57,9 +48,7 @@ def parse(options: Mapping[str, Any] | None) -> Options:
     options = options or {}
     for key in options:
         if key.startswith("vendorfuse") and key.removeprefix(_PREFIX) not in _PARSERS:
-            raise ValueError(
-                f"unknown option {key!r}; valid options: {', '.join(_PREFIX + name for name in _PARSERS)}"
-            )
+            raise ValueError(f"unknown option {key!r}; valid options: {', '.join(_PREFIX + name for name in _PARSERS)}")
     ours: dict[str, Any] = {}
     for name, parser in _PARSERS.items():
         source, value = _PREFIX + name, options.get(_PREFIX + name)
@@ -71,6 +60,4 @@ def parse(options: Mapping[str, Any] | None) -> Options:
                 ours[name] = parser(value)
             except ValueError as error:
                 raise ValueError(f"{source}: {error}") from None
-    return Options(
-        **ours, inductor={key: value for key, value in options.items() if not key.startswith(_PREFIX)}
-    )
+    return Options(**ours, inductor={key: value for key, value in options.items() if not key.startswith(_PREFIX)})

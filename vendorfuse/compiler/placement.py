@@ -4,7 +4,7 @@ import bisect
 
 from torch.fx import Node
 
-from vendorfuse.compiler.aten_view import AtenView, example, storages
+from vendorfuse.compiler.aten_view import AtenView, storages
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import Value
 
@@ -15,19 +15,13 @@ def position(match: Match) -> Node:
     return max(first_result, *(value.ready for value in match.inputs))
 
 
-def is_training(match: Match) -> bool:
-    return bool(example(match.result.names[0]).requires_grad)
-
-
 def why_not_replaceable(view: AtenView, match: Match) -> str | None:
     ends = [*match.inputs, match.result, *([match.total] if match.total else [])]
     if not all(value.names for value in ends) or not all(map(_is_own_call, match.views)):
         return "it is only a part of one PyTorch call"
     if match.result.overwrites_visible:
         return "it overwrites a tensor that is visible outside it"
-    if any(
-        view.pinned.intersection(storages(name)) for value in (*ends, *match.interior) for name in value.names
-    ):
+    if any(view.pinned.intersection(storages(name)) for value in (*ends, *match.interior) for name in value.names):
         return "the shape or the autograd state of one of its tensors is changed in place"
     nodes = [value.node for value in match.interior]
     barrier = bisect.bisect(view.barriers, min(nodes))

@@ -22,9 +22,7 @@ _FUSED_BY_INDUCTOR = (
 )  # fmt: skip
 
 
-def why_slower(
-    match: Match, target: Target, stored: Collection[Value], disabled: Collection[str]
-) -> str | None:
+def why_slower(match: Match, target: Target, stored: Collection[Value], disabled: Collection[str]) -> str | None:
     """`stored` holds the values that earlier fused ops leave in memory."""
     for value in downstream(match.anchor, match.interior) - {match.result}:
         if not match.interior.issuperset(value.readers):

@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from vendorfuse.compiler.aten_view import AtenView
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.placement import is_training
 from vendorfuse.compiler.values import MATMULS, Value
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.rms_norm import MAX_READERS, RMSNorm
@@ -34,7 +33,7 @@ def serve(view: AtenView, match: Match) -> Match:
     if not isinstance(match.variant, RMSNorm) or not calls or match.views or view.writes_after(match.result):
         return match
     variant = dataclasses.replace(
-        match.variant, readers=min(len(calls), MAX_READERS) if is_training(match) else 1
+        match.variant, readers=min(len(calls), MAX_READERS) if match.result.requires_grad else 1
     )
     casts = {reader.dtype if reader.is_cast else None for reader in match.result.readers}
     if match.result.dtype.itemsize == 4 and len(casts) == 1 and (dtype := casts.pop()) is not None:

@@ -51,9 +51,7 @@ class Report:
 
     def __str__(self) -> str:
         lowered = sum(site.kernel is not None for site in self.sites)
-        parts = [
-            f"vendorfuse: {len(self.sites)} found, {lowered} lowered, {len(self.near_misses)} near misses"
-        ]
+        parts = [f"vendorfuse: {len(self.sites)} found, {lowered} lowered, {len(self.near_misses)} near misses"]
         if self.sites:
             rows = (
                 (
@@ -72,9 +70,7 @@ class Report:
 
 def _table(rows: Iterable[tuple[str, ...]], *headers: str) -> str:
     """Rows that differ only in a layer's number are counted together."""
-    counts = Counter(
-        (".".join("*" if p.isdigit() else p for p in module.split(".")), *rest) for module, *rest in rows
-    )
+    counts = Counter((".".join("*" if p.isdigit() else p for p in module.split(".")), *rest) for module, *rest in rows)
     return tabulate([(count, *row) for row, count in counts.items()], ["count", "module", "source", *headers])
 
 

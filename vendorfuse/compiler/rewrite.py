@@ -33,9 +33,7 @@ def apply(graph: Graph, view: AtenView, decisions: Sequence[Decision]) -> None:
 
     replaced = {value for decision in decisions for value in decision.match.interior}
     writers = {node for nodes in view.writes.values() for node in nodes}
-    for node in sorted(
-        {node for value in replaced for node in value.names if node >= value.node}, reverse=True
-    ):
+    for node in sorted({node for value in replaced for node in value.names if node >= value.node}, reverse=True):
         if not node.users and node not in writers:
             graph.erase_node(node)
     graph.lint()
@@ -55,7 +53,7 @@ class _Insertion:
     def __init__(self, graph: Graph, view: AtenView, decision: Decision) -> None:
         self.graph, self.view, self.match, self.target = graph, view, decision.match, decision.target
         self.position = placement.position(self.match)
-        self.training = placement.is_training(self.match)
+        self.training = self.match.result.requires_grad
 
     def results(self) -> list[tuple[Value, list[Node]]]:
         """Insert the op, and return the nodes that now stand for each result."""

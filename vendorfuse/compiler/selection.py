@@ -41,9 +41,7 @@ def _without_overlaps(view: AtenView, places: list[list[Match]]) -> list[Match]:
     taken: set[Value] = set()
     chosen: list[Match] = []
     for matches in places:
-        usable = [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[
-            -1:
-        ]
+        usable = [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[-1:]
         for match in usable:
             own = _own_work(match)
             if taken.isdisjoint(own):

@@ -52,6 +52,10 @@ class Value:
         return max(self.node, self.names[0])
 
     @property
+    def requires_grad(self) -> bool:
+        return any(name.meta["example_value"].requires_grad for name in self.names)
+
+    @property
     def is_cast(self) -> bool:
         if self.op not in ("_to_copy", "convert_element_type"):
             return False

@@ -72,9 +72,7 @@ def why_not_runnable(target: targets.Target, device: torch.device) -> str | None
 def kernels_apply(build: str, *tensors: torch.Tensor | None) -> bool:
     given = [tensor for tensor in tensors if tensor is not None]
     target = targets.choose(target_name(build), given[0].device)
-    return not (
-        _switched_off.get() or why_unsupported(target, given) or why_not_runnable(target, given[0].device)
-    )
+    return not (_switched_off.get() or why_unsupported(target, given) or why_not_runnable(target, given[0].device))
 
 
 @contextlib.contextmanager

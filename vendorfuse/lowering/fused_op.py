@@ -35,9 +35,7 @@ class Variant:
 
     def encode(self) -> str:
         fields = dataclasses.fields(self)
-        return json.dumps(
-            {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
-        )
+        return json.dumps({f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default})
 
     @classmethod
     @functools.cache

@@ -32,9 +32,7 @@ def target_for(build: str, tensor: torch.Tensor) -> targets.Target:
     return targets.choose(target_name(build), tensor.device)
 
 
-def launch(
-    kernel: Any, grid: tuple[Size, ...], warps: int, first: torch.Tensor, *args: Any, **constants: Any
-) -> None:
+def launch(kernel: Any, grid: tuple[Size, ...], warps: int, first: torch.Tensor, *args: Any, **constants: Any) -> None:
     if INTERPRETED:
         import numpy
 

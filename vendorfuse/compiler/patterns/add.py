@@ -17,10 +17,8 @@ def extend(norm: Match) -> Match | None:
     variant = norm.variant
     if not isinstance(variant, RMSNorm):
         return None
-    *steps, total = chain(
-        norm.inputs[0],
-        lambda v: v.is_exact_cast or keeps_rows(v, variant.dims) or _moves_rows(v, variant.dims),
-    )
+    dims = variant.dims
+    *steps, total = chain(norm.inputs[0], lambda v: v.is_exact_cast or keeps_rows(v, dims) or _moves_rows(v, dims))
     if not _is_plain_add(total):
         return None
     x, residual = (origin(operand, lambda v: v.is_exact_cast) for operand in total.operands)
@@ -37,7 +35,7 @@ def extend(norm: Match) -> Match | None:
         variant,
         order=dim_order(total.tensor) if stored or views else variant.order,
         roundings=roundings + variant.roundings,
-        sum_dtype=stored and dtype_name(stored.dtype),
+        sum_dtype=dtype_name(stored.dtype) if stored else None,
     )
     return dataclasses.replace(
         norm, patterns=(NAME, *norm.patterns), variant=variant, args=args, views=views, total=stored
@@ -68,15 +66,10 @@ def _stored_sum(total: Value, interior: set[Value], result: Value) -> Value | No
     """The value that the op must store for the sum's other readers."""
     if total.overwrites_visible:
         return None  # the graph's own add stays, to update the tensor
-    outside = [
-        r for value in downstream(total, interior) - {result} for r in value.readers if r not in interior
-    ]
-    if len(outside) == 1 and outside[0].is_cast and outside[0].operands == [total]:
-        # Summed in fp32 and kept in fewer bits. A backward would need the bits that this drops.
-        if (
-            not result.names[0].meta["example_value"].requires_grad
-            and outside[0].names
-            and outside[0].dtype.itemsize == 2
-        ):
-            return outside[0]
+    outside = [r for value in downstream(total, interior) - {result} for r in value.readers if r not in interior]
+    # Summed in fp32 and kept in fewer bits. A backward would need the bits that this drops.
+    if len(outside) == 1 and not result.requires_grad:
+        (kept,) = outside
+        if kept.is_cast and kept.operands == [total] and kept.names and kept.dtype.itemsize == 2:
+            return kept
     return total if outside else None

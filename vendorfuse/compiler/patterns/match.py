@@ -47,7 +47,5 @@ def last_complete(candidates: list[Value], anchor: Value) -> Value:
         inside = between([anchor], result, since=anchor.index)
         return all(inside.issuperset(value.readers) for value in inside.intersection(candidates) - {result})
 
-    ends = [
-        value for value in candidates if value.names and not value.is_view and value.dtype != torch.float64
-    ]
+    ends = [value for value in candidates if value.names and not value.is_view and value.dtype != torch.float64]
     return next(filter(hides_nothing, reversed(ends)), candidates[0])

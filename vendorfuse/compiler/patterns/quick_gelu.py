@@ -70,11 +70,7 @@ def _describe(x: Value, anchor: Value, result: Value) -> Match | Miss | None:
 def _is_glu(x: Value, result: Value) -> bool:
     def whole(half: Value) -> Value | None:
         part = chain(half, lambda v: is_arithmetic(v) and len(v.operands) == 1)[-1]
-        return (
-            part.operands[0]
-            if part.op in ("slice", "select", "split", "split_with_sizes", "unbind")
-            else None
-        )
+        return part.operands[0] if part.op in ("slice", "select", "split", "split_with_sizes", "unbind") else None
 
     if len(result.readers) != 1 or result.readers[0].op != "mul" or whole(x) is None:
         return False

@@ -111,9 +111,7 @@ def _check_statistic(reduction: Value, x: Value, dims: list[int]) -> None:
             raise _LookalikeError("the mean is subtracted first, as in a LayerNorm")
 
 
-def _read_formula(
-    algebra: Algebra, value: Value, x: Value, reduction: Value, row: tuple[Any, ...]
-) -> _Formula:
+def _read_formula(algebra: Algebra, value: Value, x: Value, reduction: Value, row: tuple[Any, ...]) -> _Formula:
     rest, scale = sympy.factor_terms(algebra.form(value)).as_independent(MEAN, as_Add=False)
     constant, tensors = rest.as_independent(X, *algebra.foreign, as_Add=False)
     gain = sympy.expand(tensors / X)
@@ -140,9 +138,7 @@ def _read_formula(
     eps, rest = variance.as_independent(MEAN, as_Add=True)
     if (rest / MEAN).has(MEAN):
         is_outside = variance.has(sympy.sqrt(MEAN)) and variance.has(MEAN) and eps != 0
-        raise _LookalikeError(
-            "eps is added outside the root" if is_outside else "it does not divide by the root"
-        )
+        raise _LookalikeError("eps is added outside the root" if is_outside else "it does not divide by the root")
     if not is_close(rest / MEAN, 1) or not (constant * scale).is_positive:
         raise _LookalikeError(
             f"the mean of squares is scaled by {sympy.N(rest / MEAN, 6)}, as by an unbiased or an L2 norm"
@@ -153,9 +149,7 @@ def _read_formula(
     return _Formula(float(eps), weight, float(offset))
 
 
-def _check_broadcasts(
-    x: Value, weight: Value | None, reduction: Value, result: Value, row: tuple[Any, ...]
-) -> None:
+def _check_broadcasts(x: Value, weight: Value | None, reduction: Value, result: Value, row: tuple[Any, ...]) -> None:
     """The form says nothing of shapes: each statistic must meet its own row, and each weight its column."""
     kinds = {x: "whole", weight: "weight"}
     if weight and not known(weight.tensor.numel() == math.prod(row)):
@@ -181,18 +175,12 @@ def _check_broadcasts(
             padding = (1,) * (len(value.shape) - len(operand.shape) if kind != "whole" else 0)
             fits = same_shape(padding + operand.shape, expected[kind])
             if not (
-                fits
-                and same_shape(value.shape[-len(row) :], row)
-                and known(value.tensor.numel() == x.tensor.numel())
+                fits and same_shape(value.shape[-len(row) :], row) and known(value.tensor.numel() == x.tensor.numel())
             ):
-                raise _LookalikeError(
-                    f"the {'tensor' if kind == 'whole' else kind} is broadcast along another axis"
-                )
+                raise _LookalikeError(f"the {'tensor' if kind == 'whole' else kind} is broadcast along another axis")
 
 
-def _describe(
-    algebra: Algebra, formula: _Formula, x: Value, reduction: Value, result: Value, dims: int
-) -> Match:
+def _describe(algebra: Algebra, formula: _Formula, x: Value, reduction: Value, result: Value, dims: int) -> Match:
     weight = formula.weight
     interior = between([x, weight], result)
     points = _rounding_points(algebra, formula, interior)
@@ -218,9 +206,7 @@ def _describe(
         roundings=tuple(sorted((point, dtype_name(dtype)) for point, dtype in known_roundings)),
     )
     exact_as_eager = len(known_roundings) == len(roundings)
-    return Match(
-        (NAME,), variant, (x, None, weight, formula.eps), reduction, result, views, None, exact_as_eager
-    )
+    return Match((NAME,), variant, (x, None, weight, formula.eps), reduction, result, views, None, exact_as_eager)
 
 
 def _rounding_points(algebra: Algebra, formula: _Formula, values: set[Value]) -> dict[Value, str]:
@@ -233,6 +219,4 @@ def _rounding_points(algebra: Algebra, formula: _Formula, values: set[Value]) ->
     }  # fmt: skip
     sample = {X: x, MEAN: mean, **dict.fromkeys(algebra.foreign, weight)}
     results = {value: sympy.N(sympy.sympify(algebra.form(value).xreplace(sample))) for value in values}
-    return {
-        value: next((n for n, v in samples.items() if is_close(at, v)), "") for value, at in results.items()
-    }
+    return {value: next((n for n, v in samples.items() if is_close(at, v)), "") for value, at in results.items()}

@@ -20,7 +20,7 @@ class _Kernel(torch.autograd.Function):
         return torch.ops.vendorfuse.quick_gelu_kernel(x, None, dtype, build)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph=True
             return definition.backward(x, dy), None, None

@@ -36,17 +36,12 @@ class RMSNorm(Variant):
         rows = as_rows(permuted(x, order).flatten(-self.dims)) if len(order) == x.dim() else None
         if rows is None:
             return "its rows need a copy: two strides do not describe them"
-        if (
-            target.norm_forward(Problem.of(rows, x)).block < hint(rows.width)
-            and hint(rows.count) < target.cores
-        ):
+        if target.norm_forward(Problem.of(rows, x)).block < hint(rows.width) and hint(rows.count) < target.cores:
             return "a few long rows leave most of the device idle, and Inductor splits them"
         return None
 
 
-def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, variant: RMSNorm
-) -> list[Tensor]:
+def forward(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, variant: RMSNorm) -> list[Tensor]:
     """[y] or [y, h], over the last dim."""
 
     def at(point: str, value: Tensor) -> Tensor:
@@ -69,9 +64,7 @@ def forward(
     return [y] if variant.sum_dtype is None else [y, h.to(getattr(torch, variant.sum_dtype))]
 
 
-def backward(
-    h: Tensor, weight: Tensor | None, dy: Tensor, eps: float, offset: float
-) -> tuple[Tensor, Tensor]:
+def backward(h: Tensor, weight: Tensor | None, dy: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
     """The gradients of h and of the weight, in fp32. Autograd can differentiate them again."""
     h, dy = h.float(), dy.float()
     scale = (h.square().mean(-1, keepdim=True) + eps).rsqrt()

@@ -19,22 +19,14 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 @kernel_op("rms_norm_forward")
 def forward(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    eps: float,
-    training: bool,
-    encoded: str,
-    build: str,
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, training: bool, encoded: str, build: str
 ) -> list[Tensor]:
     """y, then the sum if the variant stores it, then each row's scale if training."""
     variant = RMSNorm.decode(encoded)
     rows = as_rows_or_copy(x) if residual is None else as_rows_or_copy(x, residual)
     tile = target_for(build, x).norm_forward(Problem.of(rows, x, residual))
     y = x.new_empty(x.shape, dtype=named_dtype(variant.dtype, x.dtype))
-    total = (
-        None if variant.sum_dtype is None else x.new_empty(x.shape, dtype=getattr(torch, variant.sum_dtype))
-    )
+    total = None if variant.sum_dtype is None else x.new_empty(x.shape, dtype=getattr(torch, variant.sum_dtype))
     scale = x.new_empty(x.shape[:-1], dtype=torch.float32) if training else None
     launch(
         rms_norm_forward, (cdiv(rows.count, tile.rows),), tile.warps,

@@ -19,9 +19,7 @@ class _Kernels(torch.autograd.Function):
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor | None,
         eps: float, variant: RMSNorm, build: str, training: bool,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        results = torch.ops.vendorfuse.rms_norm_forward(
-            x, residual, weight, eps, training, variant.encode(), build
-        )
+        results = torch.ops.vendorfuse.rms_norm_forward(x, residual, weight, eps, training, variant.encode(), build)
         if training:
             scale = results.pop()
             ctx.save_for_backward(x if residual is None else results[1], weight, scale)
@@ -62,9 +60,7 @@ def _over_last_dim(
         y, *stored_sum = definition.forward(x, residual, weight, eps, variant)
         return [y] * variant.readers + stored_sum
     count = variant.readers + (variant.sum_dtype is not None)
-    training = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (x, residual, weight)
-    )
+    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, residual, weight))
     if training and residual is not None and variant.sum_dtype is None:
         # The backward reads the sum, which takes half the memory of its two terms.
         variant = dataclasses.replace(variant, sum_dtype=dict(variant.roundings).get("sum", "float32"))

@@ -61,9 +61,7 @@ class Target:
         if device.type != "cuda" or not torch.cuda.is_available():
             return self
         found = torch.cuda.get_device_properties(device)
-        shared_bytes = min(
-            self.shared_bytes, getattr(found, "shared_memory_per_block_optin", self.shared_bytes)
-        )
+        shared_bytes = min(self.shared_bytes, getattr(found, "shared_memory_per_block_optin", self.shared_bytes))
         return dataclasses.replace(self, cores=found.multi_processor_count, shared_bytes=shared_bytes)
 
     def pointwise(self, problem: Problem) -> Tile:

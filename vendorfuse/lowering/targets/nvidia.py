@@ -6,9 +6,7 @@ from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile
 
 WIDEST_IN_REGISTERS = 16384  # the backward spills past it
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
-BYTES_IN_FLIGHT = (
-    64 * 1024
-)  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
+BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
 
 
 def _warps(elements: int, per_thread: int, most: int = 16) -> int:
@@ -31,9 +29,7 @@ class Nvidia(Target):
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         per_thread = 32 if problem.width < 0.7 * block else 16
-        warps = max(
-            _warps(rows * block, per_thread), _warps(rows * block, 8, most=8) * problem.is_at_most(SMALL)
-        )
+        warps = max(_warps(rows * block, per_thread), _warps(rows * block, 8, most=8) * problem.is_at_most(SMALL))
         stream = 0 if problem.fixed_width else min(block, 2048)
         return Tile(rows, block, warps, stream, self._evict(problem))
 

@@ -1,0 +1,93 @@
+"""The package in a fresh process: imports, the entry point, missing Triton, and the compile caches."""
+
+import ast
+import json
+import re
+import shutil
+
+import pytest
+
+from compare import DEVICE
+from observe import ROOT, run_python
+
+INTERPRETER = {"TRITON_INTERPRET": "1", "VENDORFUSE_TARGET": "sm90"} if DEVICE == "cpu" else {}
+
+COMPILE = f"""
+import json, torch
+from torch._dynamo.utils import counters
+x = torch.ones(4, 8, device="{DEVICE}", requires_grad=True)
+compiled = torch.compile(lambda x: x * torch.sigmoid(1.702 * x), backend="vendorfuse")
+import vendorfuse
+with vendorfuse.record() as report:
+    compiled(x).sum().backward()
+print(json.dumps([x.grad[0, 0].item(), counters["aot_autograd"]["autograd_cache_hit"], report.to_dict()["sites"]]))
+"""
+GRADIENT_AT_ONE = 1.06778
+
+
+def test_importing_changes_nothing():
+    run_python(
+        "-c",
+        """
+import os, sys, torch
+before = dict(os.environ)
+import vendorfuse
+assert dict(os.environ) == before and not torch.cuda.is_initialized()
+assert not {"triton", "torch._dynamo", "torch._inductor"} & set(sys.modules)
+""",
+    )
+
+
+@pytest.mark.smoke
+def test_without_triton_everything_goes_to_inductor_with_one_warning():
+    script = f"""
+import sys, warnings
+sys.modules["triton"] = None
+warnings.simplefilter("always")
+{COMPILE.replace(DEVICE, "cpu")}
+torch.compile(lambda x: torch.nn.functional.rms_norm(x, (8,)), backend="vendorfuse")(x)
+assert torch.allclose(vendorfuse.ops.rms_norm(x), x)
+"""
+    out, err = run_python("-c", script, VENDORFUSE_TARGET="sm90")
+    gradient, _, (site,) = json.loads(out)
+    assert gradient == pytest.approx(GRADIENT_AT_ONE, abs=1e-4) and "Triton is not installed" in site["reason"]
+    assert len(re.findall("Warning: vendorfuse .* Triton is not installed", err)) == 1
+
+
+def test_a_named_target_on_a_cpu_needs_the_interpreter():
+    out, _ = run_python("-c", COMPILE.replace(DEVICE, "cpu"), VENDORFUSE_TARGET="sm90")
+    assert "TRITON_INTERPRET=1" in json.loads(out)[2][0]["reason"]
+
+
+@pytest.mark.smoke
+def test_caches_hit_but_never_across_versions(tmp_path):
+    shutil.copytree(ROOT / "vendorfuse", tmp_path / "vendorfuse", ignore=shutil.ignore_patterns("__pycache__"))
+    script = tmp_path / "script.py"  # beside the copy, which it therefore imports
+    script.write_text(COMPILE)
+
+    def run():
+        out, _ = run_python(script, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"), **INTERPRETER)
+        gradient, hits, (site,) = json.loads(out)
+        assert site["kernel"] == "quick_gelu"
+        return round(gradient / GRADIENT_AT_ONE, 3), hits
+
+    assert [run(), run()] == [(1, 0), (1, 1)]
+    backward = tmp_path / "vendorfuse/lowering/quick_gelu/op.py"
+    backward.write_text(backward.read_text().replace("(x, dy, x.dtype", "(x, 2 * dy, x.dtype"))
+    assert run() == (2, 0)
+
+
+def test_imports_run_one_way():
+    below = {"kernels": set(), "lowering": {"kernels", "torch_compat"}, "compiler": {"lowering", "torch_compat"}}
+    for stage, allowed in below.items():
+        for path in (ROOT / "vendorfuse" / stage).rglob("*.py"):
+            imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+            names = [f"{node.module}.{alias.name}".split(".") for node in imports for alias in node.names]
+            assert {name[1] for name in names if name[0] == "vendorfuse"} <= allowed | {stage}, path
+
+
+@pytest.mark.smoke
+@pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, every other test takes this path")
+def test_the_gpu_path_traces_and_compiles():
+    out, _ = run_python(ROOT / "tests/offline.py")
+    assert "sm80 sm90 sm100 compiled" in out
