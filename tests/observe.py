@@ -32,15 +32,15 @@ def launches():
         counts.update(found[1] for found in map(_OURS.fullmatch, names) if found)
         return
 
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import GridExecutor
 
-    run = InterpretedFunction.run
+    run = GridExecutor.__call__
 
     def counted(kernel, *args, **kwargs):
         counts[kernel.fn.__name__] += 1
         return run(kernel, *args, **kwargs)
 
-    with mock.patch.object(InterpretedFunction, "run", counted):
+    with mock.patch.object(GridExecutor, "__call__", counted):
         yield counts
 
 

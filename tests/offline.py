@@ -81,6 +81,7 @@ def main():
     availability.why_not_runnable = lambda *_: availability.triton_problem()
 
     guards = trace("sm90", 6, 256, torch.bfloat16, dynamic=True).guards
+    guards = [guard for guard in guards if any(symbol.is_integer for symbol in guard.free_symbols)]  # not on eps
     assert not guards, f"another size would recompile: {guards}"
 
     shapes = {

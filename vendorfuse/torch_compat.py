@@ -150,24 +150,23 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def throwaway_compiles(backend: Callable[..., Any]) -> Iterator[None]:
-    """Compiles with `backend` inside the block leave no trace on the user's: no cache entries, no sizes seen."""
+def throwaway_compiles() -> Iterator[None]:
+    """Compiles inside the block leave nothing to the user's: no cache entries, and no sizes seen."""
     from torch._dynamo import config, convert_frame, eval_frame, pgo
 
-    def is_ours(entry: Any) -> bool:
-        callback = entry.backend
-        while callback is not None and getattr(callback, "compiler_fn", callback) is not backend:
-            callback = getattr(callback, "_torchdynamo_orig_backend", None)
-        return callback is not None
+    def entries() -> dict[int, tuple[Any, int]]:
+        codes = filter(None, (seen() for seen in convert_frame.input_codes.seen))
+        return {id(code): (code, len(eval_frame._debug_get_cache_entry_list(code))) for code in codes}
 
+    before = entries()
     sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
     try:
         with config.patch(recompile_limit=config.accumulated_recompile_limit):
             yield
     finally:
         pgo._CODE_STATE = sizes_seen
-        for code in filter(None, (seen() for seen in convert_frame.input_codes.seen)):
-            if any(map(is_ours, eval_frame._debug_get_cache_entry_list(code))):
+        for key, (code, count) in entries().items():
+            if count > before.get(key, (code, 0))[1]:
                 eval_frame.reset_code(code)
 
 

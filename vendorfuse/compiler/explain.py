@@ -42,7 +42,7 @@ def explain(
 
         # Dynamo keeps its compiles on the code object: give it one of ours, not the user's.
         fresh = types.FunctionType(call.__code__.replace(), call.__globals__)
-        with compat.throwaway_compiles(observe), kernels_switched_off():
+        with compat.throwaway_compiles(), kernels_switched_off():
             torch.compile(fresh, backend=observe, dynamic=False)(model, args, kwargs)
         return report
 
