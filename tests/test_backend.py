@@ -148,6 +148,35 @@ def test_eps_changes_between_calls(dynamic):
         assert len(report.sites) == 1  # a restarted analysis is not counted twice
 
 
+def test_an_eps_that_keeps_changing_stops_recompiling():
+    compiled, x, w = build(rms_norm, dynamic=True), rand(6, 64, scale=0.1), rand(64)
+    with fusing("rms_norm") as report:
+        for step in range(1, 12):
+            check(rms_norm, x, w, step / 64, compiled=compiled)
+    assert "keeps recompiling" in report.sites[-1].reason
+
+
+@pytest.mark.parametrize("divisor", [lambda x: 64, lambda x: float(x.shape[-1])])
+def test_a_constant_that_fits_only_the_present_width_is_guarded(divisor):
+    def fn(x):
+        return x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) * (1 / divisor(x)) + 1e-6)
+
+    compiled = build(fn, dynamic=True)
+    with fusing("rms_norm"):
+        check(fn, rand(6, 64), compiled=compiled)
+        check(fn, rand(6, 48), compiled=compiled)
+
+
+def test_autocast_keeps_the_dtype_that_type_as_asks_for():
+    def fn(x, r, w):
+        y = rms_norm(x, w)
+        with torch.autocast(DEVICE, BF16):
+            return F.linear(y, r).type_as(y)
+
+    with fusing("rms_norm"):
+        check(fn, *arguments())
+
+
 def test_a_symbolic_slope_is_guarded():
     def fn(x, slope):
         return x * torch.sigmoid(slope * x)
@@ -161,7 +190,7 @@ def test_a_symbolic_slope_is_guarded():
 
 def test_a_row_count_that_depends_on_data():
     def fn(x, r, w):
-        return rms_norm(x[r[:, 0] > 0], w)
+        return rms_norm(x[r[:, 0] > 0].repeat(2, 1, 1), w)
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), fusing("rms_norm", backward=True):
         compiled, (x, r, w) = build(fn), arguments()

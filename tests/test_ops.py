@@ -71,6 +71,16 @@ def test_second_derivatives():
     torch.testing.assert_close(penalty(direct)(*args), penalty(plain)(*args), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_vectorised_jacobian(strategy):
+    x, r, w = arguments(2, torch.float32)
+
+    def jacobian(fn):
+        return torch.autograd.functional.jacobian(lambda x: fn(x, r, w), x, vectorize=True, strategy=strategy)
+
+    torch.testing.assert_close(jacobian(direct), jacobian(plain), rtol=1e-4, atol=1e-5)
+
+
 def test_torch_func():
     x, r, w = arguments(dtype=torch.float32)
     each_row = [torch.vmap(torch.func.grad(lambda x, r, fn=fn: fn(x, r, w)[0].sum()))(x, r) for fn in (direct, plain)]

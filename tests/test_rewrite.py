@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from compare import BF16, build, check, rand
 from formulas import add_rms_norm, quick_gelu, rms_norm
-from observe import fusing, lowered
+from observe import fusing, launches, lowered
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
 
@@ -110,6 +110,30 @@ def after_a_linear(x, r, w):
     return add_rms_norm(F.linear(x, r.view(-1, 64).repeat(6, 1)[:64], w), r, w)
 
 
+def sum_narrowed_at_once(x, r, w):
+    total = (x.float() + r.float()).to(x.dtype)
+    return rms_norm(total, w), total
+
+
+def weighted_in_place(x, r, w):
+    total = x + r
+    y = total * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + 1e-6)
+    y *= w
+    return y, total
+
+
+def sum_normalised_in_place(x, r, w):
+    total = x + r
+    early = total * 2
+    return total.mul_(torch.rsqrt(total.float().pow(2).mean(-1, keepdim=True) + 1e-6)), early
+
+
+def slice_updated_in_place(x, r, w):
+    stream = (x * 2)[..., :8]
+    stream += r[..., :8]
+    return rms_norm(stream, w[:8]), stream
+
+
 def added_to_itself(x, r, w):
     return add_rms_norm(x, x, w)
 
@@ -131,7 +155,8 @@ WITH_ADD = [
     through_a_view, through_a_transpose, through_inactive_dropout, stream_updated_in_place,
     old_name_reads_the_update, earlier_view_sees_the_update, sum_overwritten_later, result_overwritten_later,
     term_overwritten_before_the_norm, sum_read_before_the_norm, weight_computed_late, view_of_the_sum_returned,
-    summed_in_fp32, after_a_linear, added_to_itself, broadcast_first, fp32_residual, three_linears,
+    summed_in_fp32, sum_narrowed_at_once, weighted_in_place, sum_normalised_in_place, slice_updated_in_place,
+    after_a_linear, added_to_itself, broadcast_first, fp32_residual, three_linears,
 ]  # fmt: skip
 
 
@@ -271,3 +296,16 @@ def test_result_of_a_no_grad_region_has_no_gradient():
     with fusing("rms_norm"):
         y, product = build(fn)(*(t.requires_grad_() for t in arguments()))
     assert not y.requires_grad and product.requires_grad
+
+
+def test_the_sum_has_no_gradient_if_only_the_weight_has():
+    x, r, w = arguments()
+    with fusing("add+rms_norm"):
+        y, total = build(add_rms_norm)(x, r, w.requires_grad_())
+    assert y.requires_grad and not total.requires_grad
+
+
+def test_matches_back_to_back_all_run():
+    with launches() as ran:
+        check(lambda x, r, w: rms_norm(rms_norm(quick_gelu(x), w), w), *arguments())
+    assert ran == {"quick_gelu": 1, "rms_norm_forward": 2}

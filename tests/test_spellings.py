@@ -65,6 +65,7 @@ NORMS = {
     "reciprocal": lambda x, w: x.float().mul(x.float().abs().pow(2).mean(-1, True).add(0.5).sqrt().reciprocal()),
     "vector norm": lambda x, w: x / (x.float().norm(2, dim=-1, keepdim=True) * N**-0.5) * w,
     "root of width": lambda x, w: x.float() * N**0.5 * rsqrt(x.float().pow(2).sum(-1, True) + 1e-4),
+    "eps inside the mean": lambda x, w: x.float() * rsqrt((x.float() ** 2 + 1e-2).mean(-1, True)),
     "expanded": lambda x, w: x.float() * rsqrt(mean_square(x.float()) + 1e-6).expand_as(x) * w.expand_as(x),
     "distributed gain": lambda x, w: torch.addcmul(n := unit(x), n, w.float()),
     "flattened": flattened,

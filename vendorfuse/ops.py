@@ -12,7 +12,7 @@ from torch import Tensor
 from vendorfuse.lowering import quick_gelu as _quick_gelu
 from vendorfuse.lowering import rms_norm as _rms_norm
 from vendorfuse.lowering.fused_op import build_tag, dtype_name
-from vendorfuse.torch_compat import inside_torch_func
+from vendorfuse.torch_compat import inside_transform
 
 __all__ = ["gemma_rms_norm", "quick_gelu", "rms_norm"]
 
@@ -68,7 +68,7 @@ def _norm(
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
 
     summed = None if residual is None else x.dtype
-    if inside_torch_func():
+    if inside_transform():
         results = _rms_norm.definition.forward(x, residual, weight, eps, _norm_variant(offset, summed))
     else:
         results = torch.ops.vendorfuse.rms_norm(x, residual, weight, eps, _NORMS[offset, summed], _build())
@@ -112,7 +112,7 @@ def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     """`x * sigmoid(1.702 * x)`, computed in fp32. `out` may be strided, and may be x itself."""
     _check("x", x, x)
     if out is None:
-        if inside_torch_func():
+        if inside_transform():
             return _quick_gelu.definition.forward(x, x.dtype)
         return torch.ops.vendorfuse.quick_gelu(x, _QUICK_GELU, _build())[0]
 
@@ -123,6 +123,6 @@ def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
         raise ValueError(f"out has strides {out.stride()}: several of its elements share one address")
     if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
         return out.copy_(quick_gelu(x.clone()))  # the backward needs x, which `out` may overwrite
-    if torch.compiler.is_compiling() or not _quick_gelu.op.write_into(x, out, _build()):
+    if torch.compiler.is_compiling() or inside_transform() or not _quick_gelu.op.write_into(x, out, _build()):
         out.copy_(quick_gelu(x))
     return out

@@ -6,6 +6,7 @@ Dynamo and Inductor are imported inside the functions: importing them changes gl
 import collections
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,12 +35,23 @@ def known(condition: bool | torch.SymBool) -> bool:
     return statically_known_true(condition)
 
 
-def hint(number: Any, unknown: Any = 4096) -> Any:
-    """A symbolic number's value in the example, or `unknown` if it depends on data. Adds no guard."""
+def hint(number: Any) -> Any:
+    """A symbolic number's value in the example. Adds no guard.
+
+    A size that depends on data is taken to be 4096, and such a float to be NaN.
+    """
     if not isinstance(number, (torch.SymInt, torch.SymFloat)):
         return number
-    value = number.node.hint
-    return unknown if value is None else value
+    if number.node.hint is not None or isinstance(number, torch.SymFloat):
+        return math.nan if number.node.hint is None else number.node.hint
+    shape_env, size = number.node.shape_env, expression(number)
+    examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return int(size.subs({symbol: examples.get(symbol, 4096) for symbol in size.free_symbols}))
+
+
+def guard(number: torch.SymInt | torch.SymFloat) -> None:
+    """Make Dynamo recompile when the number changes."""
+    (float if isinstance(number, torch.SymFloat) else int)(number)
 
 
 def expression(number: torch.SymInt | torch.SymFloat) -> Any:
@@ -54,12 +66,13 @@ def is_static(size: Size) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Neither a subclass, nor sparse or nested, nor wrapped by torch.func."""
+    """Neither a subclass, nor sparse or nested, nor wrapped by a transform."""
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
         and tensor.layout == torch.strided
         and not tensor.is_nested
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
     )
 
 
@@ -67,8 +80,9 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
-def inside_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
+def inside_transform() -> bool:
+    """Under torch.func or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -142,6 +156,20 @@ def is_dynamo_signal(error: BaseException) -> bool:
     from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
     return isinstance(error, (RestartAnalysis, SkipFrame))
+
+
+def forget_specialised_floats() -> None:
+    """Dynamo would otherwise make a float that one compile guarded on a constant in all later ones."""
+    from torch._dynamo.symbolic_convert import TensorifyState
+
+    TensorifyState.clear()
+
+
+def is_recompiling_often() -> bool:
+    """Whether the code being compiled has used half of its recompiles."""
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    count = compile_id.frame_compile_id if compile_id else None
+    return (count or 0) >= torch._dynamo.config.recompile_limit // 2
 
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:

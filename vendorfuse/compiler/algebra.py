@@ -188,7 +188,7 @@ def number(constant: Any) -> Any:
     if isinstance(constant, torch.SymInt):
         return compat.expression(constant)
     if isinstance(constant, torch.SymFloat):
-        constant = compat.hint(constant, math.nan)
+        constant = compat.hint(constant)
     if constant is None or isinstance(constant, str):
         return constant
     if isinstance(constant, complex) or not math.isfinite(constant):

@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler.values import Value, same_shape
+from vendorfuse.lowering.layout import is_dense
 
 _TENSOR_API = {
     "_operator", "torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch._ops.aten",
@@ -35,6 +36,15 @@ def example(node: Node) -> Any:
 
 def storages(node: Node) -> list[int]:
     return [compat.storage_id(t) for t in compat.tree_leaves(example(node)) if _is_plain(t)]
+
+
+def is_shape_query(node: Node) -> bool:
+    return _gives_numbers(node) and _name(node) in _SHAPE_QUERIES
+
+
+def _gives_numbers(node: Node) -> bool:
+    leaves = compat.tree_leaves(example(node))
+    return bool(leaves) and all(isinstance(leaf, _NUMBERS) for leaf in leaves)
 
 
 def _is_plain(value: Any) -> bool:
@@ -95,9 +105,8 @@ class AtenView:
         return [node for storage in storages(value.names[0]) for node in self.writes[storage] if node > value.ready]
 
     def _visit(self, node: Node) -> None:
-        leaves = compat.tree_leaves(example(node))
-        is_number = bool(leaves) and all(isinstance(leaf, _NUMBERS) for leaf in leaves)
-        if is_number and _name(node) in _SHAPE_QUERIES:
+        is_number = _gives_numbers(node)
+        if is_shape_query(node):
             self._held[node] = example(node)
             return
         args: Any
@@ -194,6 +203,7 @@ class AtenView:
 
     def _overwrite(self, old: Value, new: Value) -> None:
         storage = compat.storage_id(new.tensor)
+        new.overwrites_visible = not is_dense(new.tensor)  # its gaps show in the strides of the result
         for holder in self._holders[storage]:
             if self._held[holder] is old:
                 self._held[holder] = new

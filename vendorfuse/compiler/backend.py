@@ -44,6 +44,7 @@ class Backend:
             restore()
             compiled = inductor(gm, inputs)  # if this raises too, the fault was not ours
             report = _after_failure(report or Report(), error)
+        compat.forget_specialised_floats()
         publish(report)
         return compiled
 

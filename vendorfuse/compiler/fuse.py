@@ -14,7 +14,7 @@ from vendorfuse.compiler.patterns.match import Miss
 from vendorfuse.compiler.report import NearMiss, Report, Site, merge
 from vendorfuse.lowering.fused_op import dtype_name
 
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
 def fuse(gm: GraphModule, options: Options, autocasts: Autocasts = ()) -> Report:
@@ -62,7 +62,7 @@ def _module(node: Node) -> str:
 
 
 def _source(node: Node) -> str:
-    """The innermost line outside torch itself."""
+    """The innermost line outside torch and `explain`."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
+    outside = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
     return ":".join((outside or frames or [()])[-1])

@@ -7,7 +7,7 @@ import dataclasses
 
 from torch.fx import Node
 
-from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.aten_view import AtenView, is_shape_query
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import MATMULS, Value
 from vendorfuse.lowering.fused_op import dtype_name
@@ -24,8 +24,11 @@ def feeds_matmul(reader: Value) -> bool:
 
 def linears(match: Match) -> list[Node]:
     """The calls that read the result, if they are all matmuls."""
-    readers = match.result.readers
-    return list(dict.fromkeys(reader.node for reader in readers)) if all(map(feeds_matmul, readers)) else []
+    result = match.result
+    calls = list(dict.fromkeys(reader.node for reader in result.readers))
+    # A call such as `type_as` depends on the result without reading it.
+    others = {user for name in result.names for user in name.users} - {*calls, *result.names}
+    return calls if all(map(feeds_matmul, result.readers)) and all(map(is_shape_query, others)) else []
 
 
 def serve(view: AtenView, match: Match) -> Match:

@@ -16,7 +16,6 @@ from torch.fx.node import map_arg
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import placement
 from vendorfuse.compiler.aten_view import AtenView, callable_of, example
-from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.selection import Decision
 from vendorfuse.compiler.values import Value
 from vendorfuse.lowering.fused_op import build_tag
@@ -44,7 +43,7 @@ def _redirect(value: Value, nodes: list[Node]) -> None:
     calls = list(dict.fromkeys(reader.node for reader in value.readers))
     own = dict(zip(calls, nodes))
     for name in value.names:
-        for user in [user for user in name.users if user > nodes[-1]]:
+        for user in [user for user in name.users if user > max(nodes[-1], value.node)]:
             if len(nodes) == 1 or user not in value.names:
                 user.replace_input_with(name, own.get(user, nodes[-1]))
 
@@ -58,7 +57,8 @@ class _Insertion:
     def results(self) -> list[tuple[Value, list[Node]]]:
         """Insert the op, and return the nodes that now stand for each result."""
         match = self.match
-        _guard_floats(match)
+        for number in match.assumptions:
+            compat.guard(number)
         with self.graph.inserting_before(self.position.next):
             args = [self._input(arg) if isinstance(arg, Value) else arg for arg in match.args]
             op = getattr(torch.ops.vendorfuse, match.variant.op).default
@@ -110,11 +110,3 @@ class _Insertion:
         with compat.fake_mode_of(args):
             node.meta["example_value"] = callable_of(node)(*args, **kwargs)
         return node
-
-
-def _guard_floats(match: Match) -> None:
-    """The match holds for the present values of the symbolic floats in it, so Dynamo must guard on them."""
-    for value in match.interior:
-        for arg in value.args.values():
-            if isinstance(arg, torch.SymFloat):
-                float(arg)

@@ -68,4 +68,6 @@ def _why_not(view: AtenView, match: Match, target: Target, options: Options) -> 
         return reason
     if not match.rounds_like_eager and compat.emulates_precision_casts(options.inductor):
         return "emulate_precision_casts is on, and the kernel keeps more precision than the graph"
+    if match.assumptions and compat.is_recompiling_often():
+        return "it would tie the graph to the value of a symbolic number, and this code keeps recompiling"
     return placement.why_not_replaceable(view, match)

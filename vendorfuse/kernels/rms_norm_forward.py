@@ -1,7 +1,7 @@
 """(Add and) RMSNorm, forward.
 
-A program owns ROWS rows. Their first BLOCK columns stay in registers between the sum of squares and
-the scaling. Columns past those are read twice, STREAM at a time, the second time from the cache.
+A program owns ROWS rows. If BLOCK holds them WHOLE, they stay in registers between the sum of squares
+and the scaling. Otherwise they are read twice, BLOCK columns at a time, the second time from the cache.
 """
 
 import triton
@@ -24,10 +24,10 @@ def _load_input(X, R, x_step, r_step, cols, mask, ROUNDS: tl.constexpr, EVICT: t
 
 
 @triton.jit
-def _load_weight(W, cols, mask):
+def _load_weight(W, cols, mask, EVICT: tl.constexpr):
     if W is not None:
         # Once for each row: in the tile's own shape, the weight needs no trip through shared memory.
-        w = tl.load(W + tl.broadcast_to(cols, mask.shape), mask, other=0.0)
+        w = tl.load(W + tl.broadcast_to(cols, mask.shape), mask, other=0.0, eviction_policy=EVICT)
     else:
         w = 1.0
     return w
@@ -65,7 +65,8 @@ def rms_norm_forward(
     rows, width, eps, inner_rows,
     x_outer, x_inner, x_step, r_outer, r_inner, r_step,
     OFFSET: tl.constexpr, WEIGHT_FIRST: tl.constexpr, ROUNDS: tl.constexpr, ALIGN: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, STREAM: tl.constexpr, EVICT: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr, EVICT: tl.constexpr,
+    REREAD_SUM: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr, E2: tl.constexpr, ES: tl.constexpr, EW: tl.constexpr,
 ):  # fmt: skip
     """Y = norm(X + R) * (W + OFFSET). R, W and the outputs SUM and SCALE may be None."""
     width = aligned(width, ALIGN)
@@ -76,31 +77,40 @@ def rms_norm_forward(
     if R is not None:
         R += row_offsets(row, inner_rows, r_outer, r_inner, ALIGN)
 
-    cols = tile_columns(0, BLOCK)
-    mask = live & (cols < width)
-    h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, EVICT)
-    w = _load_weight(W, cols, mask)
-    if SUM is not None:
-        store(SUM + out + cols, h, mask)
-    total = tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
-    if STREAM:
-        squares = tl.zeros([ROWS, STREAM], tl.float32)
-        for start in range(BLOCK, width, STREAM):
-            more = tile_columns(start, STREAM)
-            part = _load_input(X, R, x_step, r_step, more, live & (more < width), ROUNDS, "evict_last")
-            squares += rounded(part * part, ROUNDS, AT_SQUARE)
-        total += tl.sum(squares, 1)
+    if WHOLE:
+        cols = tile_columns(0, BLOCK)
+        mask = live & (cols < width)
+        h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, EVICT)
+        w = _load_weight(W, cols, mask, "")
+        if SUM is not None:
+            store(SUM + out + cols, h, mask)
+        total = tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
+    else:
+        total = tl.zeros([ROWS], tl.float32)
+        for start in range(0, width, BLOCK):
+            cols = tile_columns(start, BLOCK)
+            mask = live & (cols < width)
+            h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, E0 if REREAD_SUM else E1)
+            if SUM is not None:
+                store(SUM + out + cols, h, mask, E1 if REREAD_SUM else ES)
+            total += tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
 
     scale = _inverse_rms(total[:, None] / width, eps, ROUNDS)
     if SCALE is not None:
         tl.store(SCALE + row, scale, live)
-    store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask)
-    if STREAM:
-        for start in range(BLOCK, width, STREAM):
-            more = tile_columns(start, STREAM)
-            more_mask = live & (more < width)
-            part = _load_input(X, R, x_step, r_step, more, more_mask, ROUNDS, "evict_first")
-            if SUM is not None:
-                store(SUM + out + more, part, more_mask)
-            y = _normalise(part, scale, W, _load_weight(W, more, more_mask), OFFSET, WEIGHT_FIRST, ROUNDS)
-            store(Y + out + more, y, more_mask)
+
+    if WHOLE:
+        store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask)
+    else:
+        if REREAD_SUM:
+            tl.debug_barrier()  # another thread may have written what this one reads
+        blocks = tl.cdiv(width, BLOCK)
+        for block in range(blocks):  # backwards, since the last block is the freshest in the cache
+            cols = tile_columns((blocks - 1 - block) * BLOCK, BLOCK)
+            mask = live & (cols < width)
+            if REREAD_SUM:
+                h = load(SUM + out + cols, mask, E2)
+            else:
+                h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, E2)
+            w = _load_weight(W, cols, mask, EW)
+            store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask, ES)

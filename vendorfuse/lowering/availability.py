@@ -69,6 +69,11 @@ def why_not_runnable(target: targets.Target, device: torch.device) -> str | None
     return f"{target.name} kernels do not run on {device.type} tensors{advice}"
 
 
+def backward_needs_definition(*grads: torch.Tensor | None) -> bool:
+    """Under `create_graph=True`, or for a batch of gradients."""
+    return torch.is_grad_enabled() or not all(grad is None or is_plain(grad) for grad in grads)
+
+
 def kernels_apply(build: str, *tensors: torch.Tensor | None) -> bool:
     given = [tensor for tensor in tensors if tensor is not None]
     target = targets.choose(target_name(build), given[0].device)

@@ -22,6 +22,12 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(next(ranked) if d in placed else d for d in range(tensor.dim()))
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, in any order."""
+    span = 1 + sum((hint(size) - 1) * hint(stride) for size, stride in zip(tensor.shape, tensor.stride()))
+    return bool(span == math.prod(map(hint, tensor.shape)))
+
+
 def permuted(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return tensor if list(order) == sorted(order) else tensor.permute(*order)
 

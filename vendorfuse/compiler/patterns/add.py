@@ -19,9 +19,11 @@ def extend(norm: Match) -> Match | None:
         return None
     dims = variant.dims
     *steps, total = chain(norm.inputs[0], lambda v: v.is_exact_cast or keeps_rows(v, dims) or _moves_rows(v, dims))
-    if not _is_plain_add(total):
+    # A sum that is narrowed at once rounds as one in the narrow dtype does.
+    added = total.operands[0] if total.is_cast and total.operands[0].readers == [total] else total
+    if not _is_plain_add(added) or (added is not total and added.dtype.itemsize != 4):
         return None
-    x, residual = (origin(operand, lambda v: v.is_exact_cast) for operand in total.operands)
+    x, residual = (origin(operand, lambda v: v.is_exact_cast) for operand in added.operands)
     args = (x, residual, *norm.args[2:])
     weight = norm.args[2]
     if weight is not None and total in between([], weight, since=total.index):

@@ -20,10 +20,17 @@ class Match:
     views: tuple[Value, ...] = ()  # which turn the op's result into `result`
     total: Value | None = None  # the residual sum, where the op is to store it
     rounds_like_eager: bool = True
+    assumed_sizes: tuple[Any, ...] = ()
 
     @property
     def inputs(self) -> list[Value]:
         return [arg for arg in self.args if isinstance(arg, Value)]
+
+    @property
+    def assumptions(self) -> list[Any]:
+        """The symbolic numbers that were read at their present values."""
+        floats = [arg for value in self.interior for arg in value.args.values() if isinstance(arg, torch.SymFloat)]
+        return [*floats, *self.assumed_sizes]
 
     @functools.cached_property
     def interior(self) -> set[Value]:
@@ -47,5 +54,8 @@ def last_complete(candidates: list[Value], anchor: Value) -> Value:
         inside = between([anchor], result, since=anchor.index)
         return all(inside.issuperset(value.readers) for value in inside.intersection(candidates) - {result})
 
-    ends = [value for value in candidates if value.names and not value.is_view and value.dtype != torch.float64]
-    return next(filter(hides_nothing, reversed(ends)), candidates[0])
+    def can_end(value: Value) -> bool:
+        starts_other_work = value.is_exact_cast and any(reader.is_pointwise for reader in value.readers)
+        return bool(value.names) and not (value.is_view or starts_other_work or value.dtype == torch.float64)
+
+    return next((value for value in reversed(candidates) if can_end(value) and hides_nothing(value)), candidates[0])

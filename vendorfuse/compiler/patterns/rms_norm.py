@@ -1,5 +1,6 @@
 """RMSNorm: whatever has the form  x * (mean(x^2) + eps)^(-1/2) * (weight + offset)."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from vendorfuse.compiler.values import FLOATS, Value, between, chain, downstream
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.rms_norm import RMSNorm
-from vendorfuse.torch_compat import hint, known
+from vendorfuse.torch_compat import hint, is_static, known
 
 NAME = "rms_norm"
 ANCHORS = ("mean", "sum", "linalg_vector_norm", "var", "std")
@@ -35,21 +36,24 @@ class _Formula:
 
 def match(reduction: Value) -> Match | Miss | None:
     miss = None
-    for measured, factor in _measured(reduction):
-        found = _match_on(reduction, measured, factor)
+    for measured, squares in _measured(reduction):
+        row = tuple(measured.shape[dim] for dim in _reduced_dims(reduction))
+        found = _match_on(reduction, measured, squares, row, number(math.prod(row)))
+        if isinstance(found, Miss) and not is_static(width := math.prod(row)):
+            # A constant such as 1/width fits a dynamic width at its present value only.
+            found = _match_on(reduction, measured, squares, row, hint(width))
+            found = dataclasses.replace(found, assumed_sizes=(width,)) if isinstance(found, Match) else found
         if isinstance(found, Match):
             return found
         miss = found or miss
     return miss
 
 
-def _match_on(reduction: Value, measured: Value, factor: Any) -> Match | Miss | None:
+def _match_on(reduction: Value, measured: Value, squares: Any, row: tuple[Any, ...], width: Any) -> Match | Miss | None:
     dims = _reduced_dims(reduction)
-    row = tuple(measured.shape[dim] for dim in dims)
     x = origin(measured, lambda v: v.is_exact_cast or keeps_rows(v, len(row)))
-    total = MEAN * number(math.prod(row))
-    statistic = {"mean": factor * MEAN, "sum": factor * total, "var": MEAN, "std": sympy.sqrt(MEAN)}
-    algebra = Algebra({x: X, reduction: statistic.get(str(reduction.op), sympy.sqrt(total))})
+    statistic = {"mean": squares, "sum": squares * width, "var": MEAN, "std": sympy.sqrt(MEAN)}
+    algebra = Algebra({x: X, reduction: statistic.get(str(reduction.op), sympy.sqrt(MEAN * width))})
 
     formulas, reasons = {}, []
     for value in algebra.grow(reduction):
@@ -71,19 +75,20 @@ def keeps_rows(value: Value, dims: int) -> bool:
 
 
 def _measured(reduction: Value) -> Iterator[tuple[Value, Any]]:
-    """The tensors whose squares are reduced, nearest first, each with a constant factor on them."""
+    """The tensors whose squares are reduced, nearest first, each with the form of the terms' mean."""
     operand = reduction.operands[0]
     if operand.dtype not in FLOATS or not operand.shape or hint(operand.shape[-1]) == 0:
         return
     if reduction.op not in ("mean", "sum"):
         if hint(reduction.args.get("ord", 2)) == 2:
-            yield operand, 1
+            yield operand, MEAN
         return
     for value in nearby_operands(operand):
         if value is not operand and same_shape(value.shape, operand.shape):
-            factor = Algebra({value: X}).form(operand) / X**2
-            if factor.is_positive and all(symbol.is_integer for symbol in factor.free_symbols):
-                yield value, factor
+            mean = Algebra({value: X}).form(operand).subs(X**2, MEAN)
+            tensors = {symbol for symbol in mean.free_symbols if not symbol.is_integer}
+            if tensors == {MEAN} and mean.is_positive and not mean.diff(MEAN).has(MEAN):
+                yield value, mean
 
 
 def _reduced_dims(reduction: Value) -> list[int]:

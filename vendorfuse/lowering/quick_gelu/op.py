@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering import layout
-from vendorfuse.lowering.availability import kernels_apply
+from vendorfuse.lowering.availability import backward_needs_definition, kernels_apply
 from vendorfuse.lowering.fused_op import composite_op, named_dtype
 from vendorfuse.lowering.quick_gelu import definition
 from vendorfuse.lowering.quick_gelu.definition import QuickGELU
@@ -22,7 +22,7 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        if torch.is_grad_enabled():  # create_graph=True
+        if backward_needs_definition(dy):
             return definition.backward(x, dy), None, None
         return torch.ops.vendorfuse.quick_gelu_kernel(x, dy, x.dtype, ctx.build), None, None
 

@@ -28,6 +28,11 @@ class RMSNorm(Variant):
     sum_dtype: str | None = None  # h is the last result, if this is set
     readers: int = 1  # y is returned this many times, so that the backward kernel adds up their gradients
 
+    @property
+    def exact_sum_dtype(self) -> str:
+        """The narrowest dtype that holds h."""
+        return dict(self.roundings).get("sum", "float32")
+
     def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
         x = max(tensors, key=lambda tensor: (tensor.dim(), hint(tensor.numel())))
         order = self.order or dim_order(x)
@@ -36,7 +41,8 @@ class RMSNorm(Variant):
         rows = as_rows(permuted(x, order).flatten(-self.dims)) if len(order) == x.dim() else None
         if rows is None:
             return "its rows need a copy: two strides do not describe them"
-        if target.norm_forward(Problem.of(rows, x)).block < hint(rows.width) and hint(rows.count) < target.cores:
+        problem = Problem.of(rows, x)
+        if problem.width > target.widest_row and problem.rows < target.cores:
             return "a few long rows leave most of the device idle, and Inductor splits them"
         return None
 

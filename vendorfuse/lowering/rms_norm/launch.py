@@ -24,7 +24,8 @@ def forward(
     """y, then the sum if the variant stores it, then each row's scale if training."""
     variant = RMSNorm.decode(encoded)
     rows = as_rows_or_copy(x) if residual is None else as_rows_or_copy(x, residual)
-    tile = target_for(build, x).norm_forward(Problem.of(rows, x, residual))
+    problem = Problem.of(rows, x, residual)
+    tile = target_for(build, x).norm_forward(problem)
     y = x.new_empty(x.shape, dtype=named_dtype(variant.dtype, x.dtype))
     total = None if variant.sum_dtype is None else x.new_empty(x.shape, dtype=getattr(torch, variant.sum_dtype))
     scale = x.new_empty(x.shape[:-1], dtype=torch.float32) if training else None
@@ -34,7 +35,8 @@ def forward(
         rows.count, rows.width, eps, rows.inner, *rows.strides[0], *rows.strides[-1],
         OFFSET=variant.offset, WEIGHT_FIRST=variant.weight_first,
         ROUNDS=pack_roundings((POINTS.index(point), dtype) for point, dtype in variant.roundings),
-        ALIGN=rows.align, ROWS=tile.rows, BLOCK=tile.block, STREAM=tile.stream, EVICT=tile.evict,
+        ALIGN=rows.align, ROWS=tile.rows, BLOCK=tile.block, WHOLE=tile.holds(problem), EVICT=tile.evict,
+        REREAD_SUM=variant.sum_dtype == variant.exact_sum_dtype, **dict(zip(("E0", "E1", "E2", "ES", "EW"), tile.policy)),
     )  # fmt: skip
     return [result for result in (y, total, scale) if result is not None]
 

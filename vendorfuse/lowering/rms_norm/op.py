@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering import layout
-from vendorfuse.lowering.availability import kernels_apply
+from vendorfuse.lowering.availability import backward_needs_definition, kernels_apply
 from vendorfuse.lowering.fused_op import composite_op
 from vendorfuse.lowering.rms_norm import definition
 from vendorfuse.lowering.rms_norm.definition import RMSNorm
@@ -26,6 +26,8 @@ class _Kernels(torch.autograd.Function):
             ctx.set_materialize_grads(False)
             ctx.settings = eps, variant, build, x.dtype, None if residual is None else residual.dtype
         y, *stored_sum = results
+        if not any(ctx.needs_input_grad[:2]):
+            ctx.mark_non_differentiable(*stored_sum)
         return y, *(y.detach() for _ in range(variant.readers - 1)), *stored_sum
 
     @staticmethod
@@ -38,7 +40,7 @@ class _Kernels(torch.autograd.Function):
 
         if not dys:
             dx, dresidual, dw = dsum, dsum, None
-        elif torch.is_grad_enabled():  # create_graph=True
+        elif backward_needs_definition(*grads):
             dh, dw = definition.backward(h, weight, sum(dys[1:], dys[0]), eps, variant.offset)
             dx = dresidual = dh if dsum is None else dh + dsum
         else:
@@ -63,7 +65,7 @@ def _over_last_dim(
     training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, residual, weight))
     if training and residual is not None and variant.sum_dtype is None:
         # The backward reads the sum, which takes half the memory of its two terms.
-        variant = dataclasses.replace(variant, sum_dtype=dict(variant.roundings).get("sum", "float32"))
+        variant = dataclasses.replace(variant, sum_dtype=variant.exact_sum_dtype)
     return list(_Kernels.apply(x, residual, weight, eps, variant, build, training))[:count]
 
 

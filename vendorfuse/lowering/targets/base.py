@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -33,8 +34,12 @@ class Tile:
     rows: int
     block: int
     warps: int
-    stream: int = 0  # a norm's forward reads columns past `block` in steps of this many
     evict: str = ""  # cache policy of the loads
+    policy: tuple[str, ...] = ("evict_first", "evict_last", "evict_first", "", "evict_last")
+
+    def holds(self, problem: Problem) -> bool:
+        """Whether its rows fit, at every size that the problem may take."""
+        return problem.fixed_width and problem.width <= self.block
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Target:
     device_type: str | None = "cuda"  # None if there are no kernels
     cores: int = 64
     shared_bytes: int = 64 * 1024
+    widest_row: ClassVar[int] = 4096  # that a program keeps in registers
 
     def fitted_to(self, device: torch.device) -> "Target":
         if device.type != "cuda" or not torch.cuda.is_available():
@@ -69,13 +75,12 @@ class Target:
         return Tile(1024 // block, block, 4)
 
     def norm_forward(self, problem: Problem) -> Tile:
-        block = min(power_of_two(problem.width), 4096)
-        whole = problem.fixed_width and problem.width <= block
-        return Tile(max(1024 // block, 1), block, 4 if block <= 2048 else 8, stream=0 if whole else block)
+        block = min(power_of_two(problem.width), self.widest_row)
+        return Tile(max(1024 // block, 1), block, 4 if block <= 2048 else 8)
 
     def norm_backward(self, problem: Problem) -> BackwardPlan:
-        tile = Target.norm_forward(self, problem)
-        return BackwardPlan(tile, 2 * self.cores, dots=tile if tile.stream else None)
+        tile = self.norm_forward(problem)
+        return BackwardPlan(tile, 2 * self.cores, dots=None if tile.holds(problem) else tile)
 
     def column_sums(self, problem: Problem) -> Tile:
         rows = min(power_of_two(problem.rows), 64)

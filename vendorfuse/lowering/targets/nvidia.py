@@ -4,9 +4,9 @@ import torch
 
 from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile, power_of_two
 
-WIDEST_IN_REGISTERS = 16384  # the backward spills past it
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
 BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
+WIDE = [Tile(1, 16384, 32), Tile(1, 16384, 32)]
 
 
 def _warps(elements: int, per_thread: int, most: int = 16) -> int:
@@ -14,6 +14,8 @@ def _warps(elements: int, per_thread: int, most: int = 16) -> int:
 
 
 class Nvidia(Target):
+    widest_row = 16384  # the backward spills past it
+
     def pointwise(self, problem: Problem) -> Tile:
         elements, warps = 2048, 4 if problem.loads <= 2 else 8
         if problem.is_at_most(SMALL):  # reach every SM
@@ -24,18 +26,17 @@ class Nvidia(Target):
 
     def norm_forward(self, problem: Problem) -> Tile:
         block = power_of_two(problem.width)
-        if block > WIDEST_IN_REGISTERS:
-            return Tile(1, 8192, 32, stream=8192, evict="evict_first")
+        if block > self.widest_row:
+            return WIDE[problem.loads > 2]
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         per_thread = 32 if problem.width < 0.7 * block else 16
         warps = max(_warps(rows * block, per_thread), _warps(rows * block, 8, most=8) * problem.is_at_most(SMALL))
-        stream = 0 if problem.fixed_width else min(block, 2048)
-        return Tile(rows, block, warps, stream, self._evict(problem))
+        return Tile(rows, block, warps, self._evict(problem))
 
     def norm_backward(self, problem: Problem) -> BackwardPlan:
         block = power_of_two(problem.width)
-        if block > WIDEST_IN_REGISTERS or not problem.fixed_width:
+        if block > self.widest_row or not problem.fixed_width:
             return self._backward_in_two_passes(problem)
         if problem.is_at_most(SMALL) and problem.rows <= 512:
             tile = Tile(max(512 // block, 1), block, _warps(max(block, 2048), 16))
@@ -43,7 +44,7 @@ class Nvidia(Target):
             dw = Tile(dw_rows, min(4096 // dw_rows, 512), tile.warps)
             return BackwardPlan(tile, problem.rows, dw=dw)
         tile = Tile(max(4096 // block, 1), block, 8 if block <= 8192 else 16)
-        stages = 1 if block == WIDEST_IN_REGISTERS else self._stages(tile, problem)
+        stages = 1 if block == self.widest_row else self._stages(tile, problem)
         return BackwardPlan(tile, self.cores, stages)
 
     def column_sums(self, problem: Problem) -> Tile:
