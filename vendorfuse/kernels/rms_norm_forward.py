@@ -14,6 +14,13 @@ POINTS = ("sum", "square", "mean", "variance", "root", "scale", "weight", "gain"
 AT_SUM, AT_SQUARE, AT_MEAN, AT_VARIANCE, AT_ROOT = map(point, range(5))
 AT_SCALE, AT_WEIGHT, AT_GAIN, AT_PARTIAL, AT_PRODUCT = map(point, range(5, 10))
 
+# Cache policies for rows that are read twice.
+READ_ONCE = tl.constexpr("evict_first")
+NEEDED_AGAIN = tl.constexpr("evict_last")
+LAST_READ = tl.constexpr("evict_first")
+RESULT = tl.constexpr("")
+WEIGHT = tl.constexpr("evict_last")
+
 
 @triton.jit
 def _load_input(X, R, x_step, r_step, cols, mask, ROUNDS: tl.constexpr, EVICT: tl.constexpr):
@@ -66,9 +73,12 @@ def rms_norm_forward(
     x_outer, x_inner, x_step, r_outer, r_inner, r_step,
     OFFSET: tl.constexpr, WEIGHT_FIRST: tl.constexpr, ROUNDS: tl.constexpr, ALIGN: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr, EVICT: tl.constexpr,
-    REREAD_SUM: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr, E2: tl.constexpr, ES: tl.constexpr, EW: tl.constexpr,
+    REREAD_SUM: tl.constexpr,
 ):  # fmt: skip
-    """Y = norm(X + R) * (W + OFFSET). R, W and the outputs SUM and SCALE may be None."""
+    """Y = norm(X + R) * (W + OFFSET). R, W and the outputs SUM and SCALE may be None.
+
+    REREAD_SUM says that SUM holds the sum exactly, so that a second pass need not add again.
+    """
     width = aligned(width, ALIGN)
     row = tile_rows(tl.program_id(0), ROWS)
     live = row < rows
@@ -90,9 +100,9 @@ def rms_norm_forward(
         for start in range(0, width, BLOCK):
             cols = tile_columns(start, BLOCK)
             mask = live & (cols < width)
-            h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, E0 if REREAD_SUM else E1)
+            h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, READ_ONCE if REREAD_SUM else NEEDED_AGAIN)
             if SUM is not None:
-                store(SUM + out + cols, h, mask, E1 if REREAD_SUM else ES)
+                store(SUM + out + cols, h, mask, NEEDED_AGAIN if REREAD_SUM else RESULT)
             total += tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
 
     scale = _inverse_rms(total[:, None] / width, eps, ROUNDS)
@@ -109,8 +119,8 @@ def rms_norm_forward(
             cols = tile_columns((blocks - 1 - block) * BLOCK, BLOCK)
             mask = live & (cols < width)
             if REREAD_SUM:
-                h = load(SUM + out + cols, mask, E2)
+                h = load(SUM + out + cols, mask, LAST_READ)
             else:
-                h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, E2)
-            w = _load_weight(W, cols, mask, EW)
-            store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask, ES)
+                h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, LAST_READ)
+            w = _load_weight(W, cols, mask, WEIGHT)
+            store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask, RESULT)

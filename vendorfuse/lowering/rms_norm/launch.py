@@ -36,7 +36,7 @@ def forward(
         OFFSET=variant.offset, WEIGHT_FIRST=variant.weight_first,
         ROUNDS=pack_roundings((POINTS.index(point), dtype) for point, dtype in variant.roundings),
         ALIGN=rows.align, ROWS=tile.rows, BLOCK=tile.block, WHOLE=tile.holds(problem), EVICT=tile.evict,
-        REREAD_SUM=variant.sum_dtype == variant.exact_sum_dtype, **dict(zip(("E0", "E1", "E2", "ES", "EW"), tile.policy)),
+        REREAD_SUM=variant.sum_dtype == variant.exact_sum_dtype,
     )  # fmt: skip
     return [result for result in (y, total, scale) if result is not None]
 

@@ -35,7 +35,6 @@ class Tile:
     block: int
     warps: int
     evict: str = ""  # cache policy of the loads
-    policy: tuple[str, ...] = ("evict_first", "evict_last", "evict_first", "", "evict_last")
 
     def holds(self, problem: Problem) -> bool:
         """Whether its rows fit, at every size that the problem may take."""

@@ -6,7 +6,6 @@ from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile
 
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
 BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
-WIDE = [Tile(1, 16384, 32), Tile(1, 16384, 32)]
 
 
 def _warps(elements: int, per_thread: int, most: int = 16) -> int:
@@ -27,7 +26,7 @@ class Nvidia(Target):
     def norm_forward(self, problem: Problem) -> Tile:
         block = power_of_two(problem.width)
         if block > self.widest_row:
-            return WIDE[problem.loads > 2]
+            return Tile(1, 32768, 32) if problem.loads <= 2 else Tile(1, 16384, 32)
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         per_thread = 32 if problem.width < 0.7 * block else 16
