@@ -115,6 +115,11 @@ def sum_narrowed_at_once(x, r, w):
     return rms_norm(total, w), total
 
 
+def stream_kept_in_fp32(x, r, w):
+    total = x + r.float() * 1.1
+    return rms_norm(total.to(x.dtype), w), total
+
+
 def weighted_in_place(x, r, w):
     total = x + r
     y = total * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + 1e-6)
@@ -155,7 +160,7 @@ WITH_ADD = [
     through_a_view, through_a_transpose, through_inactive_dropout, stream_updated_in_place,
     old_name_reads_the_update, earlier_view_sees_the_update, sum_overwritten_later, result_overwritten_later,
     term_overwritten_before_the_norm, sum_read_before_the_norm, weight_computed_late, view_of_the_sum_returned,
-    summed_in_fp32, sum_narrowed_at_once, weighted_in_place, sum_normalised_in_place, slice_updated_in_place,
+    summed_in_fp32, sum_narrowed_at_once, stream_kept_in_fp32, weighted_in_place, sum_normalised_in_place, slice_updated_in_place,
     after_a_linear, added_to_itself, broadcast_first, fp32_residual, three_linears,
 ]  # fmt: skip
 
@@ -309,3 +314,11 @@ def test_matches_back_to_back_all_run():
     with launches() as ran:
         check(lambda x, r, w: rms_norm(rms_norm(quick_gelu(x), w), w), *arguments())
     assert ran == {"quick_gelu": 1, "rms_norm_forward": 2}
+
+
+@pytest.mark.parametrize("fn", [add_rms_norm, summed_in_fp32, sum_narrowed_at_once, stream_kept_in_fp32, fp32_residual])
+def test_the_sum_is_rounded_where_the_graph_rounds_it(fn):
+    args = arguments()
+    with fusing("add+rms_norm"):
+        got = build(fn)(*args)
+    assert (got[0] != fn(*args)[0]).float().mean() < 0.01

@@ -10,9 +10,9 @@ import triton.language as tl
 from vendorfuse.kernels.rounding import point, rounded, widen
 from vendorfuse.kernels.rows import aligned, load, row_offsets, store, tile_columns, tile_rows
 
-POINTS = ("sum", "square", "mean", "variance", "root", "scale", "weight", "gain", "partial", "product")
-AT_SUM, AT_SQUARE, AT_MEAN, AT_VARIANCE, AT_ROOT = map(point, range(5))
-AT_SCALE, AT_WEIGHT, AT_GAIN, AT_PARTIAL, AT_PRODUCT = map(point, range(5, 10))
+POINTS = ("sum", "input", "square", "mean", "variance", "root", "scale", "weight", "gain", "partial", "product")
+AT_SUM, AT_INPUT, AT_SQUARE, AT_MEAN, AT_VARIANCE, AT_ROOT = map(point, range(6))
+AT_SCALE, AT_WEIGHT, AT_GAIN, AT_PARTIAL, AT_PRODUCT = map(point, range(6, 11))
 
 # Cache policies for rows that are read twice.
 READ_ONCE = tl.constexpr("evict_first")
@@ -41,6 +41,12 @@ def _load_weight(W, cols, mask, EVICT: tl.constexpr):
 
 
 @triton.jit
+def _sum_of_squares(h, ROUNDS: tl.constexpr):
+    h = rounded(h, ROUNDS, AT_INPUT)
+    return tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
+
+
+@triton.jit
 def _inverse_rms(mean, eps, ROUNDS: tl.constexpr):
     variance = rounded(rounded(mean, ROUNDS, AT_MEAN) + tl.cast(eps, tl.float32), ROUNDS, AT_VARIANCE)
     if AT_ROOT * 3 & ROUNDS:
@@ -52,6 +58,7 @@ def _inverse_rms(mean, eps, ROUNDS: tl.constexpr):
 
 @triton.jit
 def _normalise(h, scale, W, w, OFFSET: tl.constexpr, WEIGHT_FIRST: tl.constexpr, ROUNDS: tl.constexpr):
+    h = rounded(h, ROUNDS, AT_INPUT)
     scale = rounded(scale, ROUNDS, AT_SCALE)
     if W is None:
         y = h * scale
@@ -94,7 +101,7 @@ def rms_norm_forward(
         w = _load_weight(W, cols, mask, "")
         if SUM is not None:
             store(SUM + out + cols, h, mask)
-        total = tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
+        total = _sum_of_squares(h, ROUNDS)
     else:
         total = tl.zeros([ROWS], tl.float32)
         for start in range(0, width, BLOCK):
@@ -103,7 +110,7 @@ def rms_norm_forward(
             h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, READ_ONCE if REREAD_SUM else NEEDED_AGAIN)
             if SUM is not None:
                 store(SUM + out + cols, h, mask, NEEDED_AGAIN if REREAD_SUM else RESULT)
-            total += tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
+            total += _sum_of_squares(h, ROUNDS)
 
     scale = _inverse_rms(total[:, None] / width, eps, ROUNDS)
     if SCALE is not None:

@@ -18,11 +18,12 @@ def extend(norm: Match) -> Match | None:
     if not isinstance(variant, RMSNorm):
         return None
     dims = variant.dims
-    *steps, total = chain(norm.inputs[0], lambda v: v.is_exact_cast or keeps_rows(v, dims) or _moves_rows(v, dims))
-    # A sum that is narrowed at once rounds as one in the narrow dtype does.
-    added = total.operands[0] if total.is_cast and total.operands[0].readers == [total] else total
-    if not _is_plain_add(added) or (added is not total and added.dtype.itemsize != 4):
+    *steps, read = chain(norm.inputs[0], lambda v: v.is_exact_cast or keeps_rows(v, dims) or _moves_rows(v, dims))
+    added = read.operands[0] if read.is_cast and read.operands[0].dtype.itemsize == 4 else read
+    if not _is_plain_add(added):
         return None
+    # An fp32 sum that only the cast reads is a narrow sum. Otherwise the norm alone sees it rounded.
+    total = read if added.readers == [read] else added
     x, residual = (origin(operand, lambda v: v.is_exact_cast) for operand in added.operands)
     args = (x, residual, *norm.args[2:])
     weight = norm.args[2]
@@ -32,7 +33,7 @@ def extend(norm: Match) -> Match | None:
     stored = _stored_sum(total, between([x, residual, weight], norm.result), norm.result)
     # The op works in the sum's shape, so the views between the two are repeated on its result.
     views = (*(step for step in reversed(steps) if not step.is_cast), *norm.views)
-    roundings = (("sum", dtype_name(total.dtype)),) if total.dtype.itemsize == 2 else ()
+    roundings = (("sum" if read is total else "input", dtype_name(read.dtype)),) if read.dtype.itemsize == 2 else ()
     variant = dataclasses.replace(
         variant,
         order=dim_order(total.tensor) if stored or views else variant.order,

@@ -56,7 +56,8 @@ def forward(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: floa
         return value
 
     wide = torch.promote_types(x.dtype, torch.float32)
-    h = x.to(wide) if residual is None else at("sum", x.to(wide) + residual.to(wide))
+    total = x.to(wide) if residual is None else at("sum", x.to(wide) + residual.to(wide))
+    h = at("input", total)
     variance = at("variance", at("mean", at("square", h * h).mean(-1, keepdim=True)) + eps)
     rounds_root = any(point == "root" for point, _ in variant.roundings)
     scale = at("scale", 1 / at("root", variance.sqrt()) if rounds_root else variance.rsqrt())
@@ -67,7 +68,7 @@ def forward(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: floa
         gain = at("gain", gain + variant.offset) if variant.offset else gain
         y = at("partial", h * gain) * scale if variant.weight_first else at("partial", h * scale) * gain
     y = at("product", y).to(named_dtype(variant.dtype, x.dtype))
-    return [y] if variant.sum_dtype is None else [y, h.to(getattr(torch, variant.sum_dtype))]
+    return [y] if variant.sum_dtype is None else [y, total.to(getattr(torch, variant.sum_dtype))]
 
 
 def backward(h: Tensor, weight: Tensor | None, dy: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
