@@ -160,8 +160,8 @@ WITH_ADD = [
     through_a_view, through_a_transpose, through_inactive_dropout, stream_updated_in_place,
     old_name_reads_the_update, earlier_view_sees_the_update, sum_overwritten_later, result_overwritten_later,
     term_overwritten_before_the_norm, sum_read_before_the_norm, weight_computed_late, view_of_the_sum_returned,
-    summed_in_fp32, sum_narrowed_at_once, stream_kept_in_fp32, weighted_in_place, sum_normalised_in_place, slice_updated_in_place,
-    after_a_linear, added_to_itself, broadcast_first, fp32_residual, three_linears,
+    summed_in_fp32, sum_narrowed_at_once, stream_kept_in_fp32, weighted_in_place, sum_normalised_in_place,
+    slice_updated_in_place, after_a_linear, added_to_itself, broadcast_first, fp32_residual, three_linears,
 ]  # fmt: skip
 
 
@@ -321,4 +321,4 @@ def test_the_sum_is_rounded_where_the_graph_rounds_it(fn):
     args = arguments()
     with fusing("add+rms_norm"):
         got = build(fn)(*args)
-    assert (got[0] != fn(*args)[0]).float().mean() < 0.01
+    assert (got[0].to(BF16) != fn(*args)[0].to(BF16)).float().mean() < 0.01
