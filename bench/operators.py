@@ -5,12 +5,15 @@ Worker processes compile in parallel, wait for each other, then take the card on
 
 import argparse
 import functools
+import gc
 import importlib.metadata
 import json
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +73,7 @@ def _measure(case: Case, calls: dict[str, Call], notes: dict[str, str]) -> dict[
     moves = {f"ceiling {i}": call for i, call in enumerate(ceilings(case))}
     times = timing.time_us(calls | moves, input_sets)
     times["ceiling"] = min(times.pop(name) for name in moves)
+    gc.collect()  # garbage freed during a call would hide part of its peak
     return {
         "operator": case.operator,
         "pass": "forward+backward" if case.train else "forward",
@@ -81,39 +85,42 @@ def _measure(case: Case, calls: dict[str, Call], notes: dict[str, str]) -> dict[
     }
 
 
-def _work(cases: list[Case], max_autotune: bool, card: Any, all_compiled: Any) -> list[dict[str, Any]]:
+def _work(cases: dict[int, Case], max_autotune: bool, card: Any, all_compiled: Any, rows: Any) -> None:
     try:
         torch.cuda.set_stream(torch.cuda.Stream())
         _tune_alone(card)
-        prepared = []
-        for case in cases:
-            prepared.append(_prepare(case, max_autotune))
+        prepared = {}
+        for index, case in cases.items():
+            prepared[index] = _prepare(case, max_autotune)
             torch.cuda.empty_cache()
     except BaseException:
         all_compiled.abort()
         raise
+    gc.collect()
+    gc.freeze()  # or every later collection would walk the compilers' heaps, with the card held
     all_compiled.wait()
-    rows = []
-    for case, (calls, notes) in zip(cases, prepared):
+    for index, case in cases.items():
         with card:
-            rows.append(_measure(case, calls, notes))
+            rows[index] = _measure(case, *prepared[index])
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-        print(*(rows[-1][key] for key in ("operator", "pass", "shape", "time_us")), file=sys.stderr, flush=True)
-    return rows
 
 
-def run(cases: list[Case], max_autotune: bool, jobs: int) -> list[dict[str, Any]]:
+def run(cases: list[Case], max_autotune: bool, jobs: int) -> Iterator[list[dict[str, Any]]]:
+    """The rows measured so far, in order, every second until all are done."""
     jobs = min(jobs, len(cases))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        shared = max_autotune, manager.RLock(), manager.Barrier(jobs)
-        futures = [pool.submit(_work, cases[i::jobs], *shared) for i in range(jobs)]
-        errors = [error for future in futures if (error := future.exception())]
-    if errors:
-        raise min(errors, key=lambda error: type(error).__name__ == "BrokenBarrierError")
-    return [futures[i % jobs].result()[i // jobs] for i in range(len(cases))]
+        rows = manager.dict()
+        shared = max_autotune, manager.RLock(), manager.Barrier(jobs), rows
+        futures = [pool.submit(_work, dict(list(enumerate(cases))[i::jobs]), *shared) for i in range(jobs)]
+        running = set(futures)
+        while running:
+            running = wait(running, timeout=1).not_done
+            yield [row for _, row in sorted(rows.items())]
+    if errors := [error for future in futures if (error := future.exception())]:
+        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
 
 
 def _versions() -> dict[str, str]:
@@ -155,10 +162,15 @@ def main() -> None:
         "card": torch.cuda.get_device_name(),
         "versions": _versions(),
         "dtype": args.dtype,
-        "rows": run(cases, not args.no_max_autotune, args.jobs),
+        "rows": [],
     }
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"Compiling {len(cases)} cases", file=sys.stderr)
+    for rows in run(cases, not args.no_max_autotune, args.jobs):
+        if rows != results["rows"]:
+            results["rows"] = rows
+            print(f"Timed {len(rows)} of {len(cases)}", file=sys.stderr)
+            if args.json:  # as they come, so that an interrupted run keeps them
+                args.json.write_text(json.dumps(results, indent=1) + "\n")
     print(tables.render(results))
 
 

@@ -1,6 +1,6 @@
 """GPU timing by CUDA-graph replay, with inputs and results rotated out of the L2 cache."""
 
-import gc
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,8 @@ Call = Callable[..., Any]
 
 ROTATED_BYTES = 300e6  # six times an H200's L2
 MOST_INPUT_SETS = 256
-ROUNDS, REPLAYS = 5, 5
+ROUNDS = 5
+ROUND_US = 2000  # each contender's turn in a round, at least one replay
 
 
 def input_set_count(bytes_moved: int) -> int:
@@ -29,29 +30,29 @@ def _capture(call: Call, input_sets: Sequence[Any]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
+def _replay_us(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     """Back to back after a first replay, so that the host's launch is hidden."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     graph.replay()
     start.record()
-    for _ in range(REPLAYS):
+    for _ in range(replays):
         graph.replay()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) * 1e3 / REPLAYS
+    return start.elapsed_time(end) * 1e3 / replays
 
 
 def time_us(calls: Mapping[str, Call], input_sets: Sequence[Any]) -> dict[str, float]:
     """The median time of one call of each, taking turns. Needs a current stream other than the default."""
     input_sets = list(input_sets) * max(1, 6 // len(input_sets))
     graphs = {name: _capture(call, input_sets) for name, call in calls.items()}
-    rounds = [{name: _replay_us(graph) for name, graph in graphs.items()} for _ in range(ROUNDS)]
+    replays = {name: math.ceil(ROUND_US / _replay_us(graph, 1)) for name, graph in graphs.items()}
+    rounds = [{name: _replay_us(graph, replays[name]) for name, graph in graphs.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) / len(input_sets) for name in graphs}
 
 
 def peak_bytes(call: Call, inputs: Any) -> int:
     """The most memory that one call holds at once, its results included."""
-    gc.collect()  # garbage freed during the call would hide part of its peak
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     call(*inputs)

@@ -5,6 +5,8 @@ A script, because it needs a process without TRITON_INTERPRET.
 
 import inspect
 import re
+import subprocess
+import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
@@ -76,6 +78,15 @@ def build(launch, capability):
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options={"num_warps": warps})
 
 
+def stack_bytes(binary):
+    """Registers that spill go to the stack."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(binary.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def main():
     triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     availability.why_not_runnable = lambda *_: availability.triton_problem()
@@ -93,6 +104,7 @@ def main():
         for launch in (launch for problem in problems for launch in trace(target, *problem).launches):
             binary = build(launch, int(target[2:]))
             assert binary.metadata.shared <= targets.named(target).shared_bytes, (target, launch)
+            assert stack_bytes(binary) == 0, (target, launch)
             assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", binary.asm["ptx"]), (target, launch)
     print(*shapes, "compiled")
 

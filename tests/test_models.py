@@ -36,8 +36,12 @@ def outputs_and_gradients(model, call, kwargs, upstream):
     return {"output": result.detach(), **dict(zip(parameters, grads))}
 
 
-@pytest.mark.parametrize(("name", "dtype"), sample(MODELS, [BF16, F32], every=2))
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "llama")) for n in MODELS])
 def test_outputs_and_gradients_meet_the_accuracy_rule(name, dtype):
+    # Unless the rest of a bf16 model rounds as eager does, its noise is independent of eager's, and among
+    # thousands of rows one exceeds the rule by chance. The option would leave QuickGELU to Inductor, though.
+    options = {"emulate_precision_casts": dtype == BF16 and name != "clip"}
     model, kwargs = MODELS[name]().to(DEVICE, dtype), inputs(name, DEVICE, dtype)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -48,7 +52,7 @@ def test_outputs_and_gradients_meet_the_accuracy_rule(name, dtype):
         return torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(dtype).to(result)
 
     def run(backend):
-        return outputs_and_gradients(model, torch.compile(model, backend=backend), kwargs, upstream)
+        return outputs_and_gradients(model, torch.compile(model, backend=backend, options=options), kwargs, upstream)
 
     eager = outputs_and_gradients(model, model, kwargs, upstream)
     wide = copy.deepcopy(model).double()

@@ -38,7 +38,10 @@ def test_settings_cover_the_row_and_fit_the_device(name):
     for sizes in itertools.product([1, 64, 513, 10**6], widths, [True, False], [True, False], [2, 6, 20]):
         problem = Problem(*sizes)
         forward, backward = target.norm_forward(problem), target.norm_backward(problem)
-        assert backward.dots or backward.tile.holds(problem)
+        if target.holds_whole(problem):
+            assert problem.width <= min(forward.block, backward.tile.block) <= target.widest_row
+        else:
+            assert backward.dots
         assert (backward.stages - 1) * backward.tile.rows * backward.tile.block * problem.loads <= target.shared_bytes
         others = backward.dots, backward.dw, target.pointwise(problem), target.column_sums(problem)
         for tile in filter(None, (forward, backward.tile, *others)):

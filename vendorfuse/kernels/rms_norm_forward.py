@@ -14,13 +14,6 @@ POINTS = ("sum", "input", "square", "mean", "variance", "root", "scale", "weight
 AT_SUM, AT_INPUT, AT_SQUARE, AT_MEAN, AT_VARIANCE, AT_ROOT = map(point, range(6))
 AT_SCALE, AT_WEIGHT, AT_GAIN, AT_PARTIAL, AT_PRODUCT = map(point, range(6, 11))
 
-# Cache policies for rows that are read twice.
-READ_ONCE = tl.constexpr("evict_first")
-NEEDED_AGAIN = tl.constexpr("evict_last")
-LAST_READ = tl.constexpr("evict_first")
-RESULT = tl.constexpr("")
-WEIGHT = tl.constexpr("evict_last")
-
 
 @triton.jit
 def _load_input(X, R, x_step, r_step, cols, mask, ROUNDS: tl.constexpr, EVICT: tl.constexpr):
@@ -31,10 +24,10 @@ def _load_input(X, R, x_step, r_step, cols, mask, ROUNDS: tl.constexpr, EVICT: t
 
 
 @triton.jit
-def _load_weight(W, cols, mask, EVICT: tl.constexpr):
+def _load_weight(W, cols, mask):
     if W is not None:
         # Once for each row: in the tile's own shape, the weight needs no trip through shared memory.
-        w = tl.load(W + tl.broadcast_to(cols, mask.shape), mask, other=0.0, eviction_policy=EVICT)
+        w = tl.load(W + tl.broadcast_to(cols, mask.shape), mask, other=0.0)
     else:
         w = 1.0
     return w
@@ -98,7 +91,7 @@ def rms_norm_forward(
         cols = tile_columns(0, BLOCK)
         mask = live & (cols < width)
         h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, EVICT)
-        w = _load_weight(W, cols, mask, "")
+        w = _load_weight(W, cols, mask)
         if SUM is not None:
             store(SUM + out + cols, h, mask)
         total = _sum_of_squares(h, ROUNDS)
@@ -107,9 +100,9 @@ def rms_norm_forward(
         for start in range(0, width, BLOCK):
             cols = tile_columns(start, BLOCK)
             mask = live & (cols < width)
-            h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, READ_ONCE if REREAD_SUM else NEEDED_AGAIN)
+            h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, "" if REREAD_SUM else "evict_last")
             if SUM is not None:
-                store(SUM + out + cols, h, mask, NEEDED_AGAIN if REREAD_SUM else RESULT)
+                store(SUM + out + cols, h, mask, "evict_last" if REREAD_SUM else "")
             total += _sum_of_squares(h, ROUNDS)
 
     scale = _inverse_rms(total[:, None] / width, eps, ROUNDS)
@@ -126,8 +119,8 @@ def rms_norm_forward(
             cols = tile_columns((blocks - 1 - block) * BLOCK, BLOCK)
             mask = live & (cols < width)
             if REREAD_SUM:
-                h = load(SUM + out + cols, mask, LAST_READ)
+                h = load(SUM + out + cols, mask, "evict_first")
             else:
-                h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, LAST_READ)
-            w = _load_weight(W, cols, mask, WEIGHT)
-            store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask, RESULT)
+                h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, "evict_first")
+            w = _load_weight(W, cols, mask)
+            store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask)

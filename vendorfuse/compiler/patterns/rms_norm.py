@@ -131,11 +131,9 @@ def _read_formula(algebra: Algebra, value: Value, x: Value, reduction: Value, ro
 
     weight, offset = None, sympy.S.Zero
     if gain != 1:
-        symbol = next(iter(gain.free_symbols), None)
-        slope = gain.coeff(symbol) if symbol in algebra.foreign else sympy.S.Zero
-        if not (slope.is_Number and slope != 0 and (offset := gain.coeff(symbol, 0) / slope).is_Number):
-            raise _LookalikeError("the gain is not one weight plus a constant")
-        if sympy.degree(gain, symbol) != 1 if gain.is_polynomial(symbol) else True:
+        symbol = next(iter(gain.free_symbols & algebra.foreign.keys()), X)
+        slope = gain.diff(symbol)
+        if not (slope.is_Number and slope != 0 and (offset := gain.subs(symbol, 0) / slope).is_Number):
             raise _LookalikeError("the gain is not one weight plus a constant")
         weight, constant = algebra.foreign[symbol], constant * slope
 
@@ -170,6 +168,7 @@ def _check_broadcasts(x: Value, weight: Value | None, reduction: Value, result: 
                 raise _LookalikeError("the statistics are broadcast against each other")
             continue
         leading = value.shape[: -len(row)]
+        has_the_rows = same_shape(value.shape[-len(row) :], row) and known(value.tensor.numel() == x.tensor.numel())
         expected = {
             "whole": value.operands[0].shape if value.is_reshape else value.shape,
             "statistic": leading + (1,) * len(row),
@@ -178,10 +177,7 @@ def _check_broadcasts(x: Value, weight: Value | None, reduction: Value, result: 
         for operand in value.operands:
             kind = kinds[operand]
             padding = (1,) * (len(value.shape) - len(operand.shape) if kind != "whole" else 0)
-            fits = same_shape(padding + operand.shape, expected[kind])
-            if not (
-                fits and same_shape(value.shape[-len(row) :], row) and known(value.tensor.numel() == x.tensor.numel())
-            ):
+            if not (has_the_rows and same_shape(padding + operand.shape, expected[kind])):
                 raise _LookalikeError(f"the {'tensor' if kind == 'whole' else kind} is broadcast along another axis")
 
 

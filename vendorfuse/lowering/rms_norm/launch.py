@@ -25,7 +25,8 @@ def forward(
     variant = RMSNorm.decode(encoded)
     rows = as_rows_or_copy(x) if residual is None else as_rows_or_copy(x, residual)
     problem = Problem.of(rows, x, residual)
-    tile = target_for(build, x).norm_forward(problem)
+    target = target_for(build, x)
+    tile = target.norm_forward(problem)
     y = x.new_empty(x.shape, dtype=named_dtype(variant.dtype, x.dtype))
     total = None if variant.sum_dtype is None else x.new_empty(x.shape, dtype=getattr(torch, variant.sum_dtype))
     scale = x.new_empty(x.shape[:-1], dtype=torch.float32) if training else None
@@ -35,7 +36,7 @@ def forward(
         rows.count, rows.width, eps, rows.inner, *rows.strides[0], *rows.strides[-1],
         OFFSET=variant.offset, WEIGHT_FIRST=variant.weight_first,
         ROUNDS=pack_roundings((POINTS.index(point), dtype) for point, dtype in variant.roundings),
-        ALIGN=rows.align, ROWS=tile.rows, BLOCK=tile.block, WHOLE=tile.holds(problem), EVICT=tile.evict,
+        ALIGN=rows.align, ROWS=tile.rows, BLOCK=tile.block, WHOLE=target.holds_whole(problem), EVICT=tile.evict,
         REREAD_SUM=variant.sum_dtype == variant.exact_sum_dtype,
     )  # fmt: skip
     return [result for result in (y, total, scale) if result is not None]

@@ -36,10 +36,6 @@ class Tile:
     warps: int
     evict: str = ""  # cache policy of the loads
 
-    def holds(self, problem: Problem) -> bool:
-        """Whether its rows fit, at every size that the problem may take."""
-        return problem.fixed_width and problem.width <= self.block
-
 
 @dataclass(frozen=True)
 class BackwardPlan:
@@ -69,6 +65,10 @@ class Target:
         shared_bytes = min(self.shared_bytes, getattr(found, "shared_memory_per_block_optin", self.shared_bytes))
         return dataclasses.replace(self, cores=found.multi_processor_count, shared_bytes=shared_bytes)
 
+    def holds_whole(self, problem: Problem) -> bool:
+        """Whether a program keeps whole rows in registers, at every size that the problem may take."""
+        return problem.fixed_width and problem.width <= self.widest_row
+
     def pointwise(self, problem: Problem) -> Tile:
         block = min(power_of_two(problem.width), 1024)
         return Tile(1024 // block, block, 4)
@@ -79,7 +79,7 @@ class Target:
 
     def norm_backward(self, problem: Problem) -> BackwardPlan:
         tile = self.norm_forward(problem)
-        return BackwardPlan(tile, 2 * self.cores, dots=None if tile.holds(problem) else tile)
+        return BackwardPlan(tile, 2 * self.cores, dots=None if self.holds_whole(problem) else tile)
 
     def column_sums(self, problem: Problem) -> Tile:
         rows = min(power_of_two(problem.rows), 64)

@@ -1,4 +1,4 @@
-"""NVIDIA. The constants come from sweeps on an H200 in bf16; sm80 and sm100 borrow them."""
+"""NVIDIA. The constants come from sweeps in bf16, on an H200 unless noted; sm80 and sm100 borrow them."""
 
 import torch
 
@@ -26,16 +26,18 @@ class Nvidia(Target):
     def norm_forward(self, problem: Problem) -> Tile:
         block = power_of_two(problem.width)
         if block > self.widest_row:
-            return Tile(1, 32768, 32) if problem.loads <= 2 else Tile(1, 16384, 32)
+            return Tile(1, 32768, 32)  # H100, 1024x65536: 94% of the ceiling, against 83% with half the block
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         per_thread = 32 if problem.width < 0.7 * block else 16
-        warps = max(_warps(rows * block, per_thread), _warps(rows * block, 8, most=8) * problem.is_at_most(SMALL))
+        warps = _warps(rows * block, per_thread)
+        if problem.is_at_most(SMALL):
+            warps = max(warps, _warps(rows * block, 8, most=8))
         return Tile(rows, block, warps, self._evict(problem))
 
     def norm_backward(self, problem: Problem) -> BackwardPlan:
         block = power_of_two(problem.width)
-        if block > self.widest_row or not problem.fixed_width:
+        if not self.holds_whole(problem):
             return self._backward_in_two_passes(problem)
         if problem.is_at_most(SMALL) and problem.rows <= 512:
             tile = Tile(max(512 // block, 1), block, _warps(max(block, 2048), 16))
