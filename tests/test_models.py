@@ -1,6 +1,7 @@
 """Unmodified transformers models."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import vendorfuse
 from compare import BF16, DEVICE, F16, F32, _InFloat64, assert_matches, needs_gpu
 from models import MODELS, count_calls, inputs
 from observe import fusing, launches, lowered, sample
+from vendorfuse.compiler.fuse import fuse
+from vendorfuse.compiler.options import parse
 
 
 @pytest.mark.parametrize(("name", "dtype"), sample(MODELS, [BF16, F32, F16], every=2))
@@ -28,52 +31,77 @@ def test_all_of_them_pay(name, kinds):
     assert lowered(vendorfuse.explain(MODELS[name]().to(BF16), "sm90")(**inputs(name, "cpu", BF16))) == kinds
 
 
-def outputs_and_gradients(model, call, kwargs, upstream):
-    output = call(**kwargs)
-    result = torch.cat([output.text_embeds, output.image_embeds]) if "pixel_values" in kwargs else output.logits
-    parameters = dict(model.named_parameters())
-    grads = torch.autograd.grad(result, list(parameters.values()), upstream(result), materialize_grads=True)
-    return {"output": result.detach(), **dict(zip(parameters, grads))}
+class Trial:
+    """A model's output and gradients, by name: in eager, in float64, and under any backend."""
+
+    def __init__(self, name, dtype):
+        self.name, self.dtype = name, dtype
+        self.model, self.kwargs = MODELS[name]().to(DEVICE, dtype), inputs(name, DEVICE, dtype)
+        with torch.no_grad():
+            for parameter in self.model.parameters():
+                if parameter.dim() == 1:  # norms start as the identity, which would hide a misread weight
+                    parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        self.eager = self._run(self.model, self.model, self.kwargs)
+        wide = copy.deepcopy(self.model).double()
+        wide_kwargs = {key: t.double() if t.is_floating_point() else t for key, t in self.kwargs.items()}
+        with _InFloat64():
+            self.exact = self._run(wide, wide, wide_kwargs)
+
+    def _run(self, model, call, kwargs):
+        output = call(**kwargs)
+        result = torch.cat([output.text_embeds, output.image_embeds]) if self.name == "clip" else output.logits
+        upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(self.dtype).to(result)
+        parameters = dict(model.named_parameters())
+        grads = torch.autograd.grad(result, list(parameters.values()), upstream, materialize_grads=True)
+        return {"output": result.detach(), **dict(zip(parameters, grads))}
+
+    def compiled(self, backend):
+        return self._run(self.model, torch.compile(self.model, backend=backend), self.kwargs)
+
+    def through_our_kernels(self, backend):
+        with launches() as ran:
+            results = self.compiled(backend)
+        calls = len(count_calls(self.model, self.kwargs))
+        if self.name == "clip":
+            assert ran == {"quick_gelu": 2 * calls}
+        else:
+            assert ran["rms_norm_forward"] == ran["rms_norm_backward"] == calls
+        return results
 
 
-@pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "llama")) for n in MODELS])
-def test_outputs_and_gradients_meet_the_accuracy_rule(name, dtype):
-    # Unless the rest of a bf16 model rounds as eager does, its noise is independent of eager's, and among
-    # thousands of rows one exceeds the rule by chance. The option would leave QuickGELU to Inductor, though.
-    options = {"emulate_precision_casts": dtype == BF16 and name != "clip"}
-    model, kwargs = MODELS[name]().to(DEVICE, dtype), inputs(name, DEVICE, dtype)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # norms start as the identity, which would hide a misread weight
-                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+def distance(a, b):
+    return float((a.float() - b).norm() / b.norm())
 
-    def upstream(result):
-        return torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(dtype).to(result)
 
-    def run(backend):
-        return outputs_and_gradients(model, torch.compile(model, backend=backend, options=options), kwargs, upstream)
+NORM_MODELS = [name for name in MODELS if name != "clip"]
 
-    eager = outputs_and_gradients(model, model, kwargs, upstream)
-    wide = copy.deepcopy(model).double()
-    with _InFloat64():
-        wide_kwargs = {key: value.double() if value.is_floating_point() else value for key, value in kwargs.items()}
-        exact = outputs_and_gradients(wide, wide, wide_kwargs, upstream)
-    with vendorfuse.record() as report, launches() as ran:
-        got = run("vendorfuse")
 
-    calls = len(count_calls(model, kwargs))
-    assert len(lowered(report)) == calls
-    assert (
-        ran["quick_gelu"] == 2 * calls
-        if name == "clip"
-        else ran["rms_norm_forward"] == ran["rms_norm_backward"] == calls
-    )
-    stock = {}
-    for key, value in got.items():
-        assert_matches(
-            key, value, eager[key], exact[key], lambda key=key: (stock or stock.update(run("inductor")) or stock)[key]
-        )
+@pytest.mark.parametrize(("name", "dtype"), sample(NORM_MODELS, [BF16, F32], every=2))
+def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
+    """The rest runs eagerly: Inductor's own noise exceeds the rule in a few of a model's thousands of rows."""
+
+    def rest_in_eager(gm, example_inputs):
+        fuse(gm, parse(None))
+        return gm.forward
+
+    trial = Trial(name, dtype)
+    for key, got in trial.through_our_kernels(rest_in_eager).items():
+        assert_matches(key, got, trial.eager[key], trial.exact[key])
+
+
+@pytest.mark.slow
+def test_clip_meets_the_accuracy_rule():
+    trial = Trial("clip", BF16)
+    stock = functools.cache(lambda: trial.compiled("inductor"))
+    for key, got in trial.through_our_kernels("vendorfuse").items():
+        assert_matches(key, got, trial.eager[key], trial.exact[key], lambda key=key: stock()[key])
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "llama")) for n in NORM_MODELS])
+def test_a_whole_compiled_model_is_as_accurate_as_eager(name):
+    trial = Trial(name, BF16)
+    for key, got in trial.through_our_kernels("vendorfuse").items():
+        assert distance(got, trial.exact[key]) <= 1.5 * distance(trial.eager[key], trial.exact[key]), key
 
 
 @pytest.mark.slow
@@ -107,10 +135,6 @@ def llama_1b(unforced):
     config = hf.LlamaConfig(num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True, **sizes)
     with torch.device("cuda"):
         return hf.AutoModelForCausalLM.from_config(config, dtype=BF16)
-
-
-def distance(a, b):
-    return float((a.float() - b).norm() / b.norm())
 
 
 @needs_gpu
