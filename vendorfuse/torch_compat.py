@@ -116,6 +116,20 @@ def fake_mode_of(values: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def rehearsing(values: Any) -> Iterator[None]:
+    """Run ops on these fake or meta tensors, with autograd, and add no guard."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with contextlib.ExitStack() as stack:
+        if mode := next((v.fake_mode for v in tree_leaves(values) if isinstance(v, FakeTensor)), None):
+            stack.enter_context(mode)
+            stack.enter_context(enable_python_dispatcher())
+            if mode.shape_env:
+                stack.enter_context(mode.shape_env.suppress_guards())
+        yield
+
+
 # Dynamo's graphs
 
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast

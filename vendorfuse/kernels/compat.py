@@ -1,5 +1,8 @@
 """Triton's private names and the differences between its releases."""
 
+import subprocess
+import tempfile
+
 import triton
 import triton.language as tl
 from triton.runtime.jit import JITFunction
@@ -14,3 +17,30 @@ INTERPRETED = tl.constexpr(not isinstance(_probe, JITFunction))
 
 # Triton's own library is interpreted or compiled according to the variable when it was imported.
 IMPORTED_IN_ANOTHER_MODE = isinstance(tl.cdiv, JITFunction) != isinstance(_probe, JITFunction)
+
+
+# Compiling without a device. The vendors' forks lack these names, so they are imported late.
+
+
+def pointer_type(dtype):
+    from triton.runtime.jit import MockTensor, mangle_type
+
+    return mangle_type(MockTensor(dtype))
+
+
+def compile_for(gpu, kernel, types, constants, hints, options):
+    from triton.backends.compiler import GPUTarget
+
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as Source
+    else:
+        from triton.compiler import ASTSource as Source
+    return triton.compile(Source(kernel, types, constants, hints), target=GPUTarget(*gpu), options=options)
+
+
+def resource_usage(cubin):
+    """cuobjdump's account of a binary's registers and stack."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from vendorfuse.lowering import targets
+from vendorfuse.lowering import launches, targets
 from vendorfuse.lowering.fused_op import dtype_name, target_name
 from vendorfuse.torch_compat import hint, is_plain
 
@@ -77,6 +77,8 @@ def backward_needs_definition(*grads: torch.Tensor | None) -> bool:
 def kernels_apply(build: str, *tensors: torch.Tensor | None) -> bool:
     given = [tensor for tensor in tensors if tensor is not None]
     target = targets.choose(target_name(build), given[0].device)
+    if launches.is_recording():  # as the target would on its own device
+        return not (why_unsupported(target, given) or triton_problem())
     return not (_switched_off.get() or why_unsupported(target, given) or why_not_runnable(target, given[0].device))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vendorfuse.kernels.compat import INTERPRETED
-from vendorfuse.lowering import targets
+from vendorfuse.lowering import launches, targets
 from vendorfuse.lowering.fused_op import target_name
 from vendorfuse.torch_compat import Size, is_traced
 
@@ -33,7 +33,9 @@ def target_for(build: str, tensor: torch.Tensor) -> targets.Target:
 
 
 def launch(kernel: Any, grid: tuple[Size, ...], warps: int, first: torch.Tensor, *args: Any, **constants: Any) -> None:
-    if INTERPRETED:
+    if launches.is_recording():
+        launches.record(kernel, grid, {"num_warps": warps}, (first, *args), constants)
+    elif INTERPRETED:
         import numpy
 
         if not is_traced(first):

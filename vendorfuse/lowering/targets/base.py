@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -50,12 +50,19 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+class TritonTarget(NamedTuple):
+    backend: str  # "cuda" or "hip"
+    arch: int | str
+    warp_size: int
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
     device_type: str | None = "cuda"  # None if there are no kernels
     cores: int = 64
     shared_bytes: int = 64 * 1024
+    offline: TritonTarget | None = None  # if upstream Triton compiles for it without the device
     widest_row: ClassVar[int] = 4096  # that a program keeps in registers
 
     def fitted_to(self, device: torch.device) -> "Target":

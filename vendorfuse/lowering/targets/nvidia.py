@@ -2,7 +2,7 @@
 
 import torch
 
-from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile, power_of_two
+from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile, TritonTarget, power_of_two
 
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
 BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
@@ -70,9 +70,9 @@ class Nvidia(Target):
         return "evict_first" if problem.is_at_most(SMALL // 2) else ""
 
 
-SM80 = Nvidia("sm80", cores=108, shared_bytes=163 * 1024)
-SM90 = Nvidia("sm90", cores=132, shared_bytes=227 * 1024)
-SM100 = Nvidia("sm100", cores=148, shared_bytes=227 * 1024)
+SM80 = Nvidia("sm80", cores=108, shared_bytes=163 * 1024, offline=TritonTarget("cuda", 80, 32))
+SM90 = Nvidia("sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32))
+SM100 = Nvidia("sm100", cores=148, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 100, 32))
 TARGETS = (SM80, SM90, SM100)
 
 

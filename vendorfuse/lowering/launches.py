@@ -1,0 +1,92 @@
+"""Learn which launches a fused op would make, with no GPU: `hosting.launch` records them instead of running."""
+
+import contextvars
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from vendorfuse.torch_compat import Size, hint, is_static, known, rehearsing, tree_leaves, tree_map_only
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """What a kernel's compiler may know of a tensor."""
+
+    dtype: torch.dtype
+    aligned: bool  # to 16 bytes
+    within_2gib: bool
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """A size that may be another in the next call."""
+
+    example: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Plain data, so that it can travel to a process that compiles it."""
+
+    module: str  # that defines the kernel
+    kernel: str
+    grid: tuple[int, ...]  # at the example's sizes
+    options: dict[str, Any]  # Triton's own, such as num_warps
+    arguments: dict[str, Any]  # by name: a Pointer, a Dynamic, a number or None
+    constants: dict[str, Any]
+    backward: bool = False
+
+
+_recorded: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("launches", default=None)
+
+
+def launches_of(op: Callable[..., Any], *args: Any) -> list[Launch]:
+    """The launches of `op(*args)` and then, if a tensor requires a gradient, those of its backward.
+
+    The tensors are fake or meta, and the op's build tag names the target. Adds no guards. Empty without Triton.
+    """
+    forward: list[Launch] = []
+    backward: list[Launch] = []
+    token = _recorded.set(forward)
+    try:
+        # On this thread, because autograd's own threads do not see the recording.
+        with rehearsing(args), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            args = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), args)
+            results = _differentiable(op(*tree_map_only(torch.SymFloat, hint, args)))
+            _recorded.set(backward)
+            if results:
+                grads = list(map(torch.empty_like, results))
+                torch.autograd.grad(results, _differentiable(args), grads, allow_unused=True)
+    finally:
+        _recorded.reset(token)
+    return forward + [replace(launch, backward=True) for launch in backward]
+
+
+def is_recording() -> bool:
+    return _recorded.get() is not None
+
+
+def record(
+    kernel: Any, grid: Sequence[Size], options: Mapping[str, Any], args: Sequence[Any], constants: Mapping[str, Any]
+) -> None:
+    recorded, function = _recorded.get(), kernel.fn
+    assert recorded is not None
+    arguments = dict(zip(inspect.signature(function).parameters, map(_described, args)))
+    sizes = tuple(map(hint, grid))
+    recorded.append(Launch(function.__module__, function.__name__, sizes, dict(options), arguments, dict(constants)))
+
+
+def _differentiable(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(values) if torch.is_tensor(leaf) and leaf.requires_grad]
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        start, span = value.storage_offset(), sum((n - 1) * step for n, step in zip(value.shape, value.stride()))
+        return Pointer(value.dtype, known(start * value.itemsize % 16 == 0), known(span * value.itemsize < 2**31))
+    if isinstance(value, torch.SymInt) and not is_static(value):
+        return Dynamic(hint(value))
+    return hint(value)
