@@ -58,7 +58,7 @@ class Rows:
         return next(n for n in (_VECTOR, 4, 2, 1) if all(known(size % n == 0) for size in sizes))
 
 
-def _merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Size, list[Size]]]:
+def merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Size, list[Size]]]:
     """(size, each tensor's stride) for the dims left once those that all tensors can merge are merged."""
     merged: list[tuple[Size, list[Size]]] = []
     for dim in dims:
@@ -75,7 +75,7 @@ def _merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Siz
 def as_rows(*tensors: torch.Tensor, elementwise: bool = False) -> Rows | None:
     """None if two row strides cannot describe them. For elementwise work, rows are as long as possible."""
     rank = tensors[0].dim()
-    dims = _merged_dims(tensors, range(rank if elementwise else rank - 1))
+    dims = merged_dims(tensors, range(rank if elementwise else rank - 1))
     if not elementwise:
         dims.append((tensors[0].shape[-1], [tensor.stride(-1) for tensor in tensors]))
     width, steps = dims.pop() if dims else (1, [1] * len(tensors))

@@ -35,6 +35,7 @@ class Tile:
     block: int
     warps: int
     evict: str = ""  # cache policy of the loads
+    programs: int | None = None  # if set, at most this many programs, which loop over the tiles
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,36 @@ class BackwardPlan:
     dw: Tile | None = None  # if programs of their own sum the weight's gradient, in the same launch
 
 
+@dataclass(frozen=True)
+class ReductionPlan:
+    tile: Tile
+    unroll: int  # tiles that a program loads in one step along its rows
+    splits: int  # programs that share a row
+    finish: Tile  # of the second launch, which joins the splits if there are several
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def reduction_tile(problem: Problem, by_columns: bool, elements: int, run: int, warps: int) -> Tile:
+    """At most `elements`, with `run` of them along the axis that is inner in memory if both axes are long."""
+    inner, outer = map(power_of_two, (problem.rows, problem.width) if by_columns else (problem.width, problem.rows))
+    outer = min(outer, elements // min(inner, run))
+    inner = min(inner, elements // outer)
+    return Tile(inner, outer, warps) if by_columns else Tile(outer, inner, warps)
+
+
+def reduction_plan(problem: Problem, tile: Tile, unroll: int, programs: int) -> ReductionPlan:
+    """Splits long rows until there are about that many programs."""
+    steps = -(-problem.width // (tile.block * unroll))
+    splits = max(min(programs // -(-problem.rows // tile.rows), steps), 1) if steps > 4 else 1
+    return ReductionPlan(tile, unroll, splits, finish_tile(problem, splits))
+
+
+def finish_tile(problem: Problem, splits: int) -> Tile:
+    """Untuned. Latency decides here, so a tile takes all the splits in one step if it can."""
+    return reduction_tile(dataclasses.replace(problem, width=splits), True, 4096, 8, 8)
 
 
 @dataclass(frozen=True)
@@ -68,6 +97,14 @@ class Target:
     def holds_whole(self, problem: Problem) -> bool:
         """Whether a program keeps whole rows in registers, at every size that the problem may take."""
         return problem.fixed_width and problem.width <= self.widest_row
+
+    def reduction(self, problem: Problem, by_columns: bool) -> ReductionPlan:
+        """One number from each row. `by_columns` says that neighbours in memory belong to different rows."""
+        tile = reduction_tile(problem, by_columns, 2048, 64 if by_columns else 2048, 4)
+        return reduction_plan(problem, tile, 1, 4 * self.cores)
+
+    def reduction_backward(self, problem: Problem, by_columns: bool) -> Tile:
+        return reduction_tile(problem, by_columns, 2048, 128 if by_columns else 2048, 4)
 
     def pointwise(self, problem: Problem) -> Tile:
         block = min(power_of_two(problem.width), 1024)

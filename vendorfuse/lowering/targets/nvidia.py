@@ -2,7 +2,16 @@
 
 import torch
 
-from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile, power_of_two
+from vendorfuse.lowering.targets.base import (
+    BackwardPlan,
+    Problem,
+    ReductionPlan,
+    Target,
+    Tile,
+    power_of_two,
+    reduction_plan,
+    reduction_tile,
+)
 
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
 BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
@@ -14,6 +23,15 @@ def _warps(elements: int, per_thread: int, most: int = 16) -> int:
 
 class Nvidia(Target):
     widest_row = 16384  # the backward spills past it
+
+    def reduction(self, problem: Problem, by_columns: bool) -> ReductionPlan:
+        """Untuned. A thread has one vector of accumulators and loads four vectors a step."""
+        run = 128 if by_columns else 1024
+        tile = reduction_tile(problem, by_columns, 1024, run, 4)
+        unroll = min(power_of_two(-(-problem.width // tile.block)), 4)
+        if unroll < 4 and not problem.is_at_most(SMALL):  # short rows: take more of them instead
+            tile = reduction_tile(problem, by_columns, 4096 // unroll, run * 4 // unroll if by_columns else run, 4)
+        return reduction_plan(problem, tile, unroll, 16 * self.cores)
 
     def pointwise(self, problem: Problem) -> Tile:
         elements, warps = 2048, 4 if problem.loads <= 2 else 8
