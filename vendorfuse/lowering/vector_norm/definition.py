@@ -1,0 +1,61 @@
+"""Vector norms in plain PyTorch: their meaning, their fallback and their test oracle."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vendorfuse.lowering.fused_op import Variant, named_dtype
+from vendorfuse.lowering.layout import permuted
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.vector_norm.axes import Axes, reduced_last
+
+LAUNCH_BOUND = 2**20  # elements; up to here a second launch takes about as long as the reading (untuned)
+
+
+@dataclass(frozen=True)
+class VectorNorm(Variant):
+    """sum(|x| ** p) ** (1 / p) in fp32, and its limits at 0 and ±inf as `torch.linalg.vector_norm` has them."""
+
+    op = "vector_norm"
+    kernel = "vector_norm_forward"
+
+    p: float = 2.0
+    dims: tuple[int, ...] = ()  # none is negative
+    keepdim: bool = False
+    by_hand: bool = False  # differentiated step by step, which gives NaN in places where torch's norm gives 0
+    roundings: tuple[tuple[str, str], ...] = ()  # (point, dtype), if by hand; `forward` names the points
+
+    def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
+        (x,) = tensors
+        axes = Axes.of(permuted(x, reduced_last(x, self.dims)), kept=x.dim() - len(self.dims))
+        if axes is None:
+            return "its input needs a copy: two strides do not describe the kept dims, or the reduced ones"
+        problem = axes.problem(x)
+        if problem.is_at_most(LAUNCH_BOUND) and target.reduction(problem, axes.by_columns).splits > 1:
+            return "it is too small for two launches of ours to beat Inductor's"
+        return None
+
+
+def forward(x: Tensor, variant: VectorNorm) -> Tensor:
+    def at(point: str, value: Tensor) -> Tensor:
+        for dtype in sorted((dtype for where, dtype in variant.roundings if where == point), reverse=True):
+            value = value.to(getattr(torch, dtype)).to(value.dtype)
+        return value
+
+    p, dims, keepdim, dtype = variant.p, variant.dims, variant.keepdim, named_dtype(variant.dtype, x.dtype)
+    if not variant.by_hand:
+        return torch.linalg.vector_norm(x, p, dims, keepdim, dtype=torch.promote_types(x.dtype, dtype)).to(dtype)
+    magnitude = x.to(torch.promote_types(x.dtype, torch.float32)).abs()
+    if math.isinf(p):
+        return (torch.amax if p > 0 else torch.amin)(magnitude, dims, keepdim).to(dtype)
+    return at("sum", at("term", magnitude**p).sum(dims, keepdim)).pow(1 / p).to(dtype)
+
+
+def backward(x: Tensor, dy: Tensor, variant: VectorNorm) -> Tensor:
+    """The gradient of x. Autograd can differentiate it again."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        return torch.autograd.grad(forward(x, variant), x, dy, create_graph=again)[0]
