@@ -4,17 +4,19 @@ They honour VENDORFUSE_TARGET, and use their plain PyTorch definitions where no 
 """
 
 import os
-from typing import overload
+from collections.abc import Sequence
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from vendorfuse.lowering import quick_gelu as _quick_gelu
 from vendorfuse.lowering import rms_norm as _rms_norm
+from vendorfuse.lowering import vector_norm as _vector_norm  # noqa: F401 (registers its ops)
 from vendorfuse.lowering.fused_op import build_tag, dtype_name
 from vendorfuse.torch_compat import inside_transform
 
-__all__ = ["gemma_rms_norm", "quick_gelu", "rms_norm"]
+__all__ = ["gemma_rms_norm", "quick_gelu", "rms_norm", "vector_norm"]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -126,3 +128,19 @@ def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or inside_transform() or not _quick_gelu.op.write_into(x, out, _build()):
         out.copy_(quick_gelu(x))
     return out
+
+
+def vector_norm(
+    x: Tensor,
+    ord: float = 2,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.linalg.vector_norm`, with its errors. Summed in fp32 and rounded once."""
+    dims = () if dim is None else dim if isinstance(dim, (tuple, list)) else (dim,)
+    kinds: list[tuple[object, Any]] = [(x, Tensor), (ord, (int, float)), (keepdim, bool), *((d, int) for d in dims)]
+    is_usual = all(isinstance(arg, kind) for arg, kind in kinds) and (dtype is None or isinstance(dtype, torch.dtype))
+    if not is_usual or inside_transform():
+        return torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=dtype)
+    return torch.ops.vendorfuse.linalg_vector_norm(x, float(ord), dims, keepdim, dtype, "", _build())[0]

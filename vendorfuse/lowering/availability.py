@@ -15,7 +15,7 @@ from vendorfuse.torch_compat import hint, is_plain
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
-_LAUNCHERS = ("rms_norm", "quick_gelu")
+_LAUNCHERS = ("rms_norm", "quick_gelu", "vector_norm")
 _switched_off = contextvars.ContextVar("kernels_switched_off", default=False)
 
 
