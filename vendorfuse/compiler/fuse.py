@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import patterns, rewrite, selection
+from vendorfuse.compiler import patterns, repairs, rewrite, selection
 from vendorfuse.compiler.aten_view import AtenView, Autocasts
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Miss
@@ -22,6 +22,11 @@ def fuse(gm: GraphModule, options: Options, autocasts: Autocasts = ()) -> Report
     if any(map(compat.differentiates_inside, gm.graph.nodes)):
         return Report(fallbacks=["it takes derivatives or applies a torch.func transform"])
     view = AtenView(gm.graph, autocasts)
+    if norms := repairs.misshapen_norms(view):
+        if not options.dry_run:
+            repairs.respell(gm.graph, norms)
+            gm.recompile()
+        return Report(fallbacks=["torch traced a norm over an axis of length one to the wrong shape"])
     found = list(patterns.find(view, options.disable))
     decisions = selection.decide(view, [place for place in found if isinstance(place, list)], options)
 

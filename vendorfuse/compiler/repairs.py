@@ -1,0 +1,33 @@
+"""Respell calls that Inductor would get wrong, whether or not a kernel of ours could take them."""
+
+import torch
+from torch.fx import Graph
+
+from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.patterns.vector_norm import reduced_dims
+from vendorfuse.compiler.values import Value
+
+
+def misshapen_norms(view: AtenView) -> list[Value]:
+    """Before torch 2.12, a traced norm keeps a reduced axis of length one if its number is negative."""
+    return [
+        norm
+        for norm in view.values
+        if norm.op == "linalg_vector_norm"
+        and not norm.args["keepdim"]
+        and len(norm.shape) + len(reduced_dims(norm)) > len(norm.operands[0].shape)
+        and norm.names
+        and norm.operands[0].names
+    ]
+
+
+def respell(graph: Graph, norms: list[Value]) -> None:
+    """Without reading a rank, since every shape after the first such norm may be wrong."""
+    for norm in reversed(norms):  # one may read another
+        node, dim = norm.node, norm.args["dim"]
+        args = (norm.operands[0].names[0], float(norm.args["ord"]), dim, True)
+        with graph.inserting_before(node):
+            kept = graph.call_function(torch.linalg.vector_norm, args, {"dtype": norm.args["dtype"]})
+            squeezed = graph.call_method("squeeze", (kept, dim))
+        node.replace_all_uses_with(squeezed, propagate_meta=True)
+        graph.erase_node(node)
