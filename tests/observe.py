@@ -17,7 +17,7 @@ import vendorfuse
 from compare import DEVICE
 
 ROOT = Path(__file__).parents[1]
-_OURS = re.compile(r"(rms_norm_(?:forward|backward|dots)|sum_rows|quick_gelu)(_\d+)?")
+_OURS = re.compile(r"(rms_norm_(?:forward|backward|dots)|sum_rows|quick_gelu|vector_norm_(?:forward|backward))(_\d+)?")
 
 
 @contextlib.contextmanager
@@ -59,6 +59,7 @@ def fusing(*patterns, backward=False):
     if backward:
         assert "rms_norm_forward" not in kernels or ran["rms_norm_backward"], ran
         assert "quick_gelu" not in kernels or ran["quick_gelu"] >= 2, ran
+        assert "vector_norm_forward" not in kernels or ran["vector_norm_backward"], ran
 
 
 def sample(*axes, every):

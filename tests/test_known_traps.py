@@ -4,7 +4,6 @@ Each case compares torch.compile(backend=$CASES_BACKEND) with eager; compare.py 
 `fusing` adds what must be lowered in it, and that the kernels ran.
 """
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch.linalg import vector_norm
@@ -122,7 +121,7 @@ def test_graphs_that_differ_only_in_eps():
     check(lambda x, w: rms_norm(x, w, 1e-5), x, w)
 
 
-@fusing("rms_norm")
+@fusing("rms_norm", "vector_norm")
 def test_int8_dynamic_quantisation_with_a_zero_row():
     """Codes are truncated instead of rounded, or a zero row divides by a zero scale."""
 
@@ -177,6 +176,7 @@ def test_intermediates_have_other_users():
 # Vector norms
 
 
+@fusing("vector_norm")
 def test_max_norm_propagates_nan():
     """A hardware maximum skips NaN, so the max-norm of a bad row looks healthy."""
     x = rand(5, 300)
@@ -184,6 +184,7 @@ def test_max_norm_propagates_nan():
     check(lambda x: vector_norm(x, INF, dim=-1), x)
 
 
+@fusing("vector_norm")
 def test_padding_lanes_stay_out_of_negative_orders():
     """Masked lanes load as zero and drag negative-order and min norms down to zero."""
 
@@ -193,6 +194,7 @@ def test_padding_lanes_stay_out_of_negative_orders():
     check(fn, rand(6, 75).abs() + 0.5)
 
 
+@fusing("vector_norm", backward=True)
 def test_norm_gradient_at_zero():
     """The backward divides by a zero norm where eager gives a zero gradient."""
     x = rand(5, 48)
@@ -200,7 +202,6 @@ def test_norm_gradient_at_zero():
     check(lambda x: vector_norm(x, dim=-1), x, grad=True)
 
 
-@pytest.mark.xfail(torch.__version__ < (2, 12), reason="Inductor keeps the reduced axis")
 def test_norm_over_an_axis_of_length_one():
     """A shortcut for one-element reductions keeps the reduced axis or the sign."""
     check(lambda x: vector_norm(x, dim=-1), rand(4, 6, 1))
