@@ -1,5 +1,7 @@
 """transformers' own classes, tiny and with random weights."""
 
+from collections import Counter
+
 import torch
 import transformers as hf
 
@@ -34,6 +36,17 @@ MODELS = {
     "t5": t5,
     "clip": clip,
 }
+# Found, but not trained in the tests: without their own kernels, their scans are slow to compile.
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1], "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+}  # fmt: skip
+OTHER_MODELS = {
+    "qwen3_next": decoder(lambda **sizes: hf.Qwen3NextConfig(**sizes, **HYBRID)),
+    "mamba2": decoder(lambda **sizes: hf.Mamba2Config(**sizes, num_heads=4, n_groups=2, state_size=8, chunk_size=8)),
+    "granite": decoder(lambda **sizes: hf.GraniteConfig(**sizes, residual_multiplier=0.22)),
+    "cohere": decoder(lambda **sizes: hf.CohereConfig(**sizes, use_qk_norm=True)),
+}
 
 
 def inputs(name, device, dtype):
@@ -44,13 +57,17 @@ def inputs(name, device, dtype):
     return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :7].clone()} if name == "t5" else {})
 
 
+KINDS = {"RMSNorm": "rms_norm", "RMSNormGated": "rms_norm", "T5LayerNorm": "rms_norm", "LayerNorm": "layer_norm",
+         "QuickGELUActivation": "quick_gelu"}  # fmt: skip
+
+
 def count_calls(model, kwargs):
-    """How often each norm and QuickGELU module runs, by its path: an oracle that owes nothing to the matcher."""
-    calls, hooks = [], []
-    for path, module in model.named_modules():
-        if type(module).__name__.endswith(("RMSNorm", "T5LayerNorm", "QuickGELUActivation")):
-            hooks.append(module.register_forward_hook(lambda *_, path=path: calls.append(path)))
+    """How often a norm or QuickGELU module of each kind runs: an oracle that owes nothing to the matcher."""
+    calls, hooks = Counter(), []
+    for module in model.modules():
+        if kind := next((KINDS[end] for end in KINDS if type(module).__name__.endswith(end)), None):
+            hooks.append(module.register_forward_hook(lambda *_, kind=kind: calls.update([kind])))
     model(**kwargs)
     for hook in hooks:
         hook.remove()
-    return sorted(calls)
+    return calls

@@ -14,10 +14,14 @@ import pytest
 import torch
 
 import vendorfuse
-from compare import DEVICE
+from compare import BF16, DEVICE, build, check
+from vendorfuse.compiler.fuse import fuse
+from vendorfuse.compiler.options import parse
+from vendorfuse.compiler.report import publish
+from vendorfuse.lowering.availability import kernels_switched_off
 
 ROOT = Path(__file__).parents[1]
-_OURS = re.compile(r"(rms_norm_(?:forward|backward|dots)|sum_rows|quick_gelu)(_\d+)?")
+_OURS = re.compile(r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu)(_\d+)?")
 
 
 @contextlib.contextmanager
@@ -57,8 +61,38 @@ def fusing(*patterns, backward=False):
     kernels = {site.kernel for site in report.sites if site.kernel}
     assert kernels <= set(ran) and bool(ran) == bool(kernels), ran
     if backward:
-        assert "rms_norm_forward" not in kernels or ran["rms_norm_backward"], ran
+        assert all(ran[kernel.replace("forward", "backward")] for kernel in kernels), ran
         assert "quick_gelu" not in kernels or ran["quick_gelu"] >= 2, ran
+
+
+def rest_in_eager(gm, inputs):
+    """A backend of our pass alone: Inductor takes seconds, and rounds in its own way."""
+    publish(fuse(gm, parse(None)))
+    return gm.forward
+
+
+def without_inductor(fn, **options):
+    return torch.compile(fn, backend=rest_in_eager, fullgraph=True, **options)
+
+
+def check_fused(fn, patterns, *args, grad=False, inductor=False):
+    """fn is one site of these patterns, and both its kernels and its PyTorch definition meet the accuracy rule."""
+    compiled = build(fn) if inductor else without_inductor(fn)
+    with fusing(patterns, backward=bool(grad)) as report:
+        check(fn, *args, grad=grad, compiled=compiled)
+    assert len(report.sites) == 1 and not report.near_misses, report
+    if not inductor:
+        with kernels_switched_off():
+            check(fn, *args, grad=grad, compiled=compiled)
+
+
+def share_of_other_bits(fn, *args):
+    """Of the first result. Rounding at other points than the graph does changes about a quarter of the values."""
+    with launches() as ran:
+        results = without_inductor(fn)(*args), fn(*args)
+    assert ran
+    got, eager = (result[0] if isinstance(result, tuple) else result for result in results)
+    return float((got.to(BF16) != eager.to(BF16)).float().mean())
 
 
 def sample(*axes, every):

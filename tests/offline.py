@@ -11,25 +11,26 @@ import triton
 from torch._dynamo.backends.common import aot_autograd
 from triton.backends.compiler import GPUTarget
 
+import test_norm_family
+import test_quant
+import test_rope
 from formulas import add_rms_norm, quick_gelu
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options
 from vendorfuse.lowering import availability
 
-INPUTS = {"X", "R", "W", "H", "DY", "DY2", "DY3", "DSUM", "PARTS"}
+INPUTS = {
+    "X", "OTHER", "W", "B", "BRANCH_W", "SMOOTH", "STATIC_SCALE", "H", "G", "DY", "DY2", "DY3", "DSUM", "PARTS",
+    "PARTS2", "COS", "SIN", "X_TIES",
+}  # fmt: skip
 
 
 class TracedError(Exception):
     pass
 
 
-def model(x, residual, w):
-    y, total = add_rms_norm(x, residual, w)
-    return quick_gelu(y), total
-
-
-def trace(target, rows, width, dtype, dynamic=False):
-    """The launches in the joint forward and backward graph, and the guards on its sizes."""
+def trace(fn, *shapes, dynamic=False, trained=4):
+    """Check the launches in the joint forward and backward graph, and return the guards on its sizes."""
     found = SimpleNamespace()
 
     def stop(joint, *args, **kwargs):
@@ -38,31 +39,48 @@ def trace(target, rows, width, dtype, dynamic=False):
         raise TracedError
 
     def backend(gm, inputs):
-        fuse(gm, Options(target=target, force=True))
+        fuse(gm, Options(target="sm90", force=True))
         try:
             aot_autograd(fw_compiler=stop, partition_fn=stop)(gm, inputs)
         except TracedError:
-            return lambda *args: (args[-1], args[-1])
+            return lambda *args: [None] * len(gm.graph.output_node().args[0])
 
     torch.compiler.reset()
-    args = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in ((rows, width), (rows, width), (width,))]
-    torch.compile(model, backend=backend, dynamic=dynamic)(*args)
-    assert len(found.launches) >= 4
+    args = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=i < trained) for i, shape in enumerate(shapes)]
+    for arg in args * dynamic:
+        torch._dynamo.maybe_mark_dynamic(arg, list(range(arg.dim())))
+    torch.compile(fn, backend=backend)(*args)
+    assert len(found.launches) >= (2 if trained else 1)
     for launch in found.launches:
         assert not INPUTS & set(launch["tensors_to_clone"]), "Inductor would copy an input"
-    return found
+    assert any(isinstance(launch["kwargs"]["rows"], torch.fx.Node) for launch in found.launches) == dynamic
+    return found.guards
+
+
+def norm_and_gelu(x, residual, w, _):
+    y, total = add_rms_norm(x, residual, w)
+    return quick_gelu(y), total
+
+
+def rows_and_columns(rows, width):
+    return (rows, width), (rows, width), (width,), (width,)
 
 
 def main():
     triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     availability.why_not_runnable = lambda *_: availability.triton_problem()
 
-    guards = trace("sm90", 6, 256, torch.bfloat16, dynamic=True).guards
-    guards = [guard for guard in guards if any(symbol.is_integer for symbol in guard.free_symbols)]  # not on eps
+    guards = trace(lambda x, w: norm_and_gelu(x, x.cumsum(0), w, w), (6, 256), (256,), dynamic=True)
+    guards += trace(lambda x: x.norm(2, (0, 2)), (300, 2000, 50), dynamic=True)
+    guards = [guard for guard in guards if not (guard.is_Equality and guard.lhs.is_Symbol and guard.rhs.is_Symbol)]
     assert not guards, f"another size would recompile: {guards}"
 
-    for problem in [(64, 4096), (4096, 16384), (256, 65536)]:  # each has a backward of its own
-        trace("sm90", *problem, torch.bfloat16)
+    for sizes in [(64, 4096), (4096, 16384), (256, 65536)]:  # each has a backward of its own
+        trace(norm_and_gelu, *rows_and_columns(*sizes))
+    for name in ("gated layer norm", "norm, add, norm", "normalize"):
+        trace(test_norm_family.CASES[name][1], *rows_and_columns(2048, 512))
+    trace(test_quant.after_add("groups"), *rows_and_columns(2048, 512), trained=0)
+    trace(test_rope.partial, (2, 64, 512), (128,), (1, 64, 128), (1, 64, 128), trained=2)
     print("traced")
 
 

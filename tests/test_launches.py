@@ -15,7 +15,7 @@ from vendorfuse import ops
 from vendorfuse.lowering import offline, targets
 from vendorfuse.lowering.fused_op import build_tag, dtype_name
 from vendorfuse.lowering.launches import Dynamic, Pointer, launches_of
-from vendorfuse.lowering.rms_norm import RMSNorm
+from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
 from vendorfuse.lowering.targets.base import TritonTarget
 
 GFX942 = TritonTarget("hip", "gfx942", 64)
@@ -26,7 +26,7 @@ def model(x, residual, weight):
     roundings = (("sum", "bfloat16"), ("partial", "bfloat16")) if x.dtype == BF16 else ()
     variant = RMSNorm(roundings=roundings, sum_dtype=dtype_name(x.dtype))
     build = build_tag(os.environ["VENDORFUSE_TARGET"])
-    y, total = torch.ops.vendorfuse.rms_norm(x, residual, weight, 1e-6, variant.encode(), build)
+    y, total = torch.ops.vendorfuse.rms_norm(*Arguments(x, residual, weight=weight, eps=1e-6), variant.encode(), build)
     return ops.quick_gelu(y), total
 
 
@@ -56,7 +56,7 @@ def test_a_launch_holds_its_settings_and_arguments():
     norm, _ = launches_of(model, x[:, 1:], residual[:, :-1], weight[:-1])
     assert (norm.kernel, norm.grid, norm.options) == ("rms_norm_forward", (8192,), {"num_warps": 8})
     assert norm.constants["BLOCK"] == 4096 and norm.arguments["rows"] == 8192
-    assert (norm.arguments["X"], norm.arguments["R"]) == (Pointer(BF16, False, True), Pointer(BF16, True, True))
+    assert (norm.arguments["X"], norm.arguments["OTHER"]) == (Pointer(BF16, False, True), Pointer(BF16, True, True))
 
 
 @pytest.mark.smoke
@@ -64,7 +64,7 @@ def test_dynamic_sizes_stay_dynamic_and_get_no_guard():
     mode = FakeTensorMode(shape_env=ShapeEnv())
     x = mode.from_tensor(torch.empty(6, 256, requires_grad=True), static_shapes=False)
     norm, *backward = launches_of(ops.rms_norm, x)
-    assert norm.arguments["rows"] == Dynamic(6) and not norm.constants["WHOLE"]
+    assert norm.arguments["rows"] == Dynamic(6) and not norm.constants["WIDTH"]
     assert backward and not mode.shape_env.guards
 
 

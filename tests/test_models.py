@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import Counter
 
 import pytest
 import torch
@@ -9,26 +10,39 @@ import transformers as hf
 
 import vendorfuse
 from compare import BF16, DEVICE, F16, F32, _InFloat64, assert_matches, needs_gpu
-from models import MODELS, count_calls, inputs
-from observe import fusing, launches, lowered, sample
-from vendorfuse.compiler.fuse import fuse
-from vendorfuse.compiler.options import parse
+from models import KINDS, MODELS, OTHER_MODELS, count_calls, inputs
+from observe import fusing, launches, lowered, rest_in_eager, sample
 
 
-@pytest.mark.parametrize(("name", "dtype"), sample(MODELS, [BF16, F32, F16], every=2))
+@pytest.mark.parametrize(("name", "dtype"), sample(MODELS | OTHER_MODELS, [BF16, F32, F16], every=4))
 def test_every_norm_and_quick_gelu_is_found(name, dtype):
-    model, kwargs = MODELS[name]().to(dtype).eval(), inputs(name, "cpu", dtype)
+    model, kwargs = (MODELS | OTHER_MODELS)[name]().to(dtype).eval(), inputs(name, "cpu", dtype)
     report = vendorfuse.explain(model, "sm90")(**kwargs)
-    assert sorted(site.module for site in report.sites) == count_calls(model, kwargs)
+    assert Counter(p for site in report.sites for p in site.patterns if p in KINDS.values()) == count_calls(
+        model, kwargs
+    )
     assert len(lowered(report)) == len(report.sites) > 0
 
 
 @pytest.mark.usefixtures("unforced")
 @pytest.mark.parametrize(
-    ("name", "kinds"), [("llama", ["rms_norm"] + ["add+rms_norm"] * 4), ("clip", ["quick_gelu"] * 4)]
+    ("name", "kinds"),
+    [
+        ("llama", {"rms_norm": 1, "add+rms_norm": 4}),
+        ("qwen3", {"rms_norm": 1, "add+rms_norm": 4, "rms_norm+rope": 4}),
+        ("gemma3", {"rms_norm+add+rms_norm": 4, "rms_norm+rope": 4}),
+        ("granite", {"add+rms_norm": 4}),
+        ("clip", {"quick_gelu": 4, "add+layer_norm": 6, "vector_norm": 2}),
+    ],
 )
-def test_all_of_them_pay(name, kinds):
-    assert lowered(vendorfuse.explain(MODELS[name]().to(BF16), "sm90")(**inputs(name, "cpu", BF16))) == kinds
+def test_what_pays(name, kinds):
+    report = vendorfuse.explain((MODELS | OTHER_MODELS)[name]().to(BF16), "sm90")(**inputs(name, "cpu", BF16))
+    assert Counter(lowered(report)) == kinds
+
+
+@pytest.mark.parametrize(("name", "kind"), [("mamba2", "gate+rms_norm"), ("qwen3_next", "rms_norm+gate")])
+def test_gates_are_found(name, kind):
+    assert kind in lowered(vendorfuse.explain(OTHER_MODELS[name]().to(BF16), "sm90")(**inputs(name, "cpu", BF16)))
 
 
 class Trial:
@@ -59,13 +73,13 @@ class Trial:
         return self._run(self.model, torch.compile(self.model, backend=backend), self.kwargs)
 
     def through_our_kernels(self, backend):
-        with launches() as ran:
+        with vendorfuse.record() as report, launches() as ran:
             results = self.compiled(backend)
-        calls = len(count_calls(self.model, self.kwargs))
-        if self.name == "clip":
-            assert ran == {"quick_gelu": 2 * calls}
-        else:
-            assert ran["rms_norm_forward"] == ran["rms_norm_backward"] == calls
+        sites, calls = Counter(site.kernel for site in report.sites), count_calls(self.model, self.kwargs)
+        normalised = sum("vector_norm" in site.patterns for site in report.sites)
+        assert ran["rms_norm_forward"] == sites["rms_norm_forward"] and ran["rope_forward"] == sites["rope_forward"]
+        assert ran["rms_norm_backward"] + ran["rope_backward"] == calls["rms_norm"] + calls["layer_norm"] + normalised
+        assert ran["quick_gelu"] == 2 * calls["quick_gelu"]
         return results
 
 
@@ -79,10 +93,6 @@ NORM_MODELS = [name for name in MODELS if name != "clip"]
 @pytest.mark.parametrize(("name", "dtype"), sample(NORM_MODELS, [BF16, F32], every=2))
 def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
     """The output and the norms' own gradients, with the rest run eagerly. See docs/numerics.md for why."""
-
-    def rest_in_eager(gm, example_inputs):
-        fuse(gm, parse(None))
-        return gm.forward
 
     trial = Trial(name, dtype)
     for key, got in trial.through_our_kernels(rest_in_eager).items():

@@ -18,7 +18,7 @@ def explain(fn, **options):
 
 
 def two_layers(x, m, w):
-    stream = x * 2
+    stream = x.sin()
     for _ in range(2):
         stream = stream + F.linear(x, m)
         x = rms_norm(stream, w)
@@ -40,9 +40,9 @@ def under_autocast(x, m, w):
         return F.linear(rms_norm(x.float(), w.float()), m)
 
 
-def scale_returned(x, m, w):
-    scale = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
-    return x * scale, scale
+def mean_returned(x, m, w):
+    mean = x.pow(2).mean(-1, keepdim=True)
+    return x * torch.rsqrt(mean + 1e-6), mean
 
 
 @pytest.mark.parametrize(
@@ -70,11 +70,11 @@ def test_one_declined_site_does_not_drag_down_the_layers_after_it():
         (lambda x, m, w: quick_gelu(x.sin()), "`sin` before it"),
         (lambda x, m, w: quick_gelu(x) * x.cos(), "`mul` after it"),
         (lambda x, m, w: rms_norm(x, w).t().sum(0), "`sum` after it"),
-        (lambda x, m, w: add_rms_norm(x * 0.3, x, w), "`mul` before it"),
+        (lambda x, m, w: add_rms_norm(x.sin(), x, w), "`sin` before it"),
         (lambda x, m, w: rms_norm(m.t(), w), "not innermost"),
         (lambda x, m, w: rms_norm(x.add_(1.0).add_(m[:8]), w), "in-place"),
         (lambda x, m, w: F.rms_norm(torch.ones(2, 65536, device=DEVICE).cumsum(1), (65536,)), "few long rows"),
-        (scale_returned, "another reader"),
+        (mean_returned, "another reader"),
     ],
 )
 def test_declined_with_a_reason_unless_forced(fn, reason):

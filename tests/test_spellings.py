@@ -7,6 +7,7 @@ from torch import rsqrt, sigmoid
 
 import vendorfuse
 from compare import BF16, F16, F32, build, check, rand
+from formulas import unit
 from observe import fusing, lowered, sample
 
 N = 96
@@ -14,11 +15,6 @@ N = 96
 
 def mean_square(x):
     return x.pow(2).mean(-1, keepdim=True)
-
-
-def unit(x):
-    wide = x.float()
-    return wide * rsqrt(mean_square(wide) + 1e-6)
 
 
 def t5(x, w):
@@ -93,8 +89,7 @@ def glu(x, y):
 LOOKALIKES = {
     "unbiased": (lambda x, y: x * rsqrt(x.pow(2).sum(-1, True) / (N - 1) + 1e-6), "unbiased"),
     "variance": (lambda x, y: x * rsqrt(x.var(-1, keepdim=True) + 1e-6), "variance"),
-    "layer norm": (lambda x, y: unit(x - x.mean(-1, True)), "LayerNorm"),
-    "l2": (lambda x, y: x * rsqrt(x.pow(2).sum(-1, True) + 1e-6), "L2"),
+    "unbiased layer norm": (lambda x, y: (x - x.mean(-1, True)) * rsqrt(x.var(-1, keepdim=True) + 1e-6), "unbiased"),
     "eps outside": (lambda x, y: x / (mean_square(x).sqrt() + 1e-6), "outside the root"),
     "clamp": (lambda x, y: x * rsqrt(mean_square(x).clamp(min=1e-6)), "clamp"),
     "other axis": (lambda x, y: x * rsqrt(x.pow(2).mean(0, True) + 1e-6), "dim 0"),

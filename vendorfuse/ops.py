@@ -3,33 +3,39 @@
 They honour VENDORFUSE_TARGET, and use their plain PyTorch definitions where no kernel applies.
 """
 
+import operator
 import os
-from typing import overload
+from collections.abc import Sequence
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from vendorfuse.lowering import quick_gelu as _quick_gelu
 from vendorfuse.lowering import rms_norm as _rms_norm
+from vendorfuse.lowering import vector_norm as _vector_norm  # noqa: F401 (registers its ops)
 from vendorfuse.lowering.fused_op import build_tag, dtype_name
-from vendorfuse.torch_compat import inside_transform
+from vendorfuse.torch_compat import constant_when_compiled, inside_transform
 
-__all__ = ["gemma_rms_norm", "quick_gelu", "rms_norm"]
+__all__ = ["gemma_rms_norm", "quick_gelu", "rms_norm", "rms_norm_quant", "vector_norm"]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def _norm_variant(offset: float, summed: torch.dtype | None) -> _rms_norm.RMSNorm:
-    if summed is None:
-        return _rms_norm.RMSNorm(offset=offset)
-    roundings = (("sum", dtype_name(summed)),) if summed.itemsize == 2 else ()
-    return _rms_norm.RMSNorm(offset=offset, roundings=roundings, sum_dtype=dtype_name(summed))
+@constant_when_compiled  # Dynamo cannot trace the encoding
+def _norm_variant(offset: float, summed: torch.dtype | None, *recipe: Any) -> str:
+    roundings = (("sum", dtype_name(summed)),) if summed and summed.itemsize == 2 else ()
+    return _rms_norm.RMSNorm(
+        offset=offset, roundings=roundings, sum_dtype=dtype_name(summed) if summed else None,
+        quant=_rms_norm.quant.to_nearest(*recipe) if recipe else None,
+    ).encode()  # fmt: skip
 
 
-# Encoded ahead, because Dynamo cannot trace the encoding.
-_NORMS = {
-    (offset, summed): _norm_variant(offset, summed).encode() for offset in (0.0, 1.0) for summed in (None, *_DTYPES)
-}
+@constant_when_compiled
+def _decoded(encoded: str) -> _rms_norm.RMSNorm:
+    return _rms_norm.RMSNorm.decode(encoded)
+
+
 _QUICK_GELU = _quick_gelu.QuickGELU().encode()
 
 
@@ -52,26 +58,36 @@ def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but x has shape {tuple(x.shape)}")
 
 
-def _norm(
-    x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None, offset: float
-) -> Tensor | tuple[Tensor, Tensor]:
+def _check_columns(name: str, tensor: Tensor | None, x: Tensor) -> None:
+    if tensor is not None:
+        _check(name, tensor, x)
+        if tensor.shape != x.shape[-1:]:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected ({x.shape[-1]},), the last dim of x")
+
+
+def _check_norm(x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None) -> None:
     _check("x", x, x)
     if x.dim() == 0:
         raise ValueError("x has shape (); a norm needs at least one dim")
-    if weight is not None:
-        _check("weight", weight, x)
-        if weight.shape != x.shape[-1:]:
-            raise ValueError(f"weight has shape {tuple(weight.shape)}; expected ({x.shape[-1]},), the last dim of x")
+    _check_columns("weight", weight, x)
     if residual is not None:
         _check_like_x("residual", residual, x)
     if not isinstance(eps, (int, float, torch.SymFloat)):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
 
-    summed = None if residual is None else x.dtype
+
+def _run_norm(args: _rms_norm.Arguments, offset: float, *recipe: Any) -> list[Tensor]:
+    encoded = _norm_variant(offset, None if args.residual is None else args.x.dtype, *recipe)
     if inside_transform():
-        results = _rms_norm.definition.forward(x, residual, weight, eps, _norm_variant(offset, summed))
-    else:
-        results = torch.ops.vendorfuse.rms_norm(x, residual, weight, eps, _NORMS[offset, summed], _build())
+        return _rms_norm.definition.results(args, _decoded(encoded))
+    return torch.ops.vendorfuse.rms_norm(*args, encoded, _build())
+
+
+def _norm(
+    x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None, offset: float
+) -> Tensor | tuple[Tensor, Tensor]:
+    _check_norm(x, weight, eps, residual)
+    results = _run_norm(_rms_norm.Arguments(x, residual, weight=weight, eps=eps), offset)
     return results[0] if residual is None else (results[0], results[1])
 
 
@@ -108,6 +124,57 @@ def gemma_rms_norm(
     return _norm(x, weight, eps, residual, offset=1.0)
 
 
+class Quantized(NamedTuple):
+    values: Tensor
+    scale: Tensor
+    residual: Tensor | None
+    unquantized: Tensor | None
+
+
+def rms_norm_quant(
+    x: Tensor, weight: Tensor | None, eps: float = 1e-6, residual: Tensor | None = None, *, dtype: torch.dtype,
+    smooth: Tensor | None = None, group_size: int | None = None, scale: Tensor | float | None = None,
+    keep_unquantized: bool = False,
+) -> Quantized:  # fmt: skip
+    """`rms_norm`, times `smooth`, quantised to int8 or fp8 so that `values * scale` comes nearest to it.
+
+    There is an fp32 scale for each row, or for every `group_size` columns, unless one `scale` is given
+    for all. Values round to nearest and saturate. No result has a gradient.
+    """
+    _check_norm(x, weight, eps, residual)
+    _check_columns("smooth", smooth, x)
+    if dtype not in _rms_norm.quant.DTYPES:
+        raise TypeError(f"dtype is {dtype}; expected int8, float8_e4m3fn, float8_e4m3fnuz or float8_e5m2")
+    if x.shape[-1] == 0:
+        raise ValueError(f"x has shape {tuple(x.shape)}; an empty row has no scale")
+    group = 0 if group_size is None else _checked_group(group_size, x, scale)
+    static = None if scale is None else _checked_scale(scale, x)
+    args = _rms_norm.Arguments(x, residual, weight=weight, smooth=smooth, static_scale=static, eps=eps)
+    with torch.no_grad():
+        values, *rest = _run_norm(args, 0.0, dtype, static is None, group, bool(keep_unquantized))
+    scales = rest.pop(0) if static is None else static
+    return Quantized(values, scales, None if residual is None else rest[-1], rest[0] if keep_unquantized else None)
+
+
+def _checked_group(group_size: int, x: Tensor, scale: Tensor | float | None) -> int:
+    if scale is not None:
+        raise ValueError("give group_size or scale, not both: a given scale serves the whole tensor")
+    if not isinstance(group_size, int) or isinstance(group_size, bool):
+        raise TypeError(f"group_size must be an int, not {type(group_size).__name__}")
+    if group_size < 1 or x.shape[-1] % group_size:
+        raise ValueError(f"group_size is {group_size}, which does not divide {x.shape[-1]}, the last dim of x")
+    return operator.index(group_size)  # makes it a constant when compiled
+
+
+def _checked_scale(scale: Tensor | float, x: Tensor) -> Tensor:
+    if isinstance(scale, (int, float)):
+        return torch.full((), scale, dtype=torch.float32, device=x.device)
+    _check("scale", scale, x)
+    if scale.numel() != 1:
+        raise ValueError(f"scale has shape {tuple(scale.shape)}; expected one element")
+    return scale.detach().float()
+
+
 def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     """`x * sigmoid(1.702 * x)`, computed in fp32. `out` may be strided, and may be x itself."""
     _check("x", x, x)
@@ -126,3 +193,19 @@ def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or inside_transform() or not _quick_gelu.op.write_into(x, out, _build()):
         out.copy_(quick_gelu(x))
     return out
+
+
+def vector_norm(
+    x: Tensor,
+    ord: float = 2,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.linalg.vector_norm`, with its errors. Summed in fp32 and rounded once."""
+    dims = () if dim is None else dim if isinstance(dim, (tuple, list)) else (dim,)
+    kinds: list[tuple[object, Any]] = [(x, Tensor), (ord, (int, float)), (keepdim, bool), *((d, int) for d in dims)]
+    is_usual = all(isinstance(arg, kind) for arg, kind in kinds) and (dtype is None or isinstance(dtype, torch.dtype))
+    if not is_usual or inside_transform():
+        return torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=dtype)
+    return torch.ops.vendorfuse.linalg_vector_norm(x, float(ord), dims, keepdim, dtype, "", _build())[0]

@@ -6,14 +6,15 @@ Dynamo and Inductor are imported inside the functions: importing them changes gl
 import collections
 import contextlib
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -21,6 +22,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 Size = int | torch.SymInt
+Function = TypeVar("Function", bound=Callable[..., Any])
 without_dynamo = torch._disable_dynamo
 
 # Symbolic numbers
@@ -85,6 +87,12 @@ def inside_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def constant_when_compiled(fn: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -94,10 +102,19 @@ def schema(op: OpOverload) -> Any:
 
 
 def is_functional_op(target: Any) -> bool:
-    """Whether this is a registered op whose schema says that it mutates nothing."""
+    """Whether this is a registered op whose schema says that it mutates nothing, or only counts a use."""
+    if target is torch._C._log_api_usage_once:  # wherever a forward builds a module, as `ACT2FN[name]` does
+        return True
     if isinstance(target, OpOverloadPacket):
         return all(is_functional_op(getattr(target, name)) for name in target.overloads())
     return isinstance(target, OpOverload) and not schema(target).is_mutable
+
+
+@functools.cache
+def cast_saturates(dtype: torch.dtype) -> bool:
+    """Whether a value too large for this fp8 type becomes its largest. On older releases it becomes NaN."""
+    with unset_fake_temporarily():
+        return bool(torch.tensor(1e9, device="cpu").to(dtype).float().isfinite())
 
 
 def decomposition(op: OpOverload) -> Callable[..., Any]:

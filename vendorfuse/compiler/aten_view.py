@@ -100,6 +100,10 @@ class AtenView:
             else:
                 self.autocasts[node] = autocasts
                 self._visit(node)
+        for value in self.values:
+            if value.output and not value.readers:  # the indices of a `max`, say: they keep nothing alive
+                for operand in dict.fromkeys(value.operands):
+                    operand.readers.remove(value)
 
     def writes_after(self, value: Value) -> list[Node]:
         return [node for storage in storages(value.names[0]) for node in self.writes[storage] if node > value.ready]
@@ -188,9 +192,9 @@ class AtenView:
         for op, named, outputs in recorder.calls:
             named = compat.tree_map_only(torch.Tensor, value_of, named)
             mutates, name = compat.schema(op).is_mutable, op.overloadpacket.__name__
-            for tensor in filter(torch.is_tensor, compat.tree_leaves(outputs)):
+            for output, tensor in enumerate(filter(torch.is_tensor, compat.tree_leaves(outputs))):
                 value = values[id(tensor)] = self._new(
-                    node, tensor, op=name[:-1] if mutates else name, args=named,
+                    node, tensor, op=name[:-1] if mutates else name, args=named, output=output,
                     is_view=op.is_view or name == "_unsafe_view", is_pointwise=torch.Tag.pointwise in op.tags,
                 )  # fmt: skip
                 if mutates and compat.storage_id(tensor) in visible:

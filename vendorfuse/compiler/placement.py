@@ -7,19 +7,19 @@ from torch.fx import Node
 from vendorfuse.compiler.aten_view import AtenView, storages
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import Value
+from vendorfuse.torch_compat import Size, hint, is_static, known
 
 
 def position(match: Match) -> Node:
     """The node after which the op stands: as early as its first result is needed."""
-    first_result = min(value.ready for value in (match.result, match.total) if value)
-    return max(first_result, *(value.ready for value in match.inputs))
+    return max(min(value.ready for value in match.results), *(value.ready for value in match.inputs))
 
 
 def why_not_replaceable(view: AtenView, match: Match) -> str | None:
-    ends = [*match.inputs, match.result, *([match.total] if match.total else [])]
+    ends = [*match.inputs, *match.results]
     if not all(value.names for value in ends) or not all(map(_is_own_call, match.views)):
         return "it is only a part of one PyTorch call"
-    if match.result.overwrites_visible:
+    if any(value.overwrites_visible for value in match.results):
         return "it overwrites a tensor that is visible outside it"
     if any(view.pinned.intersection(storages(name)) for value in (*ends, *match.interior) for name in value.names):
         return "the shape or the autograd state of one of its tensors is changed in place"
@@ -27,9 +27,24 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
     barrier = bisect.bisect(view.barriers, min(nodes))
     if barrier < len(view.barriers) and view.barriers[barrier] < max(nodes):
         return "the grad mode or other global state changes inside it"
-    if match.total and _is_read_before(match, match.total, position(match)):
-        return "the sum is read before the weight is known"
+    if any(_is_read_before(match, value, position(match)) for value in match.side_results):
+        return "one of its results is read before all its inputs are known"
+    reshaped = match.side_results if match.views else match.results
+    if any(shape_sources(value, match).count(None) > 1 for value in reshaped):
+        return "the dynamic shape of a result does not follow from those of its inputs"
     return None
+
+
+def shape_sources(result: Value, match: Match) -> list[int | tuple[Value, int] | None]:
+    """For each of the result's sizes: the number, an input and its dim that has it, or None."""
+    given = [(value, dim) for value in match.inputs for dim in range(len(value.shape))]
+
+    def source(size: Size) -> int | tuple[Value, int] | None:
+        if is_static(size) or any(known(size == assumed) for assumed in match.assumed_sizes):
+            return hint(size)
+        return next(((value, dim) for value, dim in given if known(value.shape[dim] == size)), None)
+
+    return list(map(source, result.shape))
 
 
 def _is_own_call(view: Value) -> bool:
@@ -42,5 +57,5 @@ def _is_own_call(view: Value) -> bool:
     return bool(view.node.args) and view.node.args[0] in source.names
 
 
-def _is_read_before(match: Match, total: Value, place: Node) -> bool:
-    return any(r.node <= place and (r.is_view or r not in match.interior) for r in total.readers)
+def _is_read_before(match: Match, result: Value, place: Node) -> bool:
+    return any(r.node <= place and (r.is_view or r not in match.interior) for r in result.readers)

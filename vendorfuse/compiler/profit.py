@@ -6,10 +6,10 @@ So one more trip through memory, for a neighbour that Inductor would have fused,
 
 from collections.abc import Collection, Iterator
 
-from vendorfuse.compiler.patterns import add
+from vendorfuse.compiler.patterns import add, rope
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.readers import feeds_matmul
-from vendorfuse.compiler.values import Value, chain, downstream
+from vendorfuse.compiler.values import Value, between, chain
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat import hint
@@ -24,22 +24,25 @@ _FUSED_BY_INDUCTOR = (
 
 def why_slower(match: Match, target: Target, stored: Collection[Value], disabled: Collection[str]) -> str | None:
     """`stored` holds the values that earlier fused ops leave in memory."""
-    for value in downstream(match.anchor, match.interior) - {match.result}:
-        if not match.interior.issuperset(value.readers):
+    for value in match.interior.difference(match.results):
+        is_needed = not match.interior.issuperset(value.readers)
+        if is_needed and between([*match.inputs, *match.results], value).intersection([match.anchor, *match.absorbed]):
             return f"Inductor would compute it again for another reader of its `{value.op}`"
     if any(value.overwrites_visible for value in match.interior):
         return "Inductor would repeat its in-place update, which is visible outside it"
-    for value in match.inputs:
+    for value in match.streams:
         source = chain(value, _is_free)[-1]
         is_switched_off = source.op == "add" and add.NAME in disabled
         if source not in stored and not is_switched_off and _blocks_producer(match, source):
             return f"Inductor would fuse it with the `{source.op}` before it"
     readers = list(_real_readers(match.result))
     serves_cast = match.variant.dtype != dtype_name(match.result.dtype)
-    if not any(feeds_matmul(reader) and (serves_cast or not reader.is_cast) for reader in readers):
+    is_stored_anyway = any(feeds_matmul(reader) and (serves_cast or not reader.is_cast) for reader in readers)
+    # Inductor's kernels for a rotation take several times what their bytes need, more than a copy after ours.
+    if not is_stored_anyway and rope.NAME not in match.patterns:
         for reader in filter(_is_fusible, readers):
             return f"Inductor would fuse it with the `{reader.op}` after it"
-    return match.variant.why_slow(target, [value.tensor for value in match.inputs])
+    return match.variant.why_slow(target, [value.tensor for value in match.streams])
 
 
 def _is_fusible(value: Value) -> bool:
@@ -54,7 +57,7 @@ def _is_free(value: Value) -> bool:
 
 
 def _blocks_producer(match: Match, source: Value) -> bool:
-    if not _is_fusible(source) or hint(source.tensor.numel()) < hint(match.result.tensor.numel()):
+    if not _is_fusible(source) or hint(source.tensor.numel()) < max(hint(v.tensor.numel()) for v in match.streams):
         return False
     # A residual or a lookup that others read is stored anyway.
     has_other_readers = not match.interior.issuperset(_real_readers(source))

@@ -8,10 +8,10 @@ import dataclasses
 from torch.fx import Node
 
 from vendorfuse.compiler.aten_view import AtenView, is_shape_query
-from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.match import Match, Norm
 from vendorfuse.compiler.values import MATMULS, Value
 from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.rms_norm import MAX_READERS, RMSNorm
+from vendorfuse.lowering.rms_norm import MAX_READERS
 
 
 def feeds_matmul(reader: Value) -> bool:
@@ -33,7 +33,13 @@ def linears(match: Match) -> list[Node]:
 
 def serve(view: AtenView, match: Match) -> Match:
     calls = linears(match)
-    if not isinstance(match.variant, RMSNorm) or not calls or match.views or view.writes_after(match.result):
+    if (
+        not isinstance(match, Norm)
+        or match.variant.quant
+        or not calls
+        or match.views
+        or view.writes_after(match.result)
+    ):
         return match
     variant = dataclasses.replace(
         match.variant, readers=min(len(calls), MAX_READERS) if match.result.requires_grad else 1

@@ -17,7 +17,7 @@ from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import placement
 from vendorfuse.compiler.aten_view import AtenView, callable_of, example
 from vendorfuse.compiler.selection import Decision
-from vendorfuse.compiler.values import Value
+from vendorfuse.compiler.values import Value, same_shape
 from vendorfuse.lowering.fused_op import build_tag
 from vendorfuse.lowering.layout import dim_order
 
@@ -52,7 +52,7 @@ class _Insertion:
     def __init__(self, graph: Graph, view: AtenView, decision: Decision) -> None:
         self.graph, self.view, self.match, self.target = graph, view, decision.match, decision.target
         self.position = placement.position(self.match)
-        self.training = self.match.result.requires_grad
+        self.training = any(value.requires_grad for value in self.match.results)
 
     def results(self) -> list[tuple[Value, list[Node]]]:
         """Insert the op, and return the nodes that now stand for each result."""
@@ -64,7 +64,7 @@ class _Insertion:
             op = getattr(torch.ops.vendorfuse, match.variant.op).default
             call = self._call(op, *args, match.variant.encode(), build_tag(self.target.name))
             outputs = [self._call(operator.getitem, call, i) for i in range(len(example(call)))]
-            results = [(match.total, [self._output(outputs.pop(), match.total)])] if match.total else []
+            results = [(value, [self._output(outputs.pop(), value)]) for value in reversed(match.side_results)]
         if match.result.ready > self.position:
             after = match.result.ready.next
         else:
@@ -83,9 +83,16 @@ class _Insertion:
             return self._call("clone", value.names[0])
 
     def _output(self, node: Node, like: Value) -> Node:
-        """With eager's strides, and safe to overwrite. Inductor drops the copies that change nothing."""
+        """With eager's shape and strides, and safe to overwrite. Inductor drops the copies that change nothing."""
+        if not same_shape(example(node).shape, like.shape):
+            node = self._call("reshape", node, tuple(map(self._size, placement.shape_sources(like, self.match))))
         node = self._in_order(node, like)
         return self._call("clone", node) if self.training and self.view.writes_after(like) else node
+
+    def _size(self, source: int | tuple[Value, int] | None) -> int | Node:
+        if isinstance(source, tuple):
+            return self._call("size", source[0].names[0], source[1])
+        return -1 if source is None else source
 
     def _viewed(self, node: Node) -> Node:
         for call, views in itertools.groupby(self.match.views, lambda view: view.node):
@@ -107,6 +114,6 @@ class _Insertion:
         origin = self.match.result.node.meta
         node.meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
         args, kwargs = map_arg((args, kwargs), example)
-        with compat.fake_mode_of(args):
+        with compat.fake_mode_of(self.match.result.tensor):
             node.meta["example_value"] = callable_of(node)(*args, **kwargs)
         return node

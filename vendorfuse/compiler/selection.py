@@ -31,37 +31,37 @@ def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[
                 with compat.fake_mode_of(match.result.tensor):
                     reason = profit.why_slower(match, target, stored, options.disable)
         if reason is None:
-            stored.update(filter(None, (match.result, match.total)))
+            stored.update(match.results)
         decisions.append(Decision(match, target, reason))
     return decisions
 
 
 def _without_overlaps(view: AtenView, places: list[list[Match]]) -> list[Match]:
-    """For each place in turn, its largest match that can be replaced and shares no work with an earlier one."""
+    """The largest matches that can be replaced and share no work, in the graph's order."""
+    usable: list[Match] = []
+    for matches in places:
+        usable += [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[:1]
     taken: set[Value] = set()
     chosen: list[Match] = []
-    for matches in places:
-        usable = [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[-1:]
-        for match in usable:
-            own = _own_work(match)
-            if taken.isdisjoint(own):
-                taken |= own
-                chosen.append(match)
-                break
-    return chosen
+    for match in sorted(usable, key=lambda match: -len(match.interior)):
+        own = _own_work(match)
+        if taken.isdisjoint(own):
+            taken |= own
+            chosen.append(match)
+    return sorted(chosen, key=lambda match: match.anchor.index)
 
 
 def _own_work(match: Match) -> set[Value]:
-    """Casts, views and squares may serve two matches; the add and what follows the anchor may not."""
+    """Casts, views and squares may serve two matches; the add and what follows an anchor may not."""
     adds = {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
-    return adds | downstream(match.anchor, match.interior)
+    return adds.union(*(downstream(anchor, match.interior) for anchor in (match.anchor, *match.absorbed)))
 
 
 def _why_not(view: AtenView, match: Match, target: Target, options: Options) -> str | None:
     for name in match.patterns:
         if name in options.disable:
             return f"the pattern {name} is disabled"
-    tensors = [value.tensor for value in (match.result, *match.inputs, *match.interior)]
+    tensors = [value.tensor for value in match.floats]
     if reason := availability.why_unsupported(target, tensors):
         return reason
     if not options.dry_run and (reason := availability.why_not_runnable(target, tensors[0].device)):

@@ -24,6 +24,7 @@ class Value:
     tensor: Any  # fake; None for a node with no tensor result
     op: str | None = None  # ATen's name for the out-of-place op; None for inputs and opaque calls
     args: dict[str, Any] = field(default_factory=dict)  # by ATen's names, defaults included
+    output: int = 0  # which of the op's results it is
     is_view: bool = False
     is_pointwise: bool = False
     overwrites_visible: bool = False  # written in place, where the caller or another view sees it
@@ -67,6 +68,20 @@ class Value:
         return self.is_cast and torch.promote_types(self.dtype, self.operands[0].dtype) == self.dtype
 
     @property
+    def is_narrowing_cast(self) -> bool:
+        return self.is_cast and self.dtype.itemsize == 2 and self.operands[0].dtype == torch.float32
+
+    @property
+    def permutation(self) -> tuple[int, ...] | None:
+        """The operand's dims in their new order, if this is a transpose."""
+        if self.op not in ("transpose", "permute") or not (rank := len(self.shape)):
+            return None
+        if self.op == "permute":
+            return tuple(dim % rank for dim in self.args["dims"])
+        a, b = self.args["dim0"] % rank, self.args["dim1"] % rank
+        return tuple({a: b, b: a}.get(dim, dim) for dim in range(rank))
+
+    @property
     def is_reshape(self) -> bool:
         """The same elements in the same order."""
         if self.op in ("slice", "expand"):
@@ -74,9 +89,26 @@ class Value:
         return self.op in _RESHAPES and self.dtype == self.operands[0].dtype
 
 
+def same_size(a: Value, b: Value) -> bool:
+    return known(a.tensor.numel() == b.tensor.numel())
+
+
 def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
     a, b = tuple(a), tuple(b)
     return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b))
+
+
+def spans_columns(columns: Value, whole: Value) -> bool:
+    """Whether broadcasting repeats `columns` as one stretch along `whole`."""
+    first = next((dim for dim, size in enumerate(columns.shape) if not known(size == 1)), len(columns.shape))
+    shape = columns.shape[first:]
+    return same_shape(shape, whole.shape[len(whole.shape) - len(shape) :])
+
+
+def reduced_dims(reduction: Value) -> tuple[int, ...]:
+    rank, dims = len(reduction.operands[0].shape), reduction.args.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return tuple(sorted(dim % rank for dim in dims)) if rank else ()
 
 
 def chain(value: Value, passes: Callable[[Value], bool]) -> list[Value]:
@@ -85,6 +117,23 @@ def chain(value: Value, passes: Callable[[Value], bool]) -> list[Value]:
     while passes(values[-1]):
         values.append(values[-1].operands[0])
     return values
+
+
+def onward(value: Value, passes: Callable[[Value], bool]) -> list[Value]:
+    """value, its only reader, and so on, for as long as there is just one and it passes."""
+    values = [value]
+    while len(values[-1].readers) == 1 and passes(values[-1].readers[0]):
+        values += values[-1].readers
+    return values
+
+
+def narrowed(value: Value) -> Value:
+    """An fp32 value in fewer bits, if a cast that a Dynamo node stands for is all that reads it."""
+    return onward(value, lambda cast: cast.is_narrowing_cast and bool(cast.names))[-1]
+
+
+def uncast(value: Value) -> Value:
+    return origin(value, lambda v: v.is_exact_cast)
 
 
 def origin(value: Value, passes: Callable[[Value], bool]) -> Value:

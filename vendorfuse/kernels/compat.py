@@ -1,5 +1,7 @@
 """Triton's private names and the differences between its releases."""
 
+import contextlib
+import dataclasses
 import subprocess
 import tempfile
 
@@ -17,6 +19,34 @@ INTERPRETED = tl.constexpr(not isinstance(_probe, JITFunction))
 
 # Triton's own library is interpreted or compiled according to the variable when it was imported.
 IMPORTED_IN_ANOTHER_MODE = isinstance(tl.cdiv, JITFunction) != isinstance(_probe, JITFunction)
+
+
+@contextlib.contextmanager
+def interpreted_launch():
+    """For one launch. NaN and overflow are results there, not warnings.
+
+    Most of the interpreter's time would go into patching the language anew at each call of a helper,
+    where once for each module does the same, and into overflow checks that it reads only when debugging.
+    """
+    import numpy
+    from triton.runtime import interpreter
+
+    builder, patch, patched = interpreter.interpreter_builder, interpreter._patch_lang, {}
+    options = builder.options
+
+    def once(fn):
+        if fn.__module__ not in patched:
+            patched[fn.__module__] = patch(fn)
+        return patched[fn.__module__]
+
+    interpreter._patch_lang = once
+    if getattr(options, "sanitize_overflow", False) and not options.debug:
+        builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    try:
+        with numpy.errstate(all="ignore"):
+            yield
+    finally:
+        interpreter._patch_lang, builder.options = patch, options
 
 
 # Compiling without a device. The vendors' forks lack these names, so they are imported late.

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.rows import aligned, load, row_offsets, store, tile_columns, tile_rows
+from vendorfuse.kernels.rows import aligned, load, row_offsets, store, tile_columns, tile_of, tile_rows, turns
 
 SLOPE = tl.constexpr(1.702)
 SLOPE_IN_BASE_2 = tl.constexpr(1.702 * 1.4426950408889634)
@@ -14,23 +14,24 @@ def quick_gelu(
     X, DY, OUT,
     rows, width, inner_rows,
     x_outer, x_inner, x_step, out_outer, out_inner, out_step,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     """OUT = quick_gelu(X) or, given DY (laid out like OUT), the gradient of X. OUT may be X."""
     width = aligned(width, ALIGN)
     row_tiles = tl.cast(tl.cdiv(rows, ROWS), tl.int32)
-    row = tile_rows(tl.program_id(0) % row_tiles, ROWS)
-    cols = tile_columns((tl.program_id(0) // row_tiles).to(tl.int64) * BLOCK, BLOCK)
-    mask = (row < rows) & (cols < width)
-    out = row_offsets(row, inner_rows, out_outer, out_inner, ALIGN) + cols * out_step
+    for turn in range(turns(row_tiles * tl.cdiv(width, BLOCK), LOOPS)):
+        row = tile_rows(tile_of(turn) % row_tiles, ROWS)
+        cols = tile_columns((tile_of(turn) // row_tiles).to(tl.int64) * BLOCK, BLOCK)
+        mask = (row < rows) & (cols < width)
+        out = row_offsets(row, inner_rows, out_outer, out_inner, ALIGN) + cols * out_step
 
-    x = load(X + row_offsets(row, inner_rows, x_outer, x_inner, ALIGN) + cols * x_step, mask, EVICT)
-    # Unlike 0.5 + 0.5 tanh, this keeps its relative accuracy in the negative tail.
-    denominator = 1 + tl.exp2(x * -SLOPE_IN_BASE_2)
-    if DY is None:
-        root = tl.rsqrt(denominator)  # squared below: fewer instructions than a division
-        result = x * root * root
-    else:
-        gate = 1 / denominator
-        result = load(DY + out, mask, EVICT) * (gate + gate * (1 - gate) * x * SLOPE)
-    store(OUT + out, result, mask)
+        x = load(X + row_offsets(row, inner_rows, x_outer, x_inner, ALIGN) + cols * x_step, mask, EVICT)
+        # Unlike 0.5 + 0.5 tanh, this keeps its relative accuracy in the negative tail.
+        denominator = 1 + tl.exp2(x * -SLOPE_IN_BASE_2)
+        if DY is None:
+            root = tl.rsqrt(denominator)  # squared below: fewer instructions than a division
+            result = x * root * root
+        else:
+            gate = 1 / denominator
+            result = load(DY + out, mask, EVICT) * (gate + gate * (1 - gate) * x * SLOPE)
+        store(OUT + out, result, mask)

@@ -1,126 +1,261 @@
-"""(Add and) RMSNorm, forward.
+"""The row norms, forward: RMSNorm and, as its options, LayerNorm, normalising, and what stands around them.
 
-A program owns ROWS rows. If BLOCK holds them WHOLE, they stay in registers between the sum of squares
-and the scaling. Otherwise they are read twice, BLOCK columns at a time, the second time from the cache.
+A program owns ROWS rows. If BLOCK holds them whole, they stay in registers and every statistic is
+taken on the way. Otherwise the same code runs over them once more for each statistic, BLOCK columns
+at a time and from the cache; the compiler drops whatever follows the statistic of a pass.
 """
 
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.rounding import point, rounded, widen
-from vendorfuse.kernels.rows import aligned, load, row_offsets, store, tile_columns, tile_rows
+from vendorfuse.kernels.norm_steps import (
+    AT_ACTIVATION,
+    AT_BRANCH,
+    AT_CENTRE,
+    AT_CENTRED,
+    AT_DIVISOR,
+    AT_INPUT,
+    AT_MEAN,
+    AT_NORMED,
+    AT_RESULT,
+    AT_ROOT,
+    AT_SMOOTHED,
+    AT_SQUARE,
+    AT_SUM,
+    activate,
+    inverse_rms,
+    load_columns,
+    normalise,
+)
+from vendorfuse.kernels.powers import power
+from vendorfuse.kernels.quantise import magnitude_bits, peak_of, quantise, run_steps
+from vendorfuse.kernels.rounding import rounded, widen
+from vendorfuse.kernels.rows import (
+    aligned,
+    load,
+    masked,
+    row_offsets,
+    store,
+    tile_columns,
+    tile_of,
+    tile_rows,
+    turns,
+)
 
-POINTS = ("sum", "input", "square", "mean", "variance", "root", "scale", "weight", "gain", "partial", "product")
-AT_SUM, AT_INPUT, AT_SQUARE, AT_MEAN, AT_VARIANCE, AT_ROOT = map(point, range(6))
-AT_SCALE, AT_WEIGHT, AT_GAIN, AT_PARTIAL, AT_PRODUCT = map(point, range(6, 11))
+PASS_NAMES = ("branch", "mean", "squares", "peak", "write")  # PASSES has a bit for each
+BRANCH_PASS, MEAN_PASS, SQUARES_PASS, PEAK_PASS, WRITE_PASS = map(tl.constexpr, range(len(PASS_NAMES)))
 
 
 @triton.jit
-def _load_input(X, R, x_step, r_step, cols, mask, ROUNDS: tl.constexpr, EVICT: tl.constexpr):
-    h = load(X + cols.to(tl.int64) * x_step, mask, EVICT)
-    if R is not None:
-        h = rounded(h + load(R + cols.to(tl.int64) * r_step, mask, EVICT), ROUNDS, AT_SUM)
-    return h
+def _sum(terms):
+    return tl.sum(terms, 1)[:, None]
 
 
 @triton.jit
-def _load_weight(W, cols, mask):
-    if W is not None:
-        # Once for each row: in the tile's own shape, the weight needs no trip through shared memory.
-        w = tl.load(W + tl.broadcast_to(cols, mask.shape), mask, other=0.0)
+def _accumulate(sums, terms):
+    if sums.shape[1] == 1:
+        terms = _sum(terms)
+    return sums + terms
+
+
+@triton.jit
+def _scale_and_root(total, width, eps, DIVISOR: tl.constexpr, POWER: tl.constexpr, ROUNDS: tl.constexpr):
+    root = total
+    if DIVISOR == "rms":
+        scale = inverse_rms(total / width, eps, ROUNDS)
+    elif DIVISOR == "root":
+        scale = inverse_rms(total, eps, ROUNDS)
     else:
-        w = 1.0
-    return w
+        total = rounded(total, ROUNDS, AT_MEAN)
+        root = rounded(power(total, 1 / POWER), ROUNDS, AT_ROOT)
+        eps = tl.cast(eps, tl.float32)
+        divisor = tl.where(root < eps, eps, root) if DIVISOR == "floored" else root + eps
+        scale = 1 / rounded(divisor, ROUNDS, AT_DIVISOR)
+    return scale, root
 
 
 @triton.jit
-def _sum_of_squares(h, ROUNDS: tl.constexpr):
-    h = rounded(h, ROUNDS, AT_INPUT)
-    return tl.sum(rounded(h * h, ROUNDS, AT_SQUARE), 1)
-
-
-@triton.jit
-def _inverse_rms(mean, eps, ROUNDS: tl.constexpr):
-    variance = rounded(rounded(mean, ROUNDS, AT_MEAN) + tl.cast(eps, tl.float32), ROUNDS, AT_VARIANCE)
-    if AT_ROOT * 3 & ROUNDS:
-        scale = 1 / rounded(tl.sqrt(variance), ROUNDS, AT_ROOT)
-    else:
-        scale = tl.rsqrt(variance)
-    return scale
-
-
-@triton.jit
-def _normalise(h, scale, W, w, OFFSET: tl.constexpr, WEIGHT_FIRST: tl.constexpr, ROUNDS: tl.constexpr):
-    h = rounded(h, ROUNDS, AT_INPUT)
-    scale = rounded(scale, ROUNDS, AT_SCALE)
-    if W is None:
-        y = h * scale
-    else:
-        gain = rounded(widen(w), ROUNDS, AT_WEIGHT)
-        if OFFSET != 0:
-            gain = rounded(gain + OFFSET, ROUNDS, AT_GAIN)
-        if WEIGHT_FIRST:
-            y = rounded(h * gain, ROUNDS, AT_PARTIAL) * scale
-        else:
-            y = rounded(h * scale, ROUNDS, AT_PARTIAL) * gain
-    return rounded(y, ROUNDS, AT_PRODUCT)
+def _store_per_row(VALUES, at, values, live):
+    if VALUES is not None:
+        store(VALUES + at, values, live)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_forward(
-    X, R, W, Y, SUM, SCALE,
-    rows, width, eps, inner_rows,
-    x_outer, x_inner, x_step, r_outer, r_inner, r_step,
-    OFFSET: tl.constexpr, WEIGHT_FIRST: tl.constexpr, ROUNDS: tl.constexpr, ALIGN: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr, EVICT: tl.constexpr,
-    REREAD_SUM: tl.constexpr,
+    X, OTHER, W, B, BRANCH_W, SMOOTH, STATIC_SCALE,
+    Y, SUM, CODES, CODE_SCALE, SCALE, MEAN, ROOT, BRANCH_SCALE,
+    rows, width, eps, inner_rows, x_outer, x_inner, x_step, other_outer, other_inner, other_step, y_stride, sum_stride,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    PASSES: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr, REREAD_SUM: tl.constexpr,
+    OFFSET: tl.constexpr, CENTRED: tl.constexpr, REFINES: tl.constexpr, DIVISOR: tl.constexpr, POWER: tl.constexpr,
+    ROUNDS: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
+    FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
+    FORMAT: tl.constexpr, NATIVE: tl.constexpr, SMOOTH_DIVIDES: tl.constexpr, PEAKS: tl.constexpr,
+    PEAK_GROUP: tl.constexpr, SCALE_STEPS: tl.constexpr, SCALES_BY_COLUMN: tl.constexpr,
+    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, CODE_STEPS: tl.constexpr,
 ):  # fmt: skip
-    """Y = norm(X + R) * (W + OFFSET). R, W and the outputs SUM and SCALE may be None.
+    """Every pointer but X may be None. OTHER is the gate if there is a GATE, and else the residual.
 
-    REREAD_SUM says that SUM holds the sum exactly, so that a second pass need not add again.
+    GROUPS rows of `width` lie side by side, each with its own weights. WIDTH is the width, if it is fixed.
+    BRANCH_EPS is None unless X has a norm of its own before the add.
+    REFINES corrects the mean by that of the centred row: far from zero, an fp32 result shows its last bits.
+    REREAD_SUM says that SUM holds the sum exactly, so that a later pass need not add again.
     """
-    width = aligned(width, ALIGN)
-    row = tile_rows(tl.program_id(0), ROWS)
-    live = row < rows
-    out = row * width
-    X += row_offsets(row, inner_rows, x_outer, x_inner, ALIGN)
-    if R is not None:
-        R += row_offsets(row, inner_rows, r_outer, r_inner, ALIGN)
+    WHOLE: tl.constexpr = PASSES == 1 << 4
+    SUM_PASS: tl.constexpr = WRITE_PASS if WHOLE else (MEAN_PASS if CENTRED else SQUARES_PASS)
+    # Kunlunxin miscompiles a reduction inside a loop, but only small blocks leave registers to avoid one.
+    LANES: tl.constexpr = BLOCK if BLOCK <= 8192 else 1
+    width = aligned(WIDTH if WIDTH else width, ALIGN)
 
-    if WHOLE:
-        cols = tile_columns(0, BLOCK)
-        mask = live & (cols < width)
-        h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, EVICT)
-        w = _load_weight(W, cols, mask)
-        if SUM is not None:
-            store(SUM + out + cols, h, mask)
-        total = _sum_of_squares(h, ROUNDS)
+    for turn in range(turns(tl.cdiv(rows, ROWS) * GROUPS, LOOPS)):
+        row = tile_rows(tile_of(turn) // GROUPS, ROWS)
+        group = tile_of(turn) % GROUPS
+        live = row < rows
+        x_rows = X + row_offsets(row, inner_rows, x_outer, x_inner, ALIGN)
+        if OTHER is not None:
+            other_rows = OTHER + row_offsets(row, inner_rows, other_outer, other_inner, ALIGN)
+        y_rows = row * (width * GROUPS if y_stride is None else aligned(y_stride, ALIGN))
+        sum_rows = row * (width * GROUPS if sum_stride is None else aligned(sum_stride, ALIGN))
+
+        mean = tl.zeros([ROWS, 1], tl.float32)
+        branch_scale, scale, root, peak = mean, mean, mean, mean + 1
+        if STATIC_SCALE is not None:
+            peak = mean + widen(tl.load(STATIC_SCALE))
+
+        for PASS in tl.static_range(5):
+            if PASSES >> PASS & 1:
+                sums = tl.zeros([ROWS, LANES], tl.float32)
+                drifts = sums
+                peaks = tl.zeros([ROWS, BLOCK], tl.int32)
+                blocks = tl.cdiv(width, BLOCK)
+                for block in range(1 if WHOLE else blocks):
+                    # The last pass goes backwards, since the last block is the freshest in the cache.
+                    start = 0 if WHOLE else ((blocks - 1 - block) if PASS == WRITE_PASS else block) * BLOCK
+                    mask = live & (tile_columns(start, BLOCK) < width)
+                    cols = tile_columns(start, BLOCK) + group * width
+                    x = _load_for_pass(x_rows + cols.to(tl.int64) * x_step, mask, PASS, PASSES, REREAD_SUM, EVICT)
+                    if OTHER is not None:
+                        at = other_rows + cols.to(tl.int64) * other_step
+                        other = _load_for_pass(at, mask, PASS, PASSES, REREAD_SUM, EVICT)
+                    branch_w = load_columns(BRANCH_W, cols, mask)
+                    w = load_columns(W, cols, mask)
+                    b = load_columns(B, cols, mask)
+
+                    if BRANCH_EPS is not None:
+                        squares = masked(rounded(x * x, BRANCH_ROUNDS, AT_SQUARE), mask)
+                        if WHOLE:
+                            branch_scale = inverse_rms(_sum(squares) / width, BRANCH_EPS, BRANCH_ROUNDS)
+                        elif PASS == BRANCH_PASS:
+                            sums = _accumulate(sums, squares)
+                        x = normalise(x, branch_scale, BRANCH_W, branch_w, BRANCH_OFFSET, BRANCH_ROUNDS)
+                        x = rounded(x, BRANCH_ROUNDS, AT_RESULT)
+                    elif BRANCH_W is not None:
+                        x *= widen(branch_w)
+                    h = rounded(x if FACTOR == 1 else x * FACTOR, ROUNDS, AT_BRANCH)
+                    if GATE is not None:
+                        activation, _ = activate(other, GATE)
+                        activation = rounded(activation, ROUNDS, AT_ACTIVATION)
+                        if GATE_FIRST:
+                            h *= activation
+                    elif OTHER is not None:
+                        h = rounded(h + other, ROUNDS, AT_SUM)
+                        if SUM is not None:
+                            if PASS == SUM_PASS:
+                                store(SUM + sum_rows + cols, h, mask, "evict_last" if REREAD_SUM else None)
+                            elif REREAD_SUM and PASS > SUM_PASS:
+                                h = _load_for_pass(SUM + sum_rows + cols, mask, PASS, PASSES, False, EVICT)
+                    h = rounded(h, ROUNDS, AT_INPUT)
+
+                    if CENTRED:
+                        if WHOLE:
+                            mean = _sum(masked(h, mask)) / width
+                            if REFINES:
+                                mean += _sum(masked(h - mean, mask)) / width
+                        elif PASS == MEAN_PASS:
+                            sums = _accumulate(sums, masked(h, mask))
+                        h = rounded(h - rounded(mean, ROUNDS, AT_CENTRE), ROUNDS, AT_CENTRED)
+                        if REFINES and PASS == SQUARES_PASS:
+                            drifts = _accumulate(drifts, masked(h, mask))
+                    squares = masked(rounded(h * h if POWER == 2 else power(tl.abs(h), POWER), ROUNDS, AT_SQUARE), mask)
+                    if WHOLE:
+                        scale, root = _scale_and_root(_sum(squares), width, eps, DIVISOR, POWER, ROUNDS)
+                    elif PASS == SQUARES_PASS:
+                        sums = _accumulate(sums, squares)
+
+                    y = normalise(h, scale, W, w, OFFSET, ROUNDS)
+                    y = rounded(y if B is None else y + widen(b), ROUNDS, AT_NORMED)
+                    if GATE is not None and not GATE_FIRST:
+                        y *= activation
+                    y = rounded(y, ROUNDS, AT_RESULT)
+                    if Y is not None and PASS == WRITE_PASS:
+                        store(Y + y_rows + cols, y, mask)
+
+                    if CODES is not None and PASS >= PEAK_PASS:
+                        if SMOOTH is not None:
+                            smooth = widen(load_columns(SMOOTH, cols, mask))
+                            y = rounded(y / smooth if SMOOTH_DIVIDES else y * smooth, ROUNDS, AT_SMOOTHED)
+                        if PASS == PEAK_PASS:
+                            peaks = tl.maximum(peaks, magnitude_bits(y, mask))
+                        elif PEAK_GROUP:
+                            codes = _quantise_groups(
+                                y, mask, CODE_SCALE, row, rows, start, width, PEAK_GROUP, SCALE_STEPS,
+                                SCALES_BY_COLUMN, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE,
+                            )  # fmt: skip
+                            tl.store(CODES + y_rows + cols, codes, mask)
+                        else:
+                            if WHOLE and PEAKS:
+                                peak = peak_of(magnitude_bits(y, mask), 1)
+                            codes = quantise(y, peak, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE)
+                            tl.store(CODES + y_rows + cols, codes, mask)
+
+                if PASS == BRANCH_PASS:
+                    branch_scale = inverse_rms(_sum(sums) / width, BRANCH_EPS, BRANCH_ROUNDS)
+                elif PASS == MEAN_PASS:
+                    mean = _sum(sums) / width
+                elif PASS == SQUARES_PASS:
+                    scale, root = _scale_and_root(_sum(sums), width, eps, DIVISOR, POWER, ROUNDS)
+                    if REFINES:
+                        mean += _sum(drifts) / width
+                elif PASS == PEAK_PASS:
+                    peak = peak_of(peaks, 1)
+                if REREAD_SUM and PASS == SUM_PASS:
+                    tl.debug_barrier()  # another thread may have written what this one reads next
+
+        _store_per_row(SCALE, row * GROUPS + group, scale, live)
+        _store_per_row(MEAN, row * GROUPS + group, mean, live)
+        _store_per_row(ROOT, row * GROUPS + group, root, live)
+        _store_per_row(BRANCH_SCALE, row * GROUPS + group, branch_scale, live)
+        if PEAK_GROUP == 0:
+            _store_per_row(CODE_SCALE, row, run_steps(peak, SCALE_STEPS), live)
+
+
+@triton.jit
+def _load_for_pass(
+    pointers, mask, PASS: tl.constexpr, PASSES: tl.constexpr, READ_ONCE: tl.constexpr, EVICT: tl.constexpr
+):
+    """Keep in the cache what a later pass reads again."""
+    if PASSES == 1 << 4 or READ_ONCE:
+        values = load(pointers, mask, EVICT)
     else:
-        total = tl.zeros([ROWS], tl.float32)
-        for start in range(0, width, BLOCK):
-            cols = tile_columns(start, BLOCK)
-            mask = live & (cols < width)
-            h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, "" if REREAD_SUM else "evict_last")
-            if SUM is not None:
-                store(SUM + out + cols, h, mask, "evict_last" if REREAD_SUM else "")
-            total += _sum_of_squares(h, ROUNDS)
+        values = load(pointers, mask, "evict_first" if PASS == WRITE_PASS else "evict_last")
+    return values
 
-    scale = _inverse_rms(total[:, None] / width, eps, ROUNDS)
-    if SCALE is not None:
-        tl.store(SCALE + row, scale, live)
 
-    if WHOLE:
-        store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask)
-    else:
-        if REREAD_SUM:
-            tl.debug_barrier()  # another thread may have written what this one reads
-        blocks = tl.cdiv(width, BLOCK)
-        for block in range(blocks):  # backwards, since the last block is the freshest in the cache
-            cols = tile_columns((blocks - 1 - block) * BLOCK, BLOCK)
-            mask = live & (cols < width)
-            if REREAD_SUM:
-                h = load(SUM + out + cols, mask, "evict_first")
-            else:
-                h = _load_input(X, R, x_step, r_step, cols, mask, ROUNDS, "evict_first")
-            w = _load_weight(W, cols, mask)
-            store(Y + out + cols, _normalise(h, scale, W, w, OFFSET, WEIGHT_FIRST, ROUNDS), mask)
+@triton.jit
+def _quantise_groups(
+    y, mask, CODE_SCALE, row, rows, start, width,
+    GROUP: tl.constexpr, SCALE_STEPS: tl.constexpr, BY_COLUMN: tl.constexpr,
+    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, CODE_STEPS: tl.constexpr,
+    FORMAT: tl.constexpr, NATIVE: tl.constexpr,
+):  # fmt: skip
+    """The codes, with a scale for every GROUP columns. Stores the scales."""
+    ROWS: tl.constexpr = y.shape[0]
+    COUNT: tl.constexpr = y.shape[1] // GROUP
+    peak = peak_of(tl.reshape(magnitude_bits(y, mask), [ROWS, COUNT, GROUP]), 2)
+    if CODE_SCALE is not None:
+        group = tile_columns(start // GROUP, COUNT).to(tl.int64)
+        at = row + group * rows if BY_COLUMN else row * (width // GROUP) + group
+        scales = tl.reshape(run_steps(peak, SCALE_STEPS), [ROWS, COUNT])
+        store(CODE_SCALE + at, scales, (row < rows) & (group < width // GROUP))
+    codes = quantise(tl.reshape(y, [ROWS, COUNT, GROUP]), peak, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE)
+    return tl.reshape(codes, [ROWS, COUNT * GROUP])

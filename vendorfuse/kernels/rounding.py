@@ -3,7 +3,7 @@
 Triton's interpreter truncates to bf16 instead of rounding, so there the bits are moved by hand.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import triton
 import triton.language as tl
@@ -37,9 +37,9 @@ def point(index: int) -> tl.constexpr:
     return tl.constexpr(4**index)
 
 
-def pack_roundings(roundings: Iterable[tuple[int, str]]) -> int:
-    """ROUNDS for these (index of the point, dtype name) pairs."""
-    return sum({4**index * {"float16": 1, "bfloat16": 2}[dtype] for index, dtype in roundings})
+def pack_roundings(points: Sequence[str], roundings: Iterable[tuple[str, str]]) -> int:
+    """ROUNDS for these (point, dtype) pairs, in a kernel that has these points."""
+    return sum({4 ** points.index(name) * {"float16": 1, "bfloat16": 2}[dtype] for name, dtype in roundings})
 
 
 @triton.jit

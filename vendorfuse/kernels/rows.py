@@ -13,6 +13,17 @@ def aligned(value, ALIGN: tl.constexpr):
 
 
 @triton.jit
+def turns(tiles, LOOPS: tl.constexpr):
+    """How many tiles this program takes. Unless it LOOPS, the grid has a program for each."""
+    return tl.cdiv(tl.cast(tiles, tl.int32) - tl.program_id(0), tl.num_programs(0)) if LOOPS else 1
+
+
+@triton.jit
+def tile_of(turn):
+    return tl.program_id(0) + turn * tl.num_programs(0)
+
+
+@triton.jit
 def tile_rows(tile, ROWS: tl.constexpr):
     return (tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
 
@@ -39,7 +50,17 @@ def store(pointers, value, mask, EVICT: tl.constexpr = None):
 
 
 @triton.jit
-def load_per_row(VALUES, tile, rows, ROWS: tl.constexpr):
-    """One fp32 value a row. Loaded as a vector: as a column, each thread would fetch it many times."""
-    row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
-    return tl.load(VALUES + row, row < rows, other=0.0)[:, None]
+def masked(terms, mask):
+    """For whatever feeds a reduction: Kunlunxin may ignore the `other` of a masked load."""
+    return tl.where(mask, terms, 0.0)
+
+
+@triton.jit
+def load_per_row(VALUES, tile, rows, group, ROWS: tl.constexpr, GROUPS: tl.constexpr):
+    """One fp32 value a row, or 0. Loaded as a vector: as a column, each thread would fetch it many times."""
+    if VALUES is None:
+        values = 0.0
+    else:
+        row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
+        values = tl.load(VALUES + row * GROUPS + group, row < rows, other=0.0)[:, None]
+    return values

@@ -15,7 +15,7 @@ from vendorfuse.torch_compat import hint, is_plain
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
-_LAUNCHERS = ("rms_norm", "quick_gelu")
+_LAUNCHERS = ("rms_norm", "rope", "quick_gelu", "vector_norm")
 _switched_off = contextvars.ContextVar("kernels_switched_off", default=False)
 
 
@@ -67,11 +67,6 @@ def why_not_runnable(target: targets.Target, device: torch.device) -> str | None
         return None
     advice = "; TRITON_INTERPRET=1 runs them there" if device.type == "cpu" else ""
     return f"{target.name} kernels do not run on {device.type} tensors{advice}"
-
-
-def backward_needs_definition(*grads: torch.Tensor | None) -> bool:
-    """Under `create_graph=True`, or for a batch of gradients."""
-    return torch.is_grad_enabled() or not all(grad is None or is_plain(grad) for grad in grads)
 
 
 def kernels_apply(build: str, *tensors: torch.Tensor | None) -> bool:

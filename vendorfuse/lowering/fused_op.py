@@ -14,13 +14,43 @@ import torch
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat import without_dynamo
 
-V = TypeVar("V", bound="Variant")
+E = TypeVar("E", bound="Encodable")
+
+Roundings = tuple[tuple[str, str], ...]  # (point, dtype); an op's definition names the points
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
+_ENCODABLE: dict[str, type] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class Variant:
+class Encodable:
+    """Settings that travel through an op as text. Their fields are numbers, strings, tuples and other settings."""
+
+    def __init_subclass__(cls) -> None:
+        _ENCODABLE[cls.__name__] = cls
+
+    @functools.cache  # noqa: B019 (there are few, and they are small)
+    def encode(self) -> str:
+        def changed(settings: Any) -> dict[str, Any]:
+            values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))
+            return {"class": type(settings).__name__} | {f.name: value for f, value in values if value != f.default}
+
+        return json.dumps(self, default=changed)
+
+    @classmethod
+    @functools.cache
+    def decode(cls: type[E], text: str) -> E:
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        def rebuilt(fields: dict[str, Any]) -> Any:
+            return _ENCODABLE[fields.pop("class")](**{name: frozen(value) for name, value in fields.items()})
+
+        return json.loads(text, object_hook=rebuilt)
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant(Encodable):
     """Everything about one use of a fused op but its tensors."""
 
     op: ClassVar[str]  # its name in torch.ops.vendorfuse
@@ -33,18 +63,6 @@ class Variant:
         """What in these inputs suits the kernel badly."""
         raise NotImplementedError
 
-    def encode(self) -> str:
-        fields = dataclasses.fields(self)
-        return json.dumps({f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default})
-
-    @classmethod
-    @functools.cache
-    def decode(cls: type[V], text: str) -> V:
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-        return cls(**{name: frozen(value) for name, value in json.loads(text).items()})
-
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -52,6 +70,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def named_dtype(name: str | None, default: torch.dtype) -> torch.dtype:
     return default if name is None else getattr(torch, name)
+
+
+def rounded(roundings: Roundings, point: str, value: torch.Tensor) -> torch.Tensor:
+    for dtype in sorted((dtype for where, dtype in roundings if where == point), reverse=True):
+        value = value.to(getattr(torch, dtype)).to(value.dtype)
+    return value
 
 
 def _digest_of_source() -> str:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from vendorfuse.kernels.compat import INTERPRETED
+from vendorfuse.kernels.compat import INTERPRETED, interpreted_launch
 from vendorfuse.lowering import launches, targets
 from vendorfuse.lowering.fused_op import target_name
+from vendorfuse.lowering.targets.base import Tile
 from vendorfuse.torch_compat import Size, is_traced
 
 
@@ -32,17 +33,23 @@ def target_for(build: str, tensor: torch.Tensor) -> targets.Target:
     return targets.choose(target_name(build), tensor.device)
 
 
-def launch(kernel: Any, grid: tuple[Size, ...], warps: int, first: torch.Tensor, *args: Any, **constants: Any) -> None:
-    if launches.is_recording():
-        launches.record(kernel, grid, {"num_warps": warps}, (first, *args), constants)
-    elif INTERPRETED:
-        import numpy
+def launch_tiles(kernel: Any, tiles: Size, tile: Tile, *args: Any, **constants: Any) -> None:
+    """With a program for each tile or, if the target has fewer, with programs that loop over them."""
+    programs = tiles if tile.programs is None else torch.sym_min(tiles, tile.programs)
+    launch(kernel, (programs,), tile, *args, LOOPS=tile.programs is not None, **constants)
 
+
+def launch(kernel: Any, grid: tuple[Size, ...], tile: Tile, first: torch.Tensor, *args: Any, **constants: Any) -> None:
+    constants |= {"ROWS": tile.rows, "BLOCK": tile.block}
+    options = {"num_warps": tile.warps}
+    if launches.is_recording():
+        launches.record(kernel, grid, options, (first, *args), constants)
+    elif INTERPRETED:
         if not is_traced(first):
-            with numpy.errstate(all="ignore"):  # NaN and overflow are results, not warnings
+            with interpreted_launch():
                 kernel[grid](first, *args, **constants)
     elif is_traced(first):
-        torch.library.wrap_triton(kernel)[grid](first, *args, num_warps=warps, **constants)
+        torch.library.wrap_triton(kernel)[grid](first, *args, **options, **constants)
     else:
         with torch.get_device_module(first.device).device(first.device):  # Triton uses the current one
-            kernel[grid](first, *args, num_warps=warps, **constants)
+            kernel[grid](first, *args, **options, **constants)

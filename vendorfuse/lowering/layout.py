@@ -22,6 +22,17 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(next(ranked) if d in placed else d for d in range(tensor.dim()))
 
 
+def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def with_equal_strides(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Broadcast against each other, with a last stride of 1. Copies only if it must."""
+    a, b = torch.broadcast_tensors(a, b)
+    is_equal = all(known(n == 1) or known(x == y) for n, x, y in zip(a.shape, a.stride(), b.stride()))
+    return (a, b) if is_equal and known(a.stride(-1) == 1) else (a.contiguous(), b.contiguous())
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one stretch of memory, in any order."""
     span = 1 + sum((hint(size) - 1) * hint(stride) for size, stride in zip(tensor.shape, tensor.stride()))
@@ -54,11 +65,15 @@ class Rows:
     @property
     def align(self) -> int:
         """The largest vector length that divides the width and the start of every row."""
-        sizes = [self.width, *(stride for strides in self.strides for stride in strides[:2])]
-        return next(n for n in (_VECTOR, 4, 2, 1) if all(known(size % n == 0) for size in sizes))
+        return alignment(self.width, *(stride for strides in self.strides for stride in strides[:2]))
 
 
-def _merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Size, list[Size]]]:
+def alignment(*sizes: Size) -> int:
+    """The largest vector length that divides them all."""
+    return next(n for n in (_VECTOR, 4, 2, 1) if all(known(size % n == 0) for size in sizes))
+
+
+def merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Size, list[Size]]]:
     """(size, each tensor's stride) for the dims left once those that all tensors can merge are merged."""
     merged: list[tuple[Size, list[Size]]] = []
     for dim in dims:
@@ -75,7 +90,7 @@ def _merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Siz
 def as_rows(*tensors: torch.Tensor, elementwise: bool = False) -> Rows | None:
     """None if two row strides cannot describe them. For elementwise work, rows are as long as possible."""
     rank = tensors[0].dim()
-    dims = _merged_dims(tensors, range(rank if elementwise else rank - 1))
+    dims = merged_dims(tensors, range(rank if elementwise else rank - 1))
     if not elementwise:
         dims.append((tensors[0].shape[-1], [tensor.stride(-1) for tensor in tensors]))
     width, steps = dims.pop() if dims else (1, [1] * len(tensors))

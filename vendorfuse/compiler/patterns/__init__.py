@@ -1,21 +1,52 @@
-"""One file a pattern. `find` looks at every value that can anchor one."""
+"""One file a pattern. Some match at an anchor; the others extend a match at one of its ends."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from vendorfuse.compiler.aten_view import AtenView
-from vendorfuse.compiler.patterns import add, quick_gelu, rms_norm
-from vendorfuse.compiler.patterns.match import Match, Miss
+from vendorfuse.compiler.patterns import (
+    add,
+    gate,
+    layer_norm,
+    normalize,
+    quant,
+    quick_gelu,
+    rms_norm,
+    rope,
+    vector_norm,
+)
+from vendorfuse.compiler.patterns.match import Match, Miss, Norm
+from vendorfuse.compiler.values import Value
 
-NAMES = (add.NAME, rms_norm.NAME, quick_gelu.NAME)
+NAMES = tuple(pattern.NAME for pattern in (add, rms_norm, quick_gelu, layer_norm, vector_norm, quant, rope, gate))
 
 
 def find(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Miss]:
-    """For each place, a near miss or its matches, the one that covers most first."""
+    """For each anchor, its near misses or its matches, a bare one first."""
+    norms: dict[Value, Norm] = {}  # by their results
     for value in view.values:
-        for pattern in (rms_norm, quick_gelu):
-            found = pattern.match(value) if value.op in pattern.ANCHORS else None
-            if isinstance(found, Miss):
-                yield found
-            elif found:
-                with_add = None if add.NAME in disabled else add.extend(found)
-                yield [with_add, found] if with_add else [found]
+        found = [
+            pattern.match(value) for pattern in (vector_norm, rms_norm, layer_norm, quick_gelu)
+            if value.op in pattern.ANCHORS
+        ]  # fmt: skip
+        matches = [match for match in found if isinstance(match, Match)]
+        if not matches:
+            yield from (miss for miss in found if isinstance(miss, Miss))
+            continue
+        matches[1:1] = normalize.extend(matches[0])
+        yield [grown for match in matches for grown in _extended(match, norms, disabled)]
+        norms |= {match.result: match for match in matches if isinstance(match, Norm)}
+
+
+def _extended(match: Match, earlier: Mapping[Value, Norm], disabled: Collection[str]) -> list[Match]:
+    """The match, and every combination of its extensions: first at its end, then in front of it."""
+    extensions: tuple[Callable[[Norm], Iterator[Match]], ...] = (
+        gate.extend_after, rope.extend, quant.extend, gate.extend_before, lambda norm: add.extend(norm, earlier),
+    )  # fmt: skip
+    matches = [match]
+    for extend in extensions:
+        grown = [new for old in matches if isinstance(old, Norm) and not old.variant.axes for new in extend(old)]
+        matches += [
+            new for new in grown if (Counter(new.patterns) - Counter(match.patterns)).keys().isdisjoint(disabled)
+        ]
+    return matches

@@ -1,78 +1,124 @@
-"""The residual add in front of a norm, seen through views, exact casts and inactive dropout."""
+"""The residual add in front of a norm, seen through views, exact casts and inactive dropout.
+
+One of its terms may be a branch: scaled by a number or a weight, or with a norm of its own, as in Gemma.
+"""
 
 import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.patterns.rms_norm import keeps_rows
-from vendorfuse.compiler.values import FLOATS, Value, between, chain, downstream, origin, same_shape
+from vendorfuse.compiler.patterns import rms_norm
+from vendorfuse.compiler.patterns.match import Norm, roundings_at
+from vendorfuse.compiler.patterns.steps import constant
+from vendorfuse.compiler.values import FLOATS, Value, chain, downstream, same_shape, spans_columns, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rms_norm import RMSNorm
+from vendorfuse.torch_compat import known
 
 NAME = "add"
 
 
-def extend(norm: Match) -> Match | None:
-    """The same match with the add that feeds it, if there is one."""
-    variant = norm.variant
-    if not isinstance(variant, RMSNorm):
-        return None
-    dims = variant.dims
-    *steps, read = chain(norm.inputs[0], lambda v: v.is_exact_cast or keeps_rows(v, dims) or _moves_rows(v, dims))
+def extend(norm: Norm, earlier: Mapping[Value, Norm]) -> Iterator[Norm]:
+    """`earlier` holds the norms before this one, by their results."""
+    dims = norm.variant.dims
+    *steps, read = chain(norm.args.x, lambda v: v.is_exact_cast or rms_norm.keeps_rows(v, dims) or _moves_rows(v, dims))
     added = read.operands[0] if read.is_cast and read.operands[0].dtype.itemsize == 4 else read
-    if not _is_plain_add(added):
-        return None
+    views = tuple(step for step in reversed(steps) if not step.is_cast)
+    only_reshapes = norm.variant.quant or norm.side_results  # their results have no views to repeat
+    if not _is_add(added) or norm.args.gate or (only_reshapes and not all(view.is_reshape for view in views)):
+        return
+
     # An fp32 sum that only the cast reads is a narrow sum. Otherwise the norm alone sees it rounded.
     total = read if added.readers == [read] else added
-    x, residual = (origin(operand, lambda v: v.is_exact_cast) for operand in added.operands)
-    args = (x, residual, *norm.args[2:])
-    weight = norm.args[2]
-    if weight is not None and total in between([], weight, since=total.index):
-        return None  # the weight is computed from the sum
-
-    stored = _stored_sum(total, between([x, residual, weight], norm.result), norm.result)
     # The op works in the sum's shape, so the views between the two are repeated on its result.
-    views = (*(step for step in reversed(steps) if not step.is_cast), *norm.views)
-    roundings = (("sum" if read is total else "input", dtype_name(read.dtype)),) if read.dtype.itemsize == 2 else ()
-    variant = dataclasses.replace(
-        variant,
-        order=dim_order(total.tensor) if stored or views else variant.order,
-        roundings=roundings + variant.roundings,
-        sum_dtype=dtype_name(stored.dtype) if stored else None,
-    )
-    return dataclasses.replace(
-        norm, patterns=(NAME, *norm.patterns), variant=variant, args=args, views=views, total=stored
-    )
+    summed = dataclasses.replace(
+        norm, patterns=(NAME, *norm.patterns), views=() if norm.variant.quant else views + norm.views,
+        variant=norm.varied(
+            roundings_at("sum" if read is total else "input", read),
+            order=dim_order(total.tensor) if views else norm.variant.order,
+        ),
+    )  # fmt: skip
+    first, second = added.operands
+    if (alpha := constant(added.args["alpha"])) == 1:
+        candidates = [_with_terms(summed, first, second)]
+        for term, residual in ((second, first), (first, second)):
+            if term is not residual and same_shape(term.shape, added.shape):
+                candidates += _with_branch(summed, term, residual, earlier)
+    else:
+        candidates = [_with_terms(summed, second, first, branch_factor=alpha)]
+    for match in candidates:
+        yield _storing_the_sum(match, total)
 
 
-def _is_plain_add(value: Value) -> bool:
+def _is_add(value: Value) -> bool:
     return (
         value.op == "add"
         and len(value.operands) == 2
-        and isinstance(value.args["alpha"], (int, float))
-        and value.args["alpha"] == 1
+        and constant(value.args["alpha"]) is not None
         and all(v.dtype in FLOATS and v.tensor.device == value.tensor.device for v in value.operands)
     )
 
 
 def _moves_rows(value: Value, dims: int) -> bool:
     """A transpose that leaves the last `dims` dims alone."""
-    rank = len(value.shape) if value.op in ("transpose", "permute") else 0
-    if not rank:
-        return False
-    if value.op == "transpose":
-        return max(value.args["dim0"] % rank, value.args["dim1"] % rank) < rank - dims
-    return same_shape([dim % rank for dim in value.args["dims"][-dims:]], range(rank - dims, rank))
+    order = value.permutation
+    return order is not None and order[-dims:] == tuple(range(len(order) - dims, len(order)))
 
 
-def _stored_sum(total: Value, interior: set[Value], result: Value) -> Value | None:
-    """The value that the op must store for the sum's other readers."""
-    if total.overwrites_visible:
-        return None  # the graph's own add stays, to update the tensor
-    outside = [r for value in downstream(total, interior) - {result} for r in value.readers if r not in interior]
+def _with_terms(norm: Norm, x: Value, residual: Value, weight: Value | None = None, **fields: Any) -> Norm:
+    args = norm.args._replace(x=uncast(x), residual=uncast(residual), branch_weight=weight and uncast(weight))
+    return dataclasses.replace(norm, args=args, variant=norm.varied(**fields))
+
+
+def _with_branch(norm: Norm, term: Value, residual: Value, earlier: Mapping[Value, Norm]) -> Iterator[Norm]:
+    steps = chain(term, lambda v: v.is_cast and v not in earlier)
+    if any(len(step.readers) > 1 for step in steps):
+        return  # it is in memory anyway
+    source, factor = steps[-1], 1.0
+    rounding: dict[str, Any] = {"more_roundings": roundings_at("branch", *steps)}
+    if source not in earlier and source.op in ("mul", "div") and source.operands[0].dtype in FLOATS:
+        if len(source.operands) == 2:
+            if source.op == "mul" and (parts := _tensor_and_weight(source, norm)):
+                yield _with_terms(norm, parts[0], residual, parts[1], **rounding)
+            return
+        if not (number := constant(source.args["other"])) or source.args.get("rounding_mode"):
+            return
+        factor = number if source.op == "mul" else 1 / number
+        yield _with_terms(norm, source.operands[0], residual, branch_factor=factor, **rounding)
+        source = source.operands[0]
+
+    branch = earlier.get(source)
+    if branch and len(source.readers) == 1 and rms_norm.is_bare(branch, norm.variant.dims) and norm.variant.groups == 1:
+        own = branch.varied(roundings_at("result", source), dtype=None, order=None)
+        both = _with_terms(
+            norm, branch.args.x, residual, branch.args.weight,
+            branch=own, branch_eps=branch.args.eps, branch_factor=factor, **rounding,
+        )  # fmt: skip
+        yield dataclasses.replace(
+            both, patterns=branch.patterns + both.patterns, absorbed=(branch.anchor,),
+            rounds_like_eager=both.rounds_like_eager and branch.rounds_like_eager,
+            assumed_sizes=both.assumed_sizes + branch.assumed_sizes,
+        )  # fmt: skip
+
+
+def _tensor_and_weight(product: Value, norm: Norm) -> tuple[Value, Value] | None:
+    """If one operand has a value for each column, or one for all."""
+    weight, x = sorted(product.operands, key=lambda v: (same_shape(v.shape, product.shape), len(v.shape)))
+    count = weight.tensor.numel()
+    fits = spans_columns(weight, product) and (known(count == 1) or known(count == norm.span))
+    is_usable = all(v.dtype in FLOATS and v.tensor.device == product.tensor.device for v in (weight, x))
+    return (x, weight) if fits and is_usable and same_shape(x.shape, product.shape) else None
+
+
+def _storing_the_sum(norm: Norm, total: Value) -> Norm:
+    """With the value that the op must store for the sum's other readers, if there are any."""
+    inside = downstream(total, norm.interior).difference(norm.results)
+    outside = [reader for value in inside for reader in value.readers if reader not in norm.interior]
+    if total.overwrites_visible or not outside:  # in the first case the graph's own add stays, to update the tensor
+        return norm
     # Summed in fp32 and kept in fewer bits. A backward would need the bits that this drops.
-    if len(outside) == 1 and not result.requires_grad:
-        (kept,) = outside
-        if kept.is_cast and kept.operands == [total] and kept.names and kept.dtype.itemsize == 2:
-            return kept
-    return total if outside else None
+    (kept, *others), is_training = outside, any(value.requires_grad for value in norm.results)
+    is_narrowed = not others and kept.is_narrowing_cast and kept.operands == [total] and kept.names
+    stored = kept if is_narrowed and not is_training else total
+    variant = norm.varied(order=dim_order(total.tensor), sum_dtype=dtype_name(stored.dtype))
+    return dataclasses.replace(norm, variant=variant, side_results=(*norm.side_results, stored))

@@ -1,13 +1,18 @@
 """What a pattern finds."""
 
+import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from vendorfuse.compiler.values import Value, between
-from vendorfuse.lowering.fused_op import Variant
+from vendorfuse.compiler.values import Value, between, onward
+from vendorfuse.lowering.fused_op import Roundings, Variant, dtype_name
+from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
+from vendorfuse.torch_compat import Size
 
 
 @dataclass(frozen=True)
@@ -17,14 +22,29 @@ class Match:
     args: tuple[Any, ...]  # of the fused op, x first, with Values for tensors
     anchor: Value  # the reduction or the sigmoid
     result: Value
-    views: tuple[Value, ...] = ()  # which turn the op's result into `result`
-    total: Value | None = None  # the residual sum, where the op is to store it
+    views: tuple[Value, ...] = ()  # which turn the op's result into `result`; without them, a reshape does
+    side_results: tuple[Value, ...] = ()  # values inside it that the op returns too, for their other readers
+    absorbed: tuple[Value, ...] = ()  # the anchors of other matches that this one includes
     rounds_like_eager: bool = True
     assumed_sizes: tuple[Any, ...] = ()
 
     @property
     def inputs(self) -> list[Value]:
         return [arg for arg in self.args if isinstance(arg, Value)]
+
+    @property
+    def streams(self) -> list[Value]:
+        """The inputs that the kernel's time goes into reading: not weights or tables."""
+        return self.inputs[:1]
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.result, *self.side_results
+
+    @property
+    def floats(self) -> list[Value]:
+        """What the kernel must read or compute as floats."""
+        return [*self.inputs, *self.interior]
 
     @property
     def assumptions(self) -> list[Any]:
@@ -35,7 +55,32 @@ class Match:
     @functools.cached_property
     def interior(self) -> set[Value]:
         """Every value that the op computes."""
-        return between(self.inputs, self.result) | ({self.total} if self.total else set())
+        return set().union(*(between(self.inputs, result) for result in self.results))
+
+
+@dataclass(frozen=True)
+class Norm(Match):
+    """A match of the row kernel, which other patterns extend at either end."""
+
+    variant: RMSNorm
+    args: Arguments
+
+    @property
+    def streams(self) -> list[Value]:
+        return [value for value in (self.args.x, self.args.residual, self.args.gate) if value]
+
+    @property
+    def floats(self) -> list[Value]:
+        return [value for value in super().floats if not (self.variant.quant and value is self.result)]
+
+    @property
+    def span(self) -> Size:
+        """The length of a row, with all its groups."""
+        return math.prod(self.args.x.shape[-self.variant.dims :])
+
+    def varied(self, more_roundings: Roundings = (), **fields: Any) -> RMSNorm:
+        roundings = tuple(sorted({*self.variant.roundings, *more_roundings}))
+        return dataclasses.replace(self.variant, roundings=roundings, **fields)
 
 
 @dataclass(frozen=True)
@@ -45,6 +90,18 @@ class Miss:
     pattern: str
     reason: str
     at: Value
+
+
+def roundings_at(point: str, *values: Value) -> Roundings:
+    return tuple(sorted({(point, dtype_name(value.dtype)) for value in values if value.dtype.itemsize == 2}))
+
+
+def kept_for_others(value: Value, interior: set[Value], passes: Callable[[Value], bool]) -> Value | None:
+    """What to store for the readers of `value` outside a match: itself, or what their only step makes of it."""
+    outside = [reader for reader in value.readers if reader not in interior]
+    if len(outside) == 1 and passes(outside[0]):
+        return next((step for step in reversed(onward(outside[0], passes)) if step.names), value)
+    return value if outside else None
 
 
 def last_complete(candidates: list[Value], anchor: Value) -> Value:

@@ -6,7 +6,7 @@ import sympy
 
 from vendorfuse.compiler.algebra import EXP, SIGMOID, TANH, Algebra, is_arithmetic, is_close, nearby_operands
 from vendorfuse.compiler.patterns.match import Match, Miss, last_complete
-from vendorfuse.compiler.values import Value, between, chain, origin, same_shape
+from vendorfuse.compiler.values import Value, between, chain, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.quick_gelu import SLOPE, QuickGELU
@@ -20,7 +20,7 @@ X = sympy.Symbol("x", real=True)
 def match(anchor: Value) -> Match | Miss | None:
     miss = None
     for value in nearby_operands(anchor.operands[0]):
-        x = origin(value, lambda v: v.is_exact_cast)
+        x = uncast(value)
         algebra = Algebra({x: X})
         if algebra.form(anchor.operands[0]).as_coeff_Mul()[1] != X:
             break

@@ -28,10 +28,3 @@ class QuickGELU(Variant):
 def forward(x: Tensor, dtype: torch.dtype) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return (wide * torch.sigmoid(SLOPE * wide)).to(dtype)
-
-
-def backward(x: Tensor, dy: Tensor) -> Tensor:
-    """The gradient of x, in fp32. Autograd can differentiate it again."""
-    x = x.float()
-    gate = torch.sigmoid(SLOPE * x)
-    return dy.float() * (gate + gate * (1 - gate) * x * SLOPE)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.kernels.quick_gelu import quick_gelu
-from vendorfuse.lowering.hosting import kernel_op, launch, target_for
+from vendorfuse.lowering.hosting import kernel_op, launch_tiles, target_for
 from vendorfuse.lowering.layout import as_rows_or_copy, cdiv
 from vendorfuse.lowering.targets.base import Problem
 
@@ -12,10 +12,10 @@ from vendorfuse.lowering.targets.base import Problem
 def _run(x: Tensor, dy: Tensor | None, out: Tensor, build: str) -> None:
     rows = as_rows_or_copy(x, out, elementwise=True)
     tile = target_for(build, x).pointwise(Problem.of(rows, x, dy))
-    launch(
-        quick_gelu, (cdiv(rows.count, tile.rows) * cdiv(rows.width, tile.block),), tile.warps,
+    launch_tiles(
+        quick_gelu, cdiv(rows.count, tile.rows) * cdiv(rows.width, tile.block), tile,
         rows.tensors[0], dy, out, rows.count, rows.width, rows.inner, *rows.strides[0], *rows.strides[1],
-        ALIGN=rows.align, ROWS=tile.rows, BLOCK=tile.block, EVICT=tile.evict,
+        ALIGN=rows.align, EVICT=tile.evict,
     )  # fmt: skip
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vendorfuse.lowering import layout
-from vendorfuse.lowering.availability import backward_needs_definition, kernels_apply
+from vendorfuse.lowering import gradients, layout
+from vendorfuse.lowering.availability import kernels_apply
 from vendorfuse.lowering.fused_op import composite_op, named_dtype
 from vendorfuse.lowering.quick_gelu import definition
 from vendorfuse.lowering.quick_gelu.definition import QuickGELU
@@ -20,10 +20,10 @@ class _Kernel(torch.autograd.Function):
         return torch.ops.vendorfuse.quick_gelu_kernel(x, None, dtype, build)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        if backward_needs_definition(dy):
-            return definition.backward(x, dy), None, None
+        if gradients.need_definition(dy):
+            return *gradients.by_definition(lambda x: [definition.forward(x, dy.dtype)], [x], [dy]), None, None
         return torch.ops.vendorfuse.quick_gelu_kernel(x, dy, x.dtype, ctx.build), None, None
 
 

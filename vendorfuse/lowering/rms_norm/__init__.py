@@ -1,6 +1,9 @@
-"""(Add and) RMSNorm: `definition` says what it means, `op` differentiates it, `launch` runs its kernels."""
+"""The row norms: `variant` lists their options, `definition` says what those mean, `op` differentiates
+them, and `launch` runs their kernels.
+"""
 
-from vendorfuse.lowering.rms_norm import definition, op
-from vendorfuse.lowering.rms_norm.definition import MAX_READERS, RMSNorm
+from vendorfuse.lowering.rms_norm import definition, op, quant
+from vendorfuse.lowering.rms_norm.quant import Quant
+from vendorfuse.lowering.rms_norm.variant import MAX_READERS, Arguments, RMSNorm
 
-__all__ = ["MAX_READERS", "RMSNorm", "definition", "op"]
+__all__ = ["MAX_READERS", "Arguments", "Quant", "RMSNorm", "definition", "op", "quant"]

@@ -1,80 +1,78 @@
-"""(Add and) RMSNorm in plain PyTorch: its meaning, its fallback and its test oracle."""
+"""The row norms in plain PyTorch: their meaning, their fallback and their test oracle."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from vendorfuse.lowering.fused_op import Variant, named_dtype
-from vendorfuse.lowering.layout import as_rows, dim_order, permuted
-from vendorfuse.lowering.targets.base import Problem, Target
-from vendorfuse.torch_compat import hint
+from vendorfuse.lowering.fused_op import named_dtype, rounded
+from vendorfuse.lowering.rms_norm.quant import quantise
+from vendorfuse.lowering.rms_norm.variant import Arguments, RMSNorm
 
-MAX_READERS = 3
-
-
-@dataclass(frozen=True)
-class RMSNorm(Variant):
-    """y = h * rsqrt(mean(h * h) + eps) * (weight + offset), where h = x + residual, in fp32."""
-
-    op = "rms_norm"
-    kernel = "rms_norm_forward"
-
-    dims: int = 1  # how many trailing dims the mean is over
-    offset: float = 0.0
-    weight_first: bool = False  # (h * gain) * scale, which rounds differently
-    roundings: tuple[tuple[str, str], ...] = ()  # (point, dtype); `forward` names the points
-    sum_dtype: str | None = None  # h is the last result, if this is set
-    readers: int = 1  # y is returned this many times, so that the backward kernel adds up their gradients
-
-    @property
-    def exact_sum_dtype(self) -> str:
-        """The narrowest dtype that holds h."""
-        return dict(self.roundings).get("sum", "float32")
-
-    def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
-        x = max(tensors, key=lambda tensor: (tensor.dim(), hint(tensor.numel())))
-        order = self.order or dim_order(x)
-        if list(order[-self.dims :]) != list(range(len(order) - self.dims, len(order))):
-            return "the normalised axis is not innermost in memory"
-        rows = as_rows(permuted(x, order).flatten(-self.dims)) if len(order) == x.dim() else None
-        if rows is None:
-            return "its rows need a copy: two strides do not describe them"
-        problem = Problem.of(rows, x)
-        if problem.width > target.widest_row and problem.rows < target.cores:
-            return "a few long rows leave most of the device idle, and Inductor splits them"
-        return None
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 
 
-def forward(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, variant: RMSNorm) -> list[Tensor]:
-    """[y] or [y, h], over the last dim."""
+def results(args: Arguments, variant: RMSNorm) -> list[Tensor]:
+    found = forward(args, variant)
+    return [found[name] for name in variant.results]
 
-    def at(point: str, value: Tensor) -> Tensor:
-        for dtype in sorted((dtype for where, dtype in variant.roundings if where == point), reverse=True):
-            value = value.to(getattr(torch, dtype)).to(value.dtype)
-        return value
 
-    wide = torch.promote_types(x.dtype, torch.float32)
-    total = x.to(wide) if residual is None else at("sum", x.to(wide) + residual.to(wide))
-    h = at("input", total)
-    variance = at("variance", at("mean", at("square", h * h).mean(-1, keepdim=True)) + eps)
-    rounds_root = any(point == "root" for point, _ in variant.roundings)
-    scale = at("scale", 1 / at("root", variance.sqrt()) if rounds_root else variance.rsqrt())
+def forward(args: Arguments, variant: RMSNorm) -> dict[str, Tensor]:
+    """The results by name, over the last dim."""
+    at = functools.partial(rounded, variant.roundings)
+    wide = torch.promote_types(args.x.dtype, torch.float32)
+    h = args.x.to(wide)
+    if variant.branch:
+        h = forward(Arguments(h, weight=args.branch_weight, eps=variant.branch_eps), variant.branch)["y"]
+    elif args.branch_weight is not None:
+        h = h * args.branch_weight.to(wide)
+    h = at("branch", h if variant.branch_factor == 1 else h * variant.branch_factor)
+    total = h if args.residual is None else at("sum", h + args.residual.to(wide))
+    activation = at("activation", _ACTIVATIONS[variant.gate](args.gate.to(wide))) if variant.gate else 1
+
+    h = at("input", total * activation if variant.gate_first else total)
+    h = h.unflatten(-1, (variant.groups, h.shape[-1] // variant.groups))
+    if variant.centred:
+        h = at("centred", h - at("centre", h.mean(-1, keepdim=True)))
+    scale = _scale(h, args.eps, variant)
+    y = _weighted(h, at("scale", scale), args.weight, variant).flatten(-2)
+    y = at("normed", y if args.bias is None else y + args.bias.to(wide))
+    y = at("result", y * activation if variant.gate and not variant.gate_first else y)
+
+    results = {
+        "y": y.to(named_dtype(variant.dtype, args.x.dtype)),
+        "scale": scale.squeeze(-1).to(named_dtype(variant.scale_dtype, wide)),
+        "sum": total.to(named_dtype(variant.sum_dtype, wide)),
+    }
+    if variant.quant:
+        if args.smooth is not None:
+            smooth = args.smooth.to(wide)
+            y = at("smoothed", y / smooth if variant.quant.smooth_divides else y * smooth)
+        results |= quantise(y, args.static_scale, variant.quant)
+    return results
+
+
+def _scale(h: Tensor, eps: float, variant: RMSNorm) -> Tensor:
+    at = functools.partial(rounded, variant.roundings)
+    if variant.has_root:
+        if variant.subgradient:
+            root = torch.linalg.vector_norm(h, variant.power, -1, keepdim=True)
+        else:
+            root = at("mean", at("square", h.abs() ** variant.power).sum(-1, keepdim=True)) ** (1 / variant.power)
+        root = at("root", root)
+        return 1 / at("divisor", root.clamp_min(eps) if variant.divisor == "floored" else root + eps)
+    reduce = torch.mean if variant.divisor == "rms" else torch.sum
+    variance = at("variance", at("mean", reduce(at("square", h * h), -1, keepdim=True)) + eps)
+    return 1 / at("root", variance.sqrt()) if "root" in dict(variant.roundings) else variance.rsqrt()
+
+
+def _weighted(h: Tensor, scale: Tensor, weight: Tensor | None, variant: RMSNorm) -> Tensor:
+    at = functools.partial(rounded, variant.roundings)
     if weight is None:
-        y = h * scale
-    else:
-        gain = at("weight", weight.to(wide))
-        gain = at("gain", gain + variant.offset) if variant.offset else gain
-        y = at("partial", h * gain) * scale if variant.weight_first else at("partial", h * scale) * gain
-    y = at("product", y).to(named_dtype(variant.dtype, x.dtype))
-    return [y] if variant.sum_dtype is None else [y, total.to(getattr(torch, variant.sum_dtype))]
-
-
-def backward(h: Tensor, weight: Tensor | None, dy: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
-    """The gradients of h and of the weight, in fp32. Autograd can differentiate them again."""
-    h, dy = h.float(), dy.float()
-    scale = (h.square().mean(-1, keepdim=True) + eps).rsqrt()
-    n = h * scale
-    g = dy if weight is None else dy * (weight.float() + offset)
-    return (g - n * (g * n).mean(-1, keepdim=True)) * scale, (dy * n).reshape(-1, h.shape[-1]).sum(0)
+        return at("product", h * scale)
+    gain = at("weight", weight.to(h.dtype)).reshape(h.shape[-2:])
+    gain = at("gain", gain + variant.offset) if variant.offset else gain
+    is_first = "weighted" in dict(variant.roundings)
+    return at("product", at("weighted", h * gain) * scale if is_first else at("partial", h * scale) * gain)

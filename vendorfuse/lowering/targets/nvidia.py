@@ -2,7 +2,17 @@
 
 import torch
 
-from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target, Tile, TritonTarget, power_of_two
+from vendorfuse.lowering.targets.base import (
+    BackwardPlan,
+    Problem,
+    ReductionPlan,
+    Target,
+    Tile,
+    TritonTarget,
+    power_of_two,
+    reduction_plan,
+    reduction_tile,
+)
 
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
 BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
@@ -15,6 +25,15 @@ def _warps(elements: int, per_thread: int, most: int = 16) -> int:
 class Nvidia(Target):
     widest_row = 16384  # the backward spills past it
 
+    def reduction(self, problem: Problem, by_columns: bool) -> ReductionPlan:
+        """Untuned. A thread has one vector of accumulators and loads four vectors a step."""
+        run = 128 if by_columns else 1024
+        tile = reduction_tile(problem, by_columns, 1024, run, 4)
+        unroll = min(power_of_two(-(-problem.width // tile.block)), 4)
+        if unroll < 4 and not problem.is_at_most(SMALL):  # short rows: take more of them instead
+            tile = reduction_tile(problem, by_columns, 4096 // unroll, run * 4 // unroll if by_columns else run, 4)
+        return reduction_plan(problem, tile, unroll, 16 * self.cores)
+
     def pointwise(self, problem: Problem) -> Tile:
         elements, warps = 2048, 4 if problem.loads <= 2 else 8
         if problem.is_at_most(SMALL):  # reach every SM
@@ -25,8 +44,10 @@ class Nvidia(Target):
 
     def norm_forward(self, problem: Problem) -> Tile:
         block = power_of_two(problem.width)
-        if block > self.widest_row:
+        if block > self.widest_row and problem.plain:
             return Tile(1, 32768, 32)  # H100, 1024x65536: 94% of the ceiling, against 83% with half the block
+        if not self.holds_whole(problem):
+            block = min(block, 8192)
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         per_thread = 32 if problem.width < 0.7 * block else 16
@@ -37,7 +58,7 @@ class Nvidia(Target):
 
     def norm_backward(self, problem: Problem) -> BackwardPlan:
         block = power_of_two(problem.width)
-        if not self.holds_whole(problem):
+        if not self.holds_whole(problem) or (block == self.widest_row and not problem.plain):
             return self._backward_in_two_passes(problem)
         if problem.is_at_most(SMALL) and problem.rows <= 512:
             tile = Tile(max(512 // block, 1), block, _warps(max(block, 2048), 16))
@@ -70,9 +91,10 @@ class Nvidia(Target):
         return "evict_first" if problem.is_at_most(SMALL // 2) else ""
 
 
+_FP8 = ("float8_e4m3fn", "float8_e5m2")
 SM80 = Nvidia("sm80", cores=108, shared_bytes=163 * 1024, offline=TritonTarget("cuda", 80, 32))
-SM90 = Nvidia("sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32))
-SM100 = Nvidia("sm100", cores=148, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 100, 32))
+SM90 = Nvidia("sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32), converts_to=_FP8)
+SM100 = Nvidia("sm100", cores=148, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 100, 32), converts_to=_FP8)
 TARGETS = (SM80, SM90, SM100)
 
 

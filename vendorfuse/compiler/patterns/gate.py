@@ -1,0 +1,62 @@
+"""A gate on a norm: silu(g) or sigmoid(g) multiplies its input, as in Mamba2, or its result, as in Qwen3-Next."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from vendorfuse.compiler.algebra import nearby_operands
+from vendorfuse.compiler.patterns import rms_norm
+from vendorfuse.compiler.patterns.match import Norm, roundings_at
+from vendorfuse.compiler.values import FLOATS, Value, chain, narrowed, onward, same_shape, uncast
+from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.layout import dim_order
+
+NAME = "gate"
+
+
+def extend_before(norm: Norm) -> Iterator[Norm]:
+    steps = chain(norm.args.x, lambda v: v.is_cast)
+    product = steps[-1]
+    if product.op == "mul" and all(norm.interior.union(steps).issuperset(step.readers) for step in steps):
+        for x, gated in _gated(norm, product, product.operands):
+            yield dataclasses.replace(
+                gated, patterns=(NAME, *norm.patterns), args=gated.args._replace(x=uncast(x)),
+                variant=gated.varied(roundings_at("input", *steps), gate_first=True),
+            )  # fmt: skip
+
+
+def extend_after(norm: Norm) -> Iterator[Norm]:
+    norm = rms_norm.in_its_own_shape(norm)
+    steps = onward(norm.result, lambda v: v.is_cast)
+    if len(steps[-1].readers) == 1 and not norm.views and (product := steps[-1].readers[0]).op == "mul":
+        for _, gated in _gated(norm, product, steps[-1:]):
+            result = narrowed(product)
+            roundings = roundings_at("normed", *steps)
+            variant = gated.varied(roundings, dtype=dtype_name(result.dtype), order=dim_order(result.tensor))
+            yield dataclasses.replace(gated, patterns=(*norm.patterns, NAME), variant=variant, result=result)
+
+
+def _gated(norm: Norm, product: Value, tensors: list[Value]) -> Iterator[tuple[Value, Norm]]:
+    """Each of `tensors` that the product multiplies by an activation, and the norm with that gate."""
+    is_elementwise = all(v.dtype in FLOATS and same_shape(v.shape, product.shape) for v in product.operands)
+    if norm.args.gate or len(product.operands) != 2 or not is_elementwise:
+        return
+    for tensor, factor in (product.operands, product.operands[::-1]):
+        steps = chain(factor, lambda v: v.is_cast)
+        name, gate = _activation(steps[-1])
+        # A gate that is computed from the tensor makes the product an activation of its own.
+        if tensor in tensors and gate and gate.dtype in FLOATS and uncast(tensor) not in nearby_operands(gate):
+            yield tensor, dataclasses.replace(
+                norm, args=norm.args._replace(gate=gate),
+                variant=norm.varied(roundings_at("activation", *steps), gate=name),
+                rounds_like_eager=norm.rounds_like_eager and (steps[-1].op != "mul" or steps[-1].dtype.itemsize > 2),
+            )  # fmt: skip
+
+
+def _activation(value: Value) -> tuple[str | None, Value | None]:
+    if value.op in ("silu", "sigmoid"):
+        return value.op, uncast(value.operands[0])
+    if value.op == "mul" and len(value.operands) == 2:
+        for gate, other in (value.operands, value.operands[::-1]):
+            if other.op == "sigmoid" and uncast(other.operands[0]) is uncast(gate):
+                return "silu", uncast(gate)
+    return None, None

@@ -1,0 +1,160 @@
+"""Quantisation after a norm: a smoothing, a scale from the peak of a row or a group or given, a cast to 8 bits."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from vendorfuse.compiler.patterns.match import Norm, kept_for_others, roundings_at
+from vendorfuse.compiler.patterns.steps import is_step, steps_along
+from vendorfuse.compiler.values import (
+    FLOATS,
+    Value,
+    between,
+    chain,
+    reduced_dims,
+    same_shape,
+    spans_columns,
+    uncast,
+)
+from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.layout import dim_order
+from vendorfuse.lowering.rms_norm.quant import DTYPES, GROUP_SIZES, MAX_STEPS, Quant
+from vendorfuse.torch_compat import hint, is_static, known
+
+NAME = "quant"
+MAX_SEARCH = 40  # values looked at after the norm
+
+
+class _NoRecipeError(Exception):
+    pass
+
+
+def extend(norm: Norm) -> Iterator[Norm]:
+    if norm.variant.groups == 1 and all(view.is_reshape for view in norm.views):
+        for codes in _casts_to_codes(norm.result):
+            try:
+                yield _Reader(norm, codes).match()
+            except _NoRecipeError:
+                continue
+
+
+def _casts_to_codes(y: Value) -> Iterator[Value]:
+    values = [y]
+    for value in values:
+        for reader in value.readers:
+            if reader.op in ("_to_copy", "convert_element_type") and reader.dtype in DTYPES:
+                yield reader
+            elif (is_step(reader) or reader.op in ("mul", "div")) and reader not in values and len(values) < MAX_SEARCH:
+                values.append(reader)
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise _NoRecipeError
+
+
+class _Reader:
+    """Reads the recipe backwards, from the codes to the norm's result."""
+
+    def __init__(self, norm: Norm, codes: Value) -> None:
+        self.norm, self.y, self.codes = norm, norm.result, codes
+        self.args, self.roundings, self.assumed = norm.args, roundings_at("result", norm.result), norm.assumed_sizes
+        self.scales: list[Value] = []  # from the peak to the factor
+
+        _require(codes.tensor.device == self.y.tensor.device)
+        *steps, scaled = chain(codes.operands[0], lambda v: v is not self.y and is_step(v))
+        self.quant = Quant(dtype_name(codes.dtype), steps_along(steps[::-1]))
+        if not self._read_smoothing(scaled):
+            self._read_scaling(scaled)
+
+    def match(self) -> Norm:
+        interior = between(filter(lambda arg: isinstance(arg, Value), self.args), self.codes)
+        scale = next(filter(None, (kept_for_others(value, interior, is_step) for value in self.scales)), None)
+        if scale:
+            steps = steps_along(chain(scale, lambda v: v is not self.scales[0])[-2::-1])
+            self._set(scale_steps=steps, scale_dtype=dtype_name(scale.dtype))
+        kept = kept_for_others(self.y, interior, lambda v: v.is_narrowing_cast)
+        self._set(keeps_unquantised=kept is not None)
+
+        quant, norm = self.quant, self.norm
+        _require(max(map(len, (quant.code_steps, quant.factor_steps, quant.scale_steps))) <= MAX_STEPS)
+        _require(not (quant.dtype == "float8_e5m2" and quant.may_overflow))  # to inf, which no GPU's cast gives
+        order = dim_order(self.codes.tensor) if same_shape(self.codes.shape, norm.args.x.shape) else norm.variant.order
+        return dataclasses.replace(
+            norm, patterns=(*norm.patterns, NAME), args=self.args, result=self.codes, views=(),
+            variant=norm.varied(self.roundings, quant=quant, order=order, dtype=dtype_name((kept or self.y).dtype)),
+            side_results=(*filter(None, (scale, kept)), *norm.side_results), assumed_sizes=self.assumed,
+        )  # fmt: skip
+
+    def _set(self, **fields: Any) -> None:
+        self.quant = dataclasses.replace(self.quant, **fields)
+
+    def _source(self, value: Value) -> Value:
+        return chain(value, lambda v: v is not self.y and (v.is_exact_cast or v.is_reshape))[-1]
+
+    def _operands(self, value: Value) -> Iterator[tuple[Value, Value]]:
+        """(the tensor, what divides or multiplies it), in each order that the op allows."""
+        is_binary = value.op in ("mul", "div") and len(value.operands) == 2 and not value.args.get("rounding_mode")
+        if is_binary and all(v.dtype in FLOATS and v.tensor.device == value.tensor.device for v in value.operands):
+            pairs = [value.operands, value.operands[::-1]][: 1 + (value.op == "mul")]
+            yield from ((a, b) for a, b in pairs if same_shape(a.shape, value.shape))
+
+    def _read_smoothing(self, value: Value) -> bool:
+        """Whether this is the norm's result, as it is or smoothed."""
+        *casts, product = chain(value, lambda v: v is not self.y and (v.is_cast or v.is_reshape))
+        if product is self.y:
+            return self._source(value) is self.y
+        for a, smooth in self._operands(product):
+            is_per_column = spans_columns(smooth, product) and known(smooth.tensor.numel() == self.norm.span)
+            if self._source(a) is self.y and is_per_column:
+                self.args = self.args._replace(smooth=uncast(smooth))
+                self.roundings += roundings_at("smoothed", product, *casts)
+                self._set(smooth_divides=product.op == "div")
+                return True
+        return False
+
+    def _read_scaling(self, scaled: Value) -> None:
+        for a, factor in self._operands(scaled):
+            # In fp32, y * 127 / peak is y / peak * 127 as nearly as matters.
+            is_premultiplied = a is not self.y and a.op == "mul" and a.dtype == torch.float32 and is_step(a)
+            tensor = a.operands[0] if is_premultiplied else a
+            if self._read_smoothing(tensor):
+                rounding = ((dtype_name(scaled.dtype), 0),) * (scaled.dtype.itemsize == 2)
+                steps = (*steps_along([a] * is_premultiplied), *rounding, *self.quant.code_steps)
+                self._set(code_steps=steps, divides=scaled.op == "div")
+                return self._read_factor(factor, tensor)
+        raise _NoRecipeError
+
+    def _read_factor(self, factor: Value, tensor: Value) -> None:
+        path = chain(factor, is_step)[::-1]
+        if (measured := self._measured(path[0])) and self._source(measured) is self._source(tensor):
+            width = measured.shape[-1]
+            _require(known(tensor.shape[-1] == width) and same_shape(factor.shape, (*tensor.shape[:-1], 1)))
+            if not known(width == self.norm.span):
+                group = hint(width)
+                _require(group in GROUP_SIZES and hint(self.norm.span) % group == 0)
+                self.assumed += () if is_static(width) else (width,)
+                self.assumed += () if known(self.norm.span % group == 0) else (self.norm.span % group,)
+                self._set(group=group)
+            self.scales = path
+        else:
+            _require(known(factor.tensor.numel() == 1))
+            self.args = self.args._replace(static_scale=path[0])
+        self._set(dynamic=bool(self.scales), factor_steps=steps_along(path[1:]))
+
+    def _measured(self, peak: Value) -> Value | None:
+        """The tensor, if this is its largest magnitude along the last dim."""
+        if peak.op == "linalg_vector_norm" and hint(peak.args["ord"]) == math.inf:
+            measured = peak.operands[0]
+        # `max` sends the gradient to one of the ties only.
+        elif peak.op == "amax" or (peak.op == "max" and "dim" in peak.args and not self.y.requires_grad):
+            magnitude = self._source(peak.operands[0])
+            if magnitude.op != "abs" or not same_shape(magnitude.shape, peak.operands[0].shape):
+                return None
+            measured = magnitude.operands[0]
+        else:
+            return None
+        return measured if reduced_dims(peak) == (len(measured.shape) - 1,) else None

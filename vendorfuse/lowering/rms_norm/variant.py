@@ -1,0 +1,106 @@
+"""The options of a row norm. `definition.forward` spells out what each does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from vendorfuse.lowering.fused_op import Roundings, Variant
+from vendorfuse.lowering.layout import as_rows, dim_order, permuted
+from vendorfuse.lowering.rms_norm.quant import Quant
+from vendorfuse.lowering.targets.base import Problem, Target
+from vendorfuse.torch_compat import hint
+
+MAX_READERS = 3
+
+
+class Arguments(NamedTuple):
+    """Of the op: tensors or, in a match, the values that stand for them."""
+
+    x: Any
+    residual: Any = None
+    gate: Any = None  # never together with a residual
+    weight: Any = None
+    bias: Any = None
+    branch_weight: Any = None
+    smooth: Any = None
+    static_scale: Any = None
+    eps: Any = 0.0
+
+
+@dataclass(frozen=True)
+class RMSNorm(Variant):
+    """y = h * rsqrt(mean(h * h) + eps) * (weight + offset) + bias, where h = x + residual, in fp32."""
+
+    op = "rms_norm"
+    kernel = "rms_norm_forward"
+
+    dims: int = 1  # how many dims a row spans
+    axes: tuple[int, ...] | None = None  # which, if not the last
+    groups: int = 1  # a row is cut into this many, each with statistics of its own
+    offset: float = 0.0
+    roundings: Roundings = ()
+    centred: bool = False  # the mean is subtracted first: a LayerNorm
+
+    # "rms"; "root": sqrt(sum(h * h) + eps); "floored": max(norm, eps); "shifted": norm + eps
+    divisor: str = "rms"
+    power: float = 2.0  # the order of that norm, from 1 up
+    subgradient: bool = True  # its gradient at zero is 0, not NaN
+
+    gate: str | None = None  # the activation: "silu" or "sigmoid"
+    gate_first: bool = False  # it multiplies x, not y
+
+    # Before the add, x goes through a norm of its own or else times the branch's weight, and then times the factor.
+    branch: "RMSNorm | None" = None
+    branch_eps: float = 0.0
+    branch_factor: float = 1.0
+
+    quant: Quant | None = None
+    readers: int = 1  # y is returned this many times, so that the backward kernel adds up their gradients
+    scale_dtype: str | None = None  # the inverse rms is returned, if this is set
+    sum_dtype: str | None = None  # and so is h
+
+    @property
+    def exact_sum_dtype(self) -> str:
+        """The narrowest dtype that holds h."""
+        return dict(self.roundings).get("sum", "float32")
+
+    @property
+    def has_root(self) -> bool:
+        return self.divisor in ("floored", "shifted")
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.centred or self.gate or self.branch or self.quant or self.power != 2)
+
+    @property
+    def results(self) -> list[str]:
+        """What the op returns, by name."""
+        first = self.quant.results if self.quant else ["y"] * self.readers
+        return first + ["scale"] * bool(self.scale_dtype) + ["sum"] * bool(self.sum_dtype)
+
+    def stored(self, keeps_statistics: bool) -> list[str]:
+        """What the kernel writes, by name."""
+        statistics = {"scale": True, "mean": self.centred, "root": self.has_root, "branch_scale": self.branch}
+        return list(
+            dict.fromkeys(self.results + [name for name in statistics if keeps_statistics and statistics[name]])
+        )
+
+    def rows_order(self, order: Sequence[int]) -> list[int]:
+        """The dims in this order, but with those of a row last."""
+        axes = self.axes or range(len(order) - self.dims, len(order))
+        return [dim for dim in order if dim not in axes] + list(axes)
+
+    def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
+        x = max(tensors, key=lambda tensor: (tensor.dim(), hint(tensor.numel())))
+        order = list(self.order or dim_order(x))
+        if any(self.rows_order(dims) != list(dims) for dims in (order, dim_order(x))):
+            return "the normalised axis is not innermost in memory"
+        rows = as_rows(permuted(x, order).flatten(-self.dims)) if len(order) == x.dim() else None
+        if rows is None:
+            return "its rows need a copy: two strides do not describe them"
+        problem = Problem.sized(rows.count * self.groups, rows.width // self.groups, x)
+        if problem.width > target.widest_row and problem.rows < target.cores:
+            return "a few long rows leave most of the device idle, and Inductor splits them"
+        return None

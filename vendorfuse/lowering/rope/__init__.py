@@ -1,0 +1,6 @@
+"""A per-head RMSNorm with the rotary embedding: `definition`, `op` and `launch` as for the other ops."""
+
+from vendorfuse.lowering.rope import definition, op
+from vendorfuse.lowering.rope.definition import WIDEST_HEAD, Rope
+
+__all__ = ["WIDEST_HEAD", "Rope", "definition", "op"]
