@@ -37,10 +37,15 @@ def _from_bits(like, BITS: tl.constexpr):
 @triton.jit
 def divide(a, b):
     """Correctly rounded, unlike Triton's own: one ulp decides whether a row's peak truncates to 126 or 127."""
-    quotient = a / b
-    if not INTERPRETED:
-        error = tl.fma(-quotient, b, a) / b
-        quotient = tl.where(error == error, quotient + error, quotient)
+    if INTERPRETED:
+        quotient = a / b
+    else:
+        boost = tl.where(tl.abs(b) < 1e-30, 4294967296.0, 1.0)  # a subnormal has no reciprocal
+        a, b = a * boost, b * boost
+        inverse = 1 / b
+        quotient = a * inverse
+        refined = tl.fma(tl.fma(-quotient, b, a), inverse, quotient)
+        quotient = tl.where(refined == refined, refined, quotient)
     return quotient
 
 
@@ -115,7 +120,7 @@ def _encode(x, FORMAT: tl.constexpr, NATIVE: tl.constexpr):
     """The codes' bits, as int8: not every target has fp8 types, and the interpreter rounds them wrongly."""
     if FORMAT == "int8":
         codes = x.to(tl.int32).to(tl.int8)
-    elif NATIVE:
+    elif NATIVE and not INTERPRETED:
         codes = x.to(tl.float8e5 if FORMAT == "float8_e5m2" else tl.float8e4nv).to(tl.int8, bitcast=True)
     elif FORMAT == "float8_e4m3fn":
         codes = _fp8_by_hand(x, 3, 7, False)
@@ -134,7 +139,7 @@ def quantise(
 ):  # fmt: skip
     factor = run_steps(peak, FACTOR_STEPS)
     if DIVIDES:
-        y = divide(y, tl.broadcast_to(factor, y.shape))
+        y = divide(y, factor)
     else:
         y *= factor
     return _encode(run_steps(y, CODE_STEPS), FORMAT, NATIVE)

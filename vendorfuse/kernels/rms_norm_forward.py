@@ -201,12 +201,12 @@ def rms_norm_forward(
                                 y, mask, CODE_SCALE, row, rows, start, width, PEAK_GROUP, SCALE_STEPS,
                                 SCALES_BY_COLUMN, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE,
                             )  # fmt: skip
-                            tl.store(CODES + y_rows + cols, codes, mask)
+                            _store_codes(CODES, y_rows, cols, codes, mask)
                         else:
                             if WHOLE and PEAKS:
                                 peak = peak_of(magnitude_bits(y, mask), 1)
                             codes = quantise(y, peak, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE)
-                            tl.store(CODES + y_rows + cols, codes, mask)
+                            _store_codes(CODES, y_rows, cols, codes, mask)
 
                 if PASS == BRANCH_PASS:
                     branch_scale = inverse_rms(_sum(sums) / width, BRANCH_EPS, BRANCH_ROUNDS)
@@ -239,6 +239,12 @@ def _load_for_pass(
     else:
         values = load(pointers, mask, "evict_first" if PASS == WRITE_PASS else "evict_last")
     return values
+
+
+@triton.jit
+def _store_codes(CODES, starts, cols, codes, mask):
+    """Eight to a thread, as they were loaded: sixteen would take a trip through shared memory."""
+    tl.store(CODES + tl.max_contiguous(starts + cols, [1, 8 if cols.shape[1] > 8 else cols.shape[1]]), codes, mask)
 
 
 @triton.jit

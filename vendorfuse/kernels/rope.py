@@ -17,17 +17,21 @@ from vendorfuse.kernels.rows import aligned, load, masked, store, tile_columns, 
 
 @triton.jit
 def _offsets(row, middle_rows, inner_rows, outer, middle, inner, ALIGN: tl.constexpr):
-    """Where rows start in a tensor seen as [outer, middle_rows, inner_rows, width]."""
+    """Where rows start in a tensor seen as [outer, middle_rows, inner_rows, width].
+
+    There are fewer than 2^31 rows. Divided in 64 bits, they would take more instructions than the rest.
+    """
+    row, middle_rows, inner_rows = row.to(tl.uint32), tl.cast(middle_rows, tl.uint32), tl.cast(inner_rows, tl.uint32)
     plane = row // inner_rows
-    block = plane // middle_rows
-    offsets = block * aligned(outer, ALIGN) + (plane - block * middle_rows) * aligned(middle, ALIGN)
-    return offsets + (row - plane * inner_rows) * aligned(inner, ALIGN)
+    offsets = (plane // middle_rows).to(tl.int64) * aligned(outer, ALIGN)
+    offsets += (plane % middle_rows).to(tl.int64) * aligned(middle, ALIGN)
+    return offsets + (row % inner_rows).to(tl.int64) * aligned(inner, ALIGN)
 
 
 @triton.jit
 def _load_halves(pointers, mask, SECOND: tl.constexpr):
-    first = masked(load(pointers, mask), mask)
-    return first, masked(load(pointers + SECOND, mask), mask) if SECOND else first
+    first = load(pointers, mask)
+    return first, load(pointers + SECOND, mask) if SECOND else first
 
 
 @triton.jit
@@ -35,7 +39,7 @@ def _normalised(x, scale, W, w, OFFSET: tl.constexpr, ROUNDS: tl.constexpr):
     return rounded(normalise(x, scale, W, w, OFFSET, ROUNDS), ROUNDS, AT_RESULT)
 
 
-@triton.jit(do_not_specialize=["rows", "middle_rows", "inner_rows"])
+@triton.jit(do_not_specialize=["rows", "middle_rows"])
 def rope_forward(
     X, W, COS, SIN, Y,
     rows, eps, middle_rows, inner_rows, x_outer, x_middle, x_inner, table_outer, table_middle, table_inner,
@@ -53,7 +57,7 @@ def rope_forward(
         cos1, cos2 = _load_halves(COS + table, mask, SECOND)
         sin1, sin2 = _load_halves(SIN + table, mask, SECOND)
 
-        total = tl.sum(rounded(x1 * x1, ROUNDS, AT_SQUARE) + rounded(x2 * x2, ROUNDS, AT_SQUARE), 1)
+        total = tl.sum(masked(rounded(x1 * x1, ROUNDS, AT_SQUARE) + rounded(x2 * x2, ROUNDS, AT_SQUARE), mask), 1)
         if REST_BLOCK:
             rest = tile_columns(2 * HALF, REST_BLOCK)
             rest_mask = (row < rows) & (rest < WIDTH)
@@ -72,7 +76,7 @@ def rope_forward(
             store(y_rows + rest, n3, rest_mask)
 
 
-@triton.jit(do_not_specialize=["rows", "middle_rows", "inner_rows"])
+@triton.jit(do_not_specialize=["rows", "middle_rows"])
 def rope_backward(
     X, W, COS, SIN, DY, DX, DW,
     rows, eps, middle_rows, inner_rows, x_outer, x_middle, x_inner, dy_outer, dy_middle, dy_inner,
@@ -82,8 +86,8 @@ def rope_backward(
 ):  # fmt: skip
     """Turn dy back, then do as `rms_norm_backward`. Heads are short, so their scale is computed again."""
     cols = tile_columns(0, BLOCK)
-    gain1 = masked(load_gain(W, cols, cols < HALF, OFFSET), cols < HALF)
-    gain2 = masked(load_gain(W, cols + HALF, cols < HALF, OFFSET), cols < HALF)
+    gain1 = load_gain(W, cols, cols < HALF, OFFSET)
+    gain2 = load_gain(W, cols + HALF, cols < HALF, OFFSET)
     dw1 = tl.zeros([ROWS, BLOCK], tl.float32)
     dw2 = tl.zeros([ROWS, BLOCK], tl.float32)
     if REST_BLOCK:
@@ -104,8 +108,8 @@ def rope_backward(
         du1 = dy1 * cos1 + dy2 * sin2
         du2 = dy2 * cos2 - dy1 * sin1
 
-        total = tl.sum(x1 * x1 + x2 * x2, 1)
-        dot = tl.sum(du1 * gain1 * x1 + du2 * gain2 * x2, 1)
+        total = tl.sum(masked(x1 * x1 + x2 * x2, mask), 1)
+        dot = tl.sum(masked(du1 * gain1 * x1 + du2 * gain2 * x2, mask), 1)
         if REST_BLOCK:
             rest_mask = (row < rows) & (rest < WIDTH)
             x3 = masked(load(x_rows + rest, rest_mask), rest_mask)
@@ -118,11 +122,11 @@ def rope_backward(
         dx_rows = DX + row * WIDTH
         store(dx_rows + cols, (du1 * gain1 - x1 * pull) * scale, mask)
         store(dx_rows + cols + HALF, (du2 * gain2 - x2 * pull) * scale, mask)
-        dw1 += du1 * (x1 * scale)
-        dw2 += du2 * (x2 * scale)
+        dw1 += masked(du1 * x1 * scale, mask)
+        dw2 += masked(du2 * x2 * scale, mask)
         if REST_BLOCK:
             store(dx_rows + rest, (du3 * gain3 - x3 * pull) * scale, rest_mask)
-            dw3 += du3 * (x3 * scale)
+            dw3 += du3 * x3 * scale
 
     if DW is not None:
         share = DW + tl.program_id(0) * WIDTH

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vendorfuse.kernels.compat import INTERPRETED
 from vendorfuse.kernels.norm_steps import POINTS
 from vendorfuse.kernels.quantise import pack_steps
 from vendorfuse.kernels.rms_norm_backward import rms_norm_backward, rms_norm_dots, sum_rows
@@ -86,7 +85,7 @@ def forward_into(
 
 def _quant_constants(quant: Quant, target: Target) -> dict[str, Any]:
     return {
-        "FORMAT": quant.dtype, "NATIVE": quant.dtype in target.converts_to and not INTERPRETED,
+        "FORMAT": quant.dtype, "NATIVE": quant.dtype in target.converts_to,
         "SMOOTH_DIVIDES": quant.smooth_divides, "PEAKS": quant.dynamic, "PEAK_GROUP": quant.group,
         "SCALE_STEPS": pack_steps(quant.scale_steps), "SCALES_BY_COLUMN": quant.scales_by_column,
         "FACTOR_STEPS": pack_steps(quant.factor_steps), "DIVIDES": quant.divides,

@@ -1,5 +1,6 @@
 """`torch.ops.vendorfuse.rope`: layout and autograd around the kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from vendorfuse.lowering.availability import kernels_apply
 from vendorfuse.lowering.fused_op import composite_op
 from vendorfuse.lowering.rope import definition
 from vendorfuse.lowering.rope.definition import Rope
+
+MAX_HEADS = 2**31  # the kernels count them in 32 bits
 
 
 def _heads_last(order: Sequence[int]) -> list[int]:
@@ -58,7 +61,7 @@ def rope(
     variant = Rope.decode(encoded)
     x = x.permute(variant.permutation) if variant.permutation else x
     weight = None if weight is None else weight.flatten()
-    if not kernels_apply(build, x, weight, cos, sin):
+    if not kernels_apply(build, x, weight, cos, sin) or math.prod(x.shape[:-1]) >= MAX_HEADS:
         return [layout.in_order(definition.forward(x, weight, cos, sin, eps, variant), variant.order or range(x.dim()))]
     cos, sin = (table.expand(*x.shape[:-1], -1) for table in layout.with_equal_strides(cos, sin))
     return [_Kernels.apply(x, weight, cos, sin, eps, variant, build)]

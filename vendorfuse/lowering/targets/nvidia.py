@@ -69,6 +69,13 @@ class Nvidia(Target):
         stages = 1 if block == self.widest_row else self._stages(tile, problem)
         return BackwardPlan(tile, self.cores, stages)
 
+    def rope_forward(self, problem: Problem) -> Tile:
+        block = power_of_two(problem.width)
+        return Tile(max(2048 // block, 1), block // 2, 4)
+
+    def rope_backward(self, problem: Problem) -> BackwardPlan:
+        return BackwardPlan(self.rope_forward(problem), 4 * self.cores)
+
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64
         return super().column_sums(problem) if is_squat else Tile(256, 8, 4)
