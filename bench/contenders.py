@@ -1,117 +1,65 @@
-"""The benchmarked operators, as a model writes them, and everyone who can run them."""
+"""Everyone who can run a case, and the ceiling."""
 
 import functools
 import importlib.util
 import types
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench import ceiling
-
-EPS = 1e-6
-Call = Callable[..., Any]
-
-
-def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
-
-
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return rms_norm(total, weight), total
-
-
-def quick_gelu(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(1.702 * x)
-
-
-@dataclass(frozen=True)
-class Operator:
-    fn: Call
-    tensors: int  # full-size inputs, and as many results
-    weighted: bool
-
-
-OPERATORS = {
-    "rms_norm": Operator(rms_norm, 1, True),
-    "add_rms_norm": Operator(add_rms_norm, 2, True),
-    "quick_gelu": Operator(quick_gelu, 1, False),
-}
-
-
-@dataclass(frozen=True)
-class Case:
-    operator: str
-    train: bool  # forward and backward
-    rows: int
-    width: int
-    dtype: torch.dtype
-
-    @property
-    def bytes_moved(self) -> int:
-        """The least possible: the backward reads one saved tensor and the gradients, and writes one."""
-        tensors = OPERATORS[self.operator].tensors
-        return (2 * tensors + self.train * (tensors + 2)) * self.rows * self.width * self.dtype.itemsize
-
-    def input_sets(self, count: int) -> list[tuple[list[Tensor], list[Tensor]]]:
-        """(arguments, gradients of the results). All share one weight."""
-        operator = OPERATORS[self.operator]
-
-        def random(tensors: int, *shape: int, grad: bool) -> list[Tensor]:
-            return [torch.randn(shape, dtype=self.dtype, device="cuda", requires_grad=grad) for _ in range(tensors)]
-
-        weight = random(operator.weighted, self.width, grad=self.train)
-        return [
-            (
-                random(operator.tensors, self.rows, self.width, grad=self.train) + weight,
-                random(operator.tensors * self.train, self.rows, self.width, grad=False),
-            )
-            for _ in range(count)
-        ]
+from bench.cases import OPERATORS, Call, Case, as_list
+from bench.formulas import EPS
 
 
 def step(fn: Call, args: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
     """fn's results and, given their gradients, those of its arguments."""
-    results = fn(*args)
-    results = [results] if isinstance(results, Tensor) else list(results)
-    return [*(result.detach() for result in results), *(torch.autograd.grad(results, args, grads) if grads else ())]
+    results = as_list(fn(*args))
+    trained = [arg for arg in args if arg.requires_grad]
+    return [*(result.detach() for result in results), *(torch.autograd.grad(results, trained, grads) if grads else ())]
 
 
-def _compiled(fn: Any, **settings: Any) -> Call:
-    own_code = types.FunctionType(fn.__code__.replace(), fn.__globals__)  # Dynamo limits the compiles of one
+def compiled(fn: Any, **settings: Any) -> Call:
+    # Dynamo limits the compiles of one code object.
+    own_code = types.FunctionType(fn.__code__.replace(), fn.__globals__, closure=fn.__closure__)
     return torch.compile(own_code, fullgraph=True, dynamic=False, **settings)
 
 
 def _liger(case: Case) -> Call | None:
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
-    function = {"rms_norm": LigerRMSNormFunction, "add_rms_norm": LigerFusedAddRMSNormFunction}.get(case.operator)
-    return function and (lambda *args: function.apply(*args, EPS, 0.0, "llama", False))
+    return {
+        "rms_norm": lambda *args: LigerRMSNormFunction.apply(*args, EPS, 0.0, "llama", False),
+        "add_rms_norm": lambda *args: LigerFusedAddRMSNormFunction.apply(*args, EPS, 0.0, "llama", False),
+        "add_layer_norm": lambda x, r, *weights: (LigerLayerNormFunction.apply(h := x + r, *weights, EPS), h),
+    }.get(case.operator)
 
 
 def _flag_gems(case: Case) -> Call | None:
     import flag_gems
 
+    row = list(case.shape[-1:])
     if case.operator == "rms_norm":
-        return lambda x, weight: flag_gems.rms_norm(x, [case.width], weight, EPS)
-    if case.operator == "add_rms_norm" and not case.train:  # in place, and with no backward
-        return lambda x, residual, weight: flag_gems.fused_add_rms_norm(x, residual, [case.width], weight, EPS)
+        return lambda x, weight: flag_gems.rms_norm(x, row, weight, EPS)
+    if case.train:  # the others have no backward
+        return None
+    if case.operator == "add_rms_norm":  # in place
+        return lambda x, residual, weight: flag_gems.fused_add_rms_norm(x, residual, row, weight, EPS)
+    if norm := OPERATORS[case.operator].norm:
+        return lambda x: flag_gems.vector_norm(x, norm[0], None if norm[1] is None else [norm[1]])
     return None
 
 
 def contenders(case: Case, max_autotune: bool) -> dict[str, Call]:
     fn = OPERATORS[case.operator].fn
     fns = {
-        "vendorfuse": _compiled(fn, backend="vendorfuse", options={"vendorfuse.strict": True}),
+        "vendorfuse": compiled(fn, backend="vendorfuse", options={"vendorfuse.strict": True}),
         "eager": fn,
-        "inductor": _compiled(fn),
-        "max-autotune": _compiled(fn, mode="max-autotune-no-cudagraphs") if max_autotune else None,
+        "inductor": compiled(fn),
+        "max-autotune": compiled(fn, mode="max-autotune-no-cudagraphs") if max_autotune else None,
         "liger": _liger(case) if importlib.util.find_spec("liger_kernel") else None,
         "flaggems": _flag_gems(case) if importlib.util.find_spec("flag_gems") else None,
     }
@@ -119,10 +67,19 @@ def contenders(case: Case, max_autotune: bool) -> dict[str, Call]:
 
 
 def ceilings(case: Case) -> list[Call]:
+    """Where an operator only reads a tensor, the ceiling reads one half of it and writes as much."""
+    operator = OPERATORS[case.operator]
+
     def call(block: int, warps: int, args: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
-        inputs = args[: OPERATORS[case.operator].tensors]
-        results = ceiling.move(inputs, len(inputs), block, warps)
-        saved = results[-1] if len(inputs) > 1 else inputs[0]
-        return results + (ceiling.move([saved, *grads], 1, block, warps) if grads else [])
+        inputs = args[: operator.inputs]
+        read = inputs if operator.writes else list(inputs[0].flatten().chunk(2)[:1])
+        written = [case.dtype] * max(operator.writes, 1) + [torch.int8] * operator.quantises
+        results = ceiling.move(read, written, block, warps)
+        if grads and operator.backward:
+            reads, writes = operator.backward
+            saved = [results[-1], inputs[0]] if operator.writes > 1 else inputs
+            full_size = [grad for grad in grads if grad.numel() == inputs[0].numel()]
+            results += ceiling.move([*saved[: reads - len(full_size)], *full_size], [case.dtype] * writes, block, warps)
+        return results
 
     return [functools.partial(call, *settings) for settings in ceiling.SETTINGS]

@@ -21,13 +21,12 @@ import torch
 
 import vendorfuse
 from bench import tables, timing
-from bench.contenders import OPERATORS, Call, Case, ceilings, contenders, step
+from bench.cases import OPERATORS, Call, Case, Shape, parse_shapes, select
+from bench.contenders import ceilings, contenders, step
 
 SCHEMA_VERSION = 1
-SHAPES = (
-    "1x4096,64x4096,3328x4096,16384x1152,16384x2048,16384x3584,16384x5120,16384x8192,4096x16384,1024x65536,524288x128"
-)
-TOLERANCE = 2e-2  # on the relative error's norm: catches a wrong result, while the tests judge accuracy
+# On the relative error's norm, by the result's bytes: catches a wrong result, while the tests judge accuracy.
+TOLERANCES = {1: 1e-1, 2: 2e-2, 4: 2e-2}
 
 
 def _tune_alone(card: Any) -> None:
@@ -44,25 +43,30 @@ def _tune_alone(card: Any) -> None:
     benchmarker.benchmark_gpu = alone
 
 
+def _is_near(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    return bool((got.float() - expected.float()).norm() <= TOLERANCES[got.itemsize] * expected.float().norm())
+
+
 def _prepare(case: Case, max_autotune: bool) -> tuple[dict[str, Call], dict[str, str]]:
     """Compile and check each contender. Returns those that work, and notes on the others."""
     ((args, grads),) = case.input_sets(1)
-    wide = [arg.detach().float().requires_grad_(case.train) for arg in args]
+    wide = [arg.detach().float().requires_grad_(arg.requires_grad) for arg in args]
     expected = step(OPERATORS[case.operator].fn, wide, [grad.float() for grad in grads])
     calls, notes = contenders(case, max_autotune), {}
     with vendorfuse.record() as report:
         for name, call in list(calls.items()):
             try:
-                got = call([arg.detach().clone().requires_grad_(case.train) for arg in args], grads)
-                if not all((a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(got, expected, strict=True)):
+                got = call([arg.detach().clone().requires_grad_(arg.requires_grad) for arg in args], grads)
+                if not all(_is_near(a, b) for a, b in zip(got, expected, strict=True)):
                     raise ArithmeticError("wrong result")
             except Exception as error:
                 if name == "vendorfuse":
                     raise
                 notes[name] = f"{type(error).__name__}: {error}"[:200]
                 del calls[name]
-    if not report.sites[0].kernel:
-        notes["vendorfuse"] = f"left to Inductor: {report.sites[0].reason}"
+    (site,) = report.sites
+    if not site.kernel:
+        notes["vendorfuse"] = f"left to Inductor: {site.reason}"
     for call in ceilings(case):
         call(args, grads)
     return calls, notes
@@ -77,7 +81,7 @@ def _measure(case: Case, calls: dict[str, Call], notes: dict[str, str]) -> dict[
     return {
         "operator": case.operator,
         "pass": "forward+backward" if case.train else "forward",
-        "shape": [case.rows, case.width],
+        "shape": list(case.shape),
         "bytes": case.bytes_moved,
         "time_us": {name: round(time, 3) for name, time in times.items()},
         "peak_bytes": {name: timing.peak_bytes(call, input_sets[0]) for name, call in calls.items()},
@@ -131,9 +135,9 @@ def _versions() -> dict[str, str]:
     return {name: installed[name] for name in ("torch", "triton", "liger-kernel", "flag-gems") if name in installed}
 
 
-def _shapes(text: str) -> list[tuple[int, int]]:
+def _shapes(text: str) -> list[Shape]:
     try:
-        shapes = [(int(rows), int(width)) for rows, width in (shape.split("x") for shape in text.split(","))]
+        shapes = parse_shapes(text)
     except ValueError:
         shapes = []
     if not shapes or min(map(min, shapes)) < 1:
@@ -143,8 +147,8 @@ def _shapes(text: str) -> list[tuple[int, int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.operators", description=__doc__)
-    parser.add_argument("--operators", nargs="+", choices=OPERATORS, default=list(OPERATORS))
-    parser.add_argument("--shapes", type=_shapes, default=SHAPES, help="ROWSxWIDTH, comma-separated")
+    parser.add_argument("--operators", nargs="+", choices=[*OPERATORS, "vector_norm"], default=list(OPERATORS))
+    parser.add_argument("--shapes", type=_shapes, help="such as ROWSxWIDTH, comma-separated; each operator has its own")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--no-max-autotune", action="store_true", help="skip the slowest compiles")
     parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) - 1, 1), help="compiling processes")
@@ -153,10 +157,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.exit(2, "bench.operators needs a GPU, and torch sees none\n")
 
-    dtype = getattr(torch, args.dtype)
-    cases = [
-        Case(name, train, *shape, dtype) for name in args.operators for train in (False, True) for shape in args.shapes
-    ]
+    cases = select(args.operators, args.shapes, getattr(torch, args.dtype))
+    if not cases:
+        parser.error("none of the shapes has as many dims as these operators take")
     results = {
         "schema_version": SCHEMA_VERSION,
         "card": torch.cuda.get_device_name(),

@@ -1,6 +1,5 @@
 """The operator benchmark's JSON as Markdown: `python -m bench.tables results.json`."""
 
-import itertools
 import json
 import statistics
 import sys
@@ -28,11 +27,17 @@ def _share(rows: list[Row], name: str) -> str:
     return f"{statistics.geometric_mean(shares):.1f}% ({min(shares):.0f}){'*' if len(shares) < len(large) else ''}"
 
 
+def _label(row: Row) -> str:
+    """The shape and, for a vector norm, its order and dims."""
+    _, *kind = row["operator"].split(":")
+    return "x".join(map(str, row["shape"])) + (", p={}, {}".format(*kind) if kind else "")
+
+
 def _detail(row: Row, names: list[str]) -> list[str]:
     times, peaks = row["time_us"], row["peak_bytes"]
     best_peer = min(time for name, time in times.items() if name not in ("vendorfuse", "ceiling"))
     cells = [
-        "x".join(map(str, row["shape"])),
+        _label(row),
         *(f"{times[name]:.2f}" if name in times else "" for name in ["ceiling", *names]),
     ]
     cells += [f"{100 * times['ceiling'] / times['vendorfuse']:.0f}%", f"{best_peer / times['vendorfuse']:.2f}x"]
@@ -43,10 +48,9 @@ def _detail(row: Row, names: list[str]) -> list[str]:
 
 def render(results: dict[str, Any]) -> str:
     names = [name for name in CONTENDERS if any(name in row["time_us"] for row in results["rows"])]
-    groups = {
-        title: list(rows)
-        for title, rows in itertools.groupby(results["rows"], lambda r: f"{r['operator']}, {r['pass']}")
-    }
+    groups: dict[str, list[Row]] = {}
+    for row in results["rows"]:
+        groups.setdefault(f"{row['operator'].partition(':')[0]}, {row['pass']}", []).append(row)
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     parts = [
         f"{results['card']}, {results['dtype']}, {versions}.",
@@ -54,12 +58,11 @@ def render(results: dict[str, Any]) -> str:
         _table([[title, *(_share(rows, name) for name in names)] for title, rows in groups.items()], ["", *names]),
     ]
     for title, rows in groups.items():
-        headers = ["microseconds", "ceiling", *names, "of ceiling", "vs best peer"]
+        present = [name for name in names if any(name in row["time_us"] for row in rows)]
+        headers = ["microseconds", "ceiling", *present, "of ceiling", "vs best peer"]
         headers += ["memory / inductor"] * (rows[0]["pass"] != "forward")
-        parts += [f"### {title}", _table([_detail(row, names) for row in rows], headers)]
-        notes = [
-            f"- {name} at {r['shape'][0]}x{r['shape'][1]}: {note}" for r in rows for name, note in r["notes"].items()
-        ]
+        parts += [f"### {title}", _table([_detail(row, present) for row in rows], headers)]
+        notes = [f"- {name} at {_label(r)}: {note}" for r in rows for name, note in r["notes"].items()]
         parts += ["\n".join(notes)] if notes else []
     return "\n\n".join(parts)
 
