@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from vendorfuse.lowering import targets
-from vendorfuse.lowering.targets.base import Problem
+from vendorfuse.lowering.targets.plans import Problem
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
 from vendorfuse.lowering import targets
 from vendorfuse.lowering.availability import kernels_switched_off
-from vendorfuse.lowering.targets.base import Problem, ReductionPlan, Tile
+from vendorfuse.lowering.targets.plans import Problem, ReductionPlan, Tile
 
 ORDERS = (2, 1, INF, -INF, 0, 3, 1.5, 0.5, -1, -2.1, 2.7)
 FORWARD, BACKWARD = "vector_norm_forward", "vector_norm_backward"

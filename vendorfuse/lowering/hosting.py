@@ -8,7 +8,7 @@ import torch
 from vendorfuse.kernels.compat import INTERPRETED, interpreted_launch
 from vendorfuse.lowering import launches, targets
 from vendorfuse.lowering.fused_op import target_name
-from vendorfuse.lowering.targets.base import Tile
+from vendorfuse.lowering.targets.plans import Tile
 from vendorfuse.torch_compat import Size, is_traced
 
 

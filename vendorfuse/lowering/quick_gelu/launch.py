@@ -6,7 +6,7 @@ from torch import Tensor
 from vendorfuse.kernels.quick_gelu import quick_gelu
 from vendorfuse.lowering.hosting import kernel_op, launch_tiles, target_for
 from vendorfuse.lowering.layout import as_rows_or_copy, cdiv
-from vendorfuse.lowering.targets.base import Problem
+from vendorfuse.lowering.targets.plans import Problem
 
 
 def _run(x: Tensor, dy: Tensor | None, out: Tensor, build: str) -> None:

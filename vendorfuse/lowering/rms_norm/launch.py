@@ -17,7 +17,8 @@ from vendorfuse.lowering.hosting import kernel_op, launch, launch_tiles, target_
 from vendorfuse.lowering.layout import Rows, alignment, as_rows_or_copy, cdiv, contiguous
 from vendorfuse.lowering.rms_norm.quant import Quant
 from vendorfuse.lowering.rms_norm.variant import MAX_READERS, Arguments, RMSNorm
-from vendorfuse.lowering.targets.base import BackwardPlan, Problem, Target
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.plans import BackwardPlan, Problem
 from vendorfuse.torch_compat import Size
 
 _OUTPUTS = ("y", "sum", "codes", "code_scale", "scale", "mean", "root", "branch_scale")  # in the kernel's order

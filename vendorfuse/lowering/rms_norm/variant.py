@@ -9,7 +9,8 @@ from torch import Tensor
 from vendorfuse.lowering.fused_op import Roundings, Variant
 from vendorfuse.lowering.layout import as_rows, dim_order, permuted
 from vendorfuse.lowering.rms_norm.quant import Quant
-from vendorfuse.lowering.targets.base import Problem, Target
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.plans import Problem
 from vendorfuse.torch_compat import hint
 
 MAX_READERS = 3

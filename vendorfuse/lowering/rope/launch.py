@@ -15,7 +15,7 @@ from vendorfuse.lowering.hosting import kernel_op, launch, launch_tiles, target_
 from vendorfuse.lowering.layout import alignment, cdiv, contiguous, merged_dims
 from vendorfuse.lowering.rms_norm.launch import sharing_programs, sum_shares
 from vendorfuse.lowering.rope.definition import Rope
-from vendorfuse.lowering.targets.base import Problem, Tile, power_of_two
+from vendorfuse.lowering.targets.plans import Problem, Tile, power_of_two
 from vendorfuse.torch_compat import Size, known
 
 

@@ -6,82 +6,15 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from vendorfuse.lowering.layout import Rows
-from vendorfuse.torch_compat import Size, hint, is_static
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Where a size is not fixed it is only a hint, and the settings must be right for any other."""
-
-    rows: int
-    width: int
-    fixed_rows: bool
-    fixed_width: bool
-    loads: int  # bytes read for each element
-    plain: bool = True  # else the kernel's options hold more in registers
-
-    @classmethod
-    def of(cls, rows: Rows, *read: torch.Tensor | None) -> "Problem":
-        return cls.sized(rows.count, rows.width, *read)
-
-    @classmethod
-    def sized(cls, rows: Size, width: Size, *read: torch.Tensor | None, plain: bool = True) -> "Problem":
-        loads = sum(tensor.element_size() for tensor in read if tensor is not None)
-        return cls(hint(rows), hint(width), is_static(rows), is_static(width), loads, plain)
-
-    def is_at_most(self, elements: int) -> bool:
-        return self.fixed_rows and self.fixed_width and self.rows * self.width <= elements
-
-
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    block: int
-    warps: int
-    evict: str = ""  # cache policy of the loads
-    programs: int | None = None  # if set, at most this many programs, which loop over the tiles
-
-
-@dataclass(frozen=True)
-class BackwardPlan:
-    tile: Tile
-    programs: int  # at most this many share out the rows
-    stages: int = 1
-    dots: Tile | None = None  # a first pass over the rows, if a tile may not hold them whole
-    dw: Tile | None = None  # if programs of their own sum the weight's gradient, in the same launch
-
-
-@dataclass(frozen=True)
-class ReductionPlan:
-    tile: Tile
-    unroll: int  # tiles that a program loads in one step along its rows
-    splits: int  # programs that share a row
-    finish: Tile  # of the second launch, which joins the splits if there are several
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
-
-
-def reduction_tile(problem: Problem, by_columns: bool, elements: int, run: int, warps: int) -> Tile:
-    """At most `elements`, with `run` of them along the axis that is inner in memory if both axes are long."""
-    inner, outer = map(power_of_two, (problem.rows, problem.width) if by_columns else (problem.width, problem.rows))
-    outer = min(outer, elements // min(inner, run))
-    inner = min(inner, elements // outer)
-    return Tile(inner, outer, warps) if by_columns else Tile(outer, inner, warps)
-
-
-def reduction_plan(problem: Problem, tile: Tile, unroll: int, programs: int) -> ReductionPlan:
-    """Splits long rows until there are about that many programs."""
-    steps = -(-problem.width // (tile.block * unroll))
-    splits = max(min(programs // -(-problem.rows // tile.rows), steps), 1) if steps > 4 else 1
-    return ReductionPlan(tile, unroll, splits, finish_tile(problem, splits))
-
-
-def finish_tile(problem: Problem, splits: int) -> Tile:
-    """Untuned. Latency decides here, so a tile takes all the splits in one step if it can."""
-    return reduction_tile(dataclasses.replace(problem, width=splits), True, 4096, 8, 8)
+from vendorfuse.lowering.targets.plans import (
+    BackwardPlan,
+    Problem,
+    ReductionPlan,
+    Tile,
+    power_of_two,
+    reduction_plan,
+    reduction_tile,
+)
 
 
 class TritonTarget(NamedTuple):

@@ -2,13 +2,12 @@
 
 import torch
 
-from vendorfuse.lowering.targets.base import (
+from vendorfuse.lowering.targets.base import Target, TritonTarget
+from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
     Problem,
     ReductionPlan,
-    Target,
     Tile,
-    TritonTarget,
     power_of_two,
     reduction_plan,
     reduction_tile,

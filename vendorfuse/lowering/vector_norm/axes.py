@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vendorfuse.lowering.layout import alignment, dim_order, merged_dims
-from vendorfuse.lowering.targets.base import Problem
+from vendorfuse.lowering.targets.plans import Problem
 from vendorfuse.torch_compat import Size, hint
 
 

@@ -11,7 +11,7 @@ from vendorfuse.kernels.vector_norm import POINTS, vector_norm_backward, vector_
 from vendorfuse.lowering.fused_op import named_dtype
 from vendorfuse.lowering.hosting import kernel_op, launch_tiles, target_for
 from vendorfuse.lowering.layout import cdiv, dim_order, unpermuted
-from vendorfuse.lowering.targets.base import Tile
+from vendorfuse.lowering.targets.plans import Tile
 from vendorfuse.lowering.vector_norm.axes import Axes, as_matrix
 from vendorfuse.lowering.vector_norm.definition import VectorNorm
 from vendorfuse.torch_compat import Size
