@@ -46,7 +46,7 @@ def stream_updated_in_place(x, r, w):
     stream = x * 2
     for _ in range(3):
         stream += r
-        r = rms_norm(stream, w)
+        r = rms_norm(stream, w).flip(0)
     return r, stream
 
 

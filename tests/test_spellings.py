@@ -145,8 +145,7 @@ def test_the_add_is_found_before_every_spelling(name):
         return NORMS[name](total, w), total
 
     report = vendorfuse.explain(fn, "sm90")(rand(2, 5, N, dtype=BF16), rand(2, 5, N, dtype=BF16), rand(N, dtype=BF16))
-    splits_rows = name in ("in groups", "two dims")
-    assert lowered(report) == ["rms_norm" if splits_rows else "add+rms_norm"]
+    assert lowered(report) == ["rms_norm" if name == "two dims" else "add+rms_norm"]
 
 
 @pytest.mark.parametrize(("name", "dtype"), sample(GELUS, [BF16, F32, F16], every=2))
