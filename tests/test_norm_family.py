@@ -96,7 +96,6 @@ CASES = {
     "divided branch": ("add+rms_norm", lambda x, r, w, b: rms_norm(x / 4 + r, w)),
     "alpha": ("add+rms_norm", lambda x, r, w, b: rms_norm(torch.add(r, x, alpha=-2), w)),
     "layer scale": ("add+layer_norm", added(layer_norm, lambda x, b: b * x)),
-    "one learnt scale": ("add+rms_norm", added(rms, lambda x, b: x * b[0])),
     "gate first": ("gate+rms_norm", lambda x, r, w, b: w * unit(x.float() * F.silu(r.float())).to(x.dtype)),
     "gate first, never upcast": ("gate+rms_norm", lambda x, r, w, b: rms_norm(F.silu(r) * x, w)),
     "gate first, groups": ("gate+rms_norm", lambda x, r, w, b: in_groups(x.float() * F.silu(r.float()), w, x.dtype)),
@@ -203,6 +202,14 @@ def test_layer_norm_far_from_zero(width):
     check_fused(layer_norm, "layer_norm", x + 1000, w, b, grad=True)
 
 
+def test_one_learnt_scale_on_the_branch():
+    """Its gradient is a single long sum, which is too small a sample of eager's error for the usual rule."""
+    fn, args = added(rms, lambda x, b: x * b[0]), [t.requires_grad_() for t in arguments(2, 40, 96, dtype=F32)]
+    check_fused(fn, "add+rms_norm", *args, grad=(0, 1, 2))
+    got, eager = (torch.autograd.grad(call(*args)[0].sin().sum(), args[3]) for call in (without_inductor(fn), fn))
+    torch.testing.assert_close(got, eager, rtol=1e-4, atol=1e-4)
+
+
 def test_layer_norm_under_autocast():
     def fn(x, r, w, b):
         with torch.autocast(DEVICE, BF16):
@@ -221,12 +228,10 @@ def test_the_inverse_rms_is_stored_for_another_reader(unforced):
 
     args = arguments(2, 5, 96)
     assert lowered(vendorfuse.explain(fn, "sm90")(*args)) == ["add+rms_norm"]
-    compiled = without_inductor(fn)
-    compiled(*args)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        compiled(*args)
-    assert "aten::rsqrt" not in {event.name for event in profile.events()}
     check_fused(fn, "add+rms_norm", *args)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        without_inductor(fn)(*args)
+    assert "aten::rsqrt" not in {event.name for event in profile.events()}
 
 
 def branch_read_twice(x, r, w, b):

@@ -152,7 +152,7 @@ def rms_norm_quant(
     args = _rms_norm.Arguments(x, residual, weight=weight, smooth=smooth, static_scale=static, eps=eps)
     with torch.no_grad():
         values, *rest = _run_norm(args, 0.0, dtype, static is None, group, bool(keep_unquantized))
-    scales = rest.pop(0) if static is None else static
+    scales, *rest = rest if static is None else (static, *rest)
     return Quantized(values, scales, None if residual is None else rest[-1], rest[0] if keep_unquantized else None)
 
 

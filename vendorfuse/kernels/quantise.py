@@ -45,7 +45,7 @@ def divide(a, b):
         inverse = 1 / b
         quotient = a * inverse
         refined = tl.fma(tl.fma(-quotient, b, a), inverse, quotient)
-        quotient = tl.where(refined == refined, refined, quotient)
+        quotient = tl.where(tl.abs(refined) > 0, refined, quotient)  # it loses infinities and the sign of zero
     return quotient
 
 
@@ -57,7 +57,7 @@ def _step(x, STEP: tl.constexpr, BITS: tl.constexpr):
     elif STEP == DIV:
         x = divide(x, constant)
     elif STEP == ADD:
-        x += constant
+        x = x + 0.0 + constant  # as in `rounded_term`
     elif STEP == CLAMP_MIN:
         x = tl.where(x < constant, constant, x)  # keeps a NaN, which `tl.maximum` may not
     elif STEP == CLAMP_MAX:

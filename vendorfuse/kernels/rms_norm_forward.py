@@ -17,6 +17,7 @@ from vendorfuse.kernels.norm_steps import (
     AT_INPUT,
     AT_MEAN,
     AT_NORMED,
+    AT_PRODUCT,
     AT_RESULT,
     AT_ROOT,
     AT_SMOOTHED,
@@ -29,7 +30,7 @@ from vendorfuse.kernels.norm_steps import (
 )
 from vendorfuse.kernels.powers import power
 from vendorfuse.kernels.quantise import magnitude_bits, peak_of, quantise, run_steps
-from vendorfuse.kernels.rounding import rounded, widen
+from vendorfuse.kernels.rounding import rounded, rounded_term, widen
 from vendorfuse.kernels.rows import (
     aligned,
     load,
@@ -148,10 +149,10 @@ def rms_norm_forward(
                         elif PASS == BRANCH_PASS:
                             sums = _accumulate(sums, squares)
                         x = normalise(x, branch_scale, BRANCH_W, branch_w, BRANCH_OFFSET, BRANCH_ROUNDS)
-                        x = rounded(x, BRANCH_ROUNDS, AT_RESULT)
+                        x = rounded_term(x, BRANCH_ROUNDS, AT_RESULT)
                     elif BRANCH_W is not None:
                         x *= widen(branch_w)
-                    h = rounded(x if FACTOR == 1 else x * FACTOR, ROUNDS, AT_BRANCH)
+                    h = rounded_term(x if FACTOR == 1 else x * FACTOR, ROUNDS, AT_BRANCH)
                     if GATE is not None:
                         activation, _ = activate(other, GATE)
                         activation = rounded(activation, ROUNDS, AT_ACTIVATION)
@@ -183,7 +184,9 @@ def rms_norm_forward(
                         sums = _accumulate(sums, squares)
 
                     y = normalise(h, scale, W, w, OFFSET, ROUNDS)
-                    y = rounded(y if B is None else y + widen(b), ROUNDS, AT_NORMED)
+                    if B is not None:
+                        y = rounded_term(y, ROUNDS, AT_PRODUCT) + widen(b)
+                    y = rounded(y, ROUNDS, AT_NORMED)
                     if GATE is not None and not GATE_FIRST:
                         y *= activation
                     y = rounded(y, ROUNDS, AT_RESULT)

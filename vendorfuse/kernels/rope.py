@@ -11,7 +11,7 @@ import triton.language as tl
 
 from vendorfuse.kernels.norm_steps import AT_RESULT, AT_ROTATED, AT_SQUARE, inverse_rms, load_columns, normalise
 from vendorfuse.kernels.rms_norm_backward import load_gain
-from vendorfuse.kernels.rounding import rounded
+from vendorfuse.kernels.rounding import rounded, rounded_term
 from vendorfuse.kernels.rows import aligned, load, masked, store, tile_columns, tile_of, tile_rows, turns
 
 
@@ -68,8 +68,9 @@ def rope_forward(
         n1 = _normalised(x1, scale, W, w1, OFFSET, ROUNDS)
         n2 = _normalised(x2, scale, W, w2, OFFSET, ROUNDS)
         y_rows = Y + row * WIDTH
-        store(y_rows + cols, rounded(n1 * cos1, ROUNDS, AT_ROTATED) - rounded(n2 * sin1, ROUNDS, AT_ROTATED), mask)
-        y2 = rounded(n2 * cos2, ROUNDS, AT_ROTATED) + rounded(n1 * sin2, ROUNDS, AT_ROTATED)
+        y1 = rounded_term(n1 * cos1, ROUNDS, AT_ROTATED) - rounded_term(n2 * sin1, ROUNDS, AT_ROTATED)
+        y2 = rounded_term(n2 * cos2, ROUNDS, AT_ROTATED) + rounded_term(n1 * sin2, ROUNDS, AT_ROTATED)
+        store(y_rows + cols, y1, mask)
         store(y_rows + cols + HALF, y2, mask)
         if REST_BLOCK:
             n3 = _normalised(x3, scale, W, load_columns(W, rest, rest_mask), OFFSET, ROUNDS)

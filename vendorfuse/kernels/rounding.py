@@ -50,3 +50,11 @@ def rounded(x, ROUNDS: tl.constexpr, POINT: tl.constexpr):
     if POINT * 2 & ROUNDS:
         x = widen(narrow(x, tl.bfloat16))
     return x
+
+
+@triton.jit
+def rounded_term(x, ROUNDS: tl.constexpr, POINT: tl.constexpr):
+    """`rounded`, for a product that is added to next: the compiler would fuse the two, and drop the rounding."""
+    if POINT * 3 & ROUNDS:
+        x = rounded(x, ROUNDS, POINT) + 0.0
+    return x

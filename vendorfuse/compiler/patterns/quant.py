@@ -66,7 +66,7 @@ class _Reader:
 
         _require(codes.tensor.device == self.y.tensor.device)
         *steps, scaled = chain(codes.operands[0], lambda v: v is not self.y and is_step(v))
-        self.quant = Quant(dtype_name(codes.dtype), steps_along(steps[::-1]))
+        self.quant = Quant(dtype_name(codes.dtype), steps_along(steps[::-1]), divides=False)
         if not self._read_smoothing(scaled):
             self._read_scaling(scaled)
 

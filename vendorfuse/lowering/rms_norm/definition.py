@@ -35,7 +35,9 @@ def forward(args: Arguments, variant: RMSNorm) -> dict[str, Tensor]:
     h = at("input", total * activation if variant.gate_first else total)
     h = h.unflatten(-1, (variant.groups, h.shape[-1] // variant.groups))
     if variant.centred:
-        h = at("centred", h - at("centre", h.mean(-1, keepdim=True)))
+        mean = h.mean(-1, keepdim=True)
+        mean = mean + (h - mean).mean(-1, keepdim=True)  # far from zero, the first sum loses its last bits
+        h = at("centred", h - at("centre", mean))
     scale = _scale(h, args.eps, variant)
     y = _weighted(h, at("scale", scale), args.weight, variant).flatten(-2)
     y = at("normed", y if args.bias is None else y + args.bias.to(wide))

@@ -67,7 +67,7 @@ def backward(
     variant, target = Rope.decode(encoded), target_for(build, x)
     (x, dy, cos, sin), sizes, strides = _as_heads(x, dy, cos, sin)
     rows = math.prod(sizes)
-    problem = Problem.sized(rows, x.shape[-1], x, dy)
+    problem = Problem.sized(rows, x.shape[-1], x, dy, cos, sin)
     plan = target.rope_backward(problem)
     programs = sharing_programs(plan, problem)
     dx = x.new_empty(x.shape)

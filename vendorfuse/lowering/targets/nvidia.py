@@ -1,5 +1,8 @@
 """NVIDIA. The constants come from sweeps in bf16, on an H200 unless noted; sm80 and sm100 borrow them."""
 
+import dataclasses
+import math
+
 import torch
 
 from vendorfuse.lowering.targets.base import Target, TritonTarget
@@ -25,7 +28,11 @@ class Nvidia(Target):
     widest_row = 16384  # the backward spills past it
 
     def reduction(self, problem: Problem, by_columns: bool) -> ReductionPlan:
-        """Untuned. A thread has one vector of accumulators and loads four vectors a step."""
+        """A thread has one vector of accumulators and loads four vectors a step."""
+        if by_columns and problem.width >= 64 and not problem.is_at_most(SMALL):
+            # ptxas issues strided loads one by one, so they are pipelined: 94% at 16384x4096, against 78%.
+            plan = reduction_plan(problem, reduction_tile(problem, True, 1024, 1024, 4), 4, 2 * self.cores)
+            return dataclasses.replace(plan, stages=4)
         run = 128 if by_columns else 1024
         tile = reduction_tile(problem, by_columns, 1024, run, 4)
         unroll = min(power_of_two(-(-problem.width // tile.block)), 4)
@@ -49,8 +56,9 @@ class Nvidia(Target):
             block = min(block, 8192)
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
-        per_thread = 32 if problem.width < 0.7 * block else 16
-        warps = _warps(rows * block, per_thread)
+        # So do the options: a gate at 262144x128 reaches 94% with 32 values a thread, against 90% with 16.
+        per_thread = 16 if problem.plain and problem.width >= 0.7 * block else 32
+        warps = 32 if block == self.widest_row and not problem.plain else _warps(rows * block, per_thread)
         if problem.is_at_most(SMALL):
             warps = max(warps, _warps(rows * block, 8, most=8))
         return Tile(rows, block, warps, self._evict(problem))
@@ -64,16 +72,26 @@ class Nvidia(Target):
             dw_rows = min(power_of_two(problem.rows), 128)
             dw = Tile(dw_rows, min(4096 // dw_rows, 512), tile.warps)
             return BackwardPlan(tile, problem.rows, dw=dw)
+        if 512 <= block <= 2048:  # several programs an SM hide the reductions: 89% at 16384x1152, against 72%
+            tile, sharing = Tile(2048 // block, block, 4), 4 if problem.loads <= 4 else 3
+            return BackwardPlan(tile, sharing * self.cores, min(self._stages(tile, problem, sharing), 4))
         tile = Tile(max(4096 // block, 1), block, 8 if block <= 8192 else 16)
         stages = 1 if block == self.widest_row else self._stages(tile, problem)
         return BackwardPlan(tile, self.cores, stages)
 
     def rope_forward(self, problem: Problem) -> Tile:
+        """88% at 8x1024x16x128; at 1x128x16x128, 8 values a thread are a fifth faster."""
         block = power_of_two(problem.width)
-        return Tile(max(2048 // block, 1), block // 2, 4)
+        elements, warps = (1024, 4) if problem.is_at_most(SMALL) else (2048, 2)
+        return Tile(elements // block, block // 2, warps)
 
     def rope_backward(self, problem: Problem) -> BackwardPlan:
-        return BackwardPlan(self.rope_forward(problem), 4 * self.cores)
+        """With the forward, 92% at 8x1024x16x128 and 68% at 8x1024x4x256."""
+        block = power_of_two(problem.width)
+        sharing = 2 if block <= 128 else 1
+        whole = Tile(4096 // sharing // block, block, 8 // sharing)
+        stages = min(1 + self._room(whole, problem, sharing), 4)
+        return BackwardPlan(dataclasses.replace(whole, block=block // 2), sharing * self.cores, stages)
 
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64
@@ -85,12 +103,15 @@ class Nvidia(Target):
         programs = max(self.cores // -(-problem.width // block), 1)
         return BackwardPlan(tile, programs, self._stages(tile, problem), dots=Tile(tile.rows, block, 16))
 
-    def _stages(self, tile: Tile, problem: Problem) -> int:
-        """All stages but one are tiles on their way into shared memory."""
-        wanted = round(BYTES_IN_FLIGHT / (tile.rows * min(tile.block, problem.width) * problem.loads))
+    def _stages(self, tile: Tile, problem: Problem, sharing: int = 1) -> int:
+        """All stages but one are tiles on their way into shared memory, for each of the programs sharing an SM."""
+        wanted = math.ceil(BYTES_IN_FLIGHT / (sharing * tile.rows * min(tile.block, problem.width) * problem.loads))
+        return 1 + min(max(wanted, 2), 4, self._room(tile, problem, sharing))
+
+    def _room(self, tile: Tile, problem: Problem, sharing: int) -> int:
+        """How many tiles fit in a program's part of shared memory."""
         scratch = 4 * tile.rows * tile.block  # for the scales, the reduction and a change of layout
-        room = (self.shared_bytes - scratch) // (tile.rows * (tile.block * problem.loads + 8))
-        return 1 + max(0, min(max(wanted, 2), room))
+        return max((self.shared_bytes // sharing - scratch) // (tile.rows * (tile.block * problem.loads + 8)), 0)
 
     def _evict(self, problem: Problem) -> str:
         """evict_first gains 3% at 64x4096 and loses 3% at 16384x4096."""

@@ -57,6 +57,7 @@ class ReductionPlan:
     unroll: int  # tiles that a program loads in one step along its rows
     splits: int  # programs that share a row
     finish: Tile  # of the second launch, which joins the splits if there are several
+    stages: int = 1  # of the first launch's pipeline of loads
 
 
 def power_of_two(at_least: int) -> int:
@@ -79,5 +80,5 @@ def reduction_plan(problem: Problem, tile: Tile, unroll: int, programs: int) -> 
 
 
 def finish_tile(problem: Problem, splits: int) -> Tile:
-    """Untuned. Latency decides here, so a tile takes all the splits in one step if it can."""
+    """Latency decides here, so a tile takes all the splits in one step if it can."""
     return reduction_tile(dataclasses.replace(problem, width=splits), True, 4096, 8, 8)

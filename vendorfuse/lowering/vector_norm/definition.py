@@ -13,7 +13,7 @@ from vendorfuse.lowering.layout import permuted
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.vector_norm.axes import Axes, reduced_last
 
-LAUNCH_BOUND = 2**20  # elements; up to here a second launch takes about as long as the reading (untuned)
+LAUNCH_BOUND = 2**20  # elements; up to here a second launch takes about as long as the reading
 
 
 @dataclass(frozen=True)
