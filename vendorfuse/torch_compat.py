@@ -7,7 +7,9 @@ import collections
 import contextlib
 import copy
 import functools
+import logging
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -24,6 +26,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 Size = int | torch.SymInt
 Function = TypeVar("Function", bound=Callable[..., Any])
 without_dynamo = torch._disable_dynamo
+copy_all = torch._foreach_copy_  # in one launch
 
 # Symbolic numbers
 
@@ -147,6 +150,20 @@ def rehearsing(values: Any) -> Iterator[None]:
         yield
 
 
+def without_data() -> contextlib.AbstractContextManager[Any]:
+    """Tensors made inside the block have a device and a shape, but no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def needs_data(error: BaseException) -> bool:
+    """Whether code failed because it asked a fake tensor for its values."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+
+    return isinstance(error, (DataDependentOutputException, DynamicOutputShapeException))
+
+
 # Dynamo's graphs
 
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
@@ -229,12 +246,78 @@ def throwaway_compiles() -> Iterator[None]:
                 eval_frame.reset_code(code)
 
 
+# Dynamo's logs
+
+
+def break_after(gm: GraphModule) -> list[tuple[str, str]]:
+    """(Dynamo's message, file:line) of the graph break that ended this graph, if one did."""
+    cause: Any = getattr(gm, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return []
+    return [(cause.reason, f"{frame.filename}:{frame.lineno}") for frame in cause.user_stack[-1:]]
+
+
+@contextlib.contextmanager
+def graph_breaks() -> Iterator[list[tuple[str, str]]]:
+    """The same for every break inside the block. Only the log has those that leave no graph, as in a loop."""
+    from torch._dynamo.symbolic_convert import graph_break_log as log
+
+    found: list[tuple[str, str]] = []
+    level = log.level
+    shown_from = log.getEffectiveLevel()
+
+    def note(record: logging.LogRecord) -> bool:
+        if parts := re.search(r"in user code at (.*)\n(?:Graph Break )?Reason: ((?s:.*))", record.getMessage()):
+            found.append((parts[2], parts[1]))
+        return record.levelno >= shown_from
+
+    log.addFilter(note)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield found
+    finally:
+        log.setLevel(level)
+        log.removeFilter(note)
+
+
+def is_tracing_to_file() -> bool:
+    """Whether TORCH_TRACE is being written."""
+    from torch._logging._internal import LazyTraceHandler, trace_log
+
+    return any(isinstance(handler, LazyTraceHandler) for handler in trace_log.handlers)
+
+
+def trace_artifact(name: str, encoding: str, payload: Callable[[], str]) -> None:
+    """A file of its own in tlparse's page for the current compile."""
+    torch._logging.trace_structured("artifact", lambda: {"name": name, "encoding": encoding}, payload_fn=payload)
+
+
 # Inductor
 
 
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     """The callable that `torch.compile` uses for this mode and these options."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def mode_options(mode: str) -> dict[str, Any]:
+    """What a mode means, for use beside other options, which `torch.compile` does not allow."""
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode))
+
+
+def cold_caches(folder: str) -> contextlib.AbstractContextManager[None]:
+    """Inductor and Triton start with nothing inside the block. What they build stays in the folder."""
+    from torch._inductor.utils import fresh_cache
+
+    return fresh_cache(dir=folder, delete=False)
+
+
+def room_for_backends(count: int) -> contextlib.AbstractContextManager[None]:
+    """Dynamo counts the compiles of a function by all backends against one limit."""
+    config = torch._dynamo.config
+    return config.patch(recompile_limit=count * config.recompile_limit)
 
 
 def emulates_precision_casts(options: dict[str, Any]) -> bool:

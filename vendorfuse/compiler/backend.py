@@ -1,6 +1,5 @@
 """`torch.compile(backend="vendorfuse")`: our pass, then Inductor."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from vendorfuse import torch_compat as compat
+from vendorfuse.compiler import dump
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
 from vendorfuse.compiler.report import Report, publish
@@ -33,9 +33,10 @@ class Backend:
             self._inductors.append(inductor)
 
         restore = compat.snapshot(gm)
+        change = dump.Change(gm) if ours.dump else None
         report = None
         try:
-            report = fuse(gm, ours)
+            report = fuse(gm, ours, change)
             compiled = inductor(gm, inputs)
         except Exception as error:
             untouched = report is not None and not any(site.kernel for site in report.sites)
@@ -46,6 +47,8 @@ class Backend:
             report = _after_failure(report or Report(), error)
         compat.forget_specialised_floats()
         publish(report)
+        if change:
+            dump.write(change, report, ours)
         return compiled
 
     def reset(self) -> None:
@@ -60,8 +63,7 @@ def _after_failure(report: Report, error: Exception) -> Report:
         f"{reason}. The graph went to Inductor. Please report the traceback that VENDORFUSE_STRICT=1 gives.",
         stacklevel=2,
     )
-    sites = [dataclasses.replace(site, kernel=None, reason=site.reason or reason) for site in report.sites]
-    return Report(sites, report.near_misses, [*report.fallbacks, reason])
+    return report.fallen_back(reason)
 
 
 backend = Backend()

@@ -9,14 +9,20 @@ import torch
 from torch.fx import GraphModule
 
 from vendorfuse import torch_compat as compat
+from vendorfuse.compiler import describe
+from vendorfuse.compiler.dump import Change, Folder
 from vendorfuse.compiler.fuse import fuse
-from vendorfuse.compiler.options import parse
+from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.report import Report, merge
 from vendorfuse.lowering.availability import kernels_switched_off
 
 
 def explain(
-    model_or_fn: Callable[..., Any], target: str | None = None, options: Mapping[str, Any] | None = None
+    model_or_fn: Callable[..., Any],
+    target: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    *,
+    dynamic: bool = False,
 ) -> Callable[..., Report]:
     """Return a function that takes the model's arguments and returns a `Report`.
 
@@ -27,23 +33,36 @@ def explain(
         raise TypeError(f"explain needs a module or a function, not {type(model_or_fn).__name__}")
     model = compat.uncompiled(model_or_fn)
     chosen = {} if target is None else {"vendorfuse.target": target}
-    ours = dataclasses.replace(parse({**(options or {}), **chosen}), dry_run=True)
+    ours = parse({**(options or {}), **chosen})
+    return lambda *args, **kwargs: dry_run(model, args, kwargs, ours, dynamic)
 
-    def run(*args: Any, **kwargs: Any) -> Report:
-        compat.inductor(None, ours.inductor)  # rejects unknown options as a real compile would
-        report = Report()
 
-        def observe(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            merge(fuse(gm, ours), report)
-            return gm.forward
+def dry_run(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, dynamic: bool,
+    folder: Folder | None = None,
+) -> Report:  # fmt: skip
+    """Run the model once, and the pass on each of its graphs. Adds the graphs to the folder, if there is one."""
+    compat.inductor(None, options.inductor)  # rejects unknown options as a real compile would
+    options = dataclasses.replace(options, dry_run=True)
+    report = Report()
 
-        def call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            return model(*args, **kwargs)
+    def observe(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if folder is None:
+            found = fuse(gm, options)
+        else:
+            restore, change = compat.snapshot(gm), Change(gm)
+            found = fuse(gm, options, change)
+            restore()
+            folder.add(change, found)
+        merge(found, report)
+        return gm.forward
 
-        # Dynamo keeps its compiles on the code object: give it one of ours, not the user's.
-        fresh = types.FunctionType(call.__code__.replace(), call.__globals__)
-        with compat.throwaway_compiles(), kernels_switched_off():
-            torch.compile(fresh, backend=observe, dynamic=False)(model, args, kwargs)
-        return report
+    def call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return model(*args, **kwargs)
 
-    return run
+    # Dynamo keeps its compiles on the code object: give it one of ours, not the user's.
+    fresh = types.FunctionType(call.__code__.replace(), call.__globals__)
+    with compat.throwaway_compiles(), compat.graph_breaks() as breaks, kernels_switched_off():
+        torch.compile(fresh, backend=observe, dynamic=dynamic)(model, args, kwargs)
+    report.graph_breaks = list(dict.fromkeys(describe.graph_break(*found) for found in breaks))
+    return report

@@ -18,6 +18,7 @@ class Options:
     disable: frozenset[str] = frozenset()
     force: bool = False
     strict: bool = False
+    dump: str = ""  # a folder for the graphs
     inductor: dict[str, Any] = field(default_factory=dict)  # the options that are not ours
     dry_run: bool = False  # decide as the target would on its own device, and change nothing
 
@@ -41,7 +42,13 @@ def _flag(value: Any) -> bool:
     return _FLAGS[text]
 
 
-_PARSERS = {"target": _target, "disable": _pattern_names, "force": _flag, "strict": _flag}
+def _folder(value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise ValueError(f"{value!r} is not the path of a folder")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+_PARSERS = {"target": _target, "disable": _pattern_names, "force": _flag, "strict": _flag, "dump": _folder}
 
 
 def parse(options: Mapping[str, Any] | None) -> Options:

@@ -1,14 +1,16 @@
-"""What was found and what became of it, as data and as a table."""
+"""What was found and what became of it, as data, and who hears of it."""
 
 import contextlib
 import dataclasses
-import os
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import json
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tabulate import tabulate
+from vendorfuse import torch_compat as compat
+from vendorfuse.compiler import tables
+from vendorfuse.lowering.launches import Launch
 
 SCHEMA_VERSION = 1
 
@@ -25,6 +27,9 @@ class Site:
     target: str
     shape: tuple[int | str, ...]  # a dynamic size is a symbol's name
     dtype: str
+    variant: dict[str, Any] = field(default_factory=dict, hash=False)  # the op's settings that are not its defaults
+    launches: tuple[Launch, ...] = field(default=(), hash=False)  # forward, then backward; none without Triton
+    bytes_saved: int = 0  # of memory traffic in one forward pass, against eager
 
 
 @dataclass(frozen=True)
@@ -37,43 +42,40 @@ class NearMiss:
     source: str
 
 
+@dataclass(frozen=True)
+class GraphBreak:
+    """Where Dynamo had to stop. No pattern is found across it."""
+
+    reason: str
+    source: str
+
+
 @dataclass
 class Report:
     sites: list[Site] = field(default_factory=list)
     near_misses: list[NearMiss] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)  # why whole graphs went to Inductor
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}
-
-        return {"schema_version": SCHEMA_VERSION, **dataclasses.asdict(self, dict_factory=plain)}
+        data = dataclasses.asdict(self)
+        for launch in (launch for site in data["sites"] for launch in site["launches"]):
+            del launch["module"], launch["arguments"]
+        return {"schema_version": SCHEMA_VERSION, **json.loads(json.dumps(data, default=str))}
 
     def __str__(self) -> str:
-        lowered = sum(site.kernel is not None for site in self.sites)
-        parts = [f"vendorfuse: {len(self.sites)} found, {lowered} lowered, {len(self.near_misses)} near misses"]
-        if self.sites:
-            rows = (
-                (
-                    site.module, os.path.basename(site.source), "+".join(site.patterns),
-                    f"{site.dtype}[{', '.join(map(str, site.shape))}]", site.kernel or f"Inductor: {site.reason}",
-                )
-                for site in self.sites
-            )  # fmt: skip
-            parts.append(_table(rows, "patterns", "result", "kernel"))
-        if self.near_misses:
-            misses = ((m.module, os.path.basename(m.source), m.pattern, m.reason) for m in self.near_misses)
-            parts.append(_table(misses, "near miss of", "reason"))
-        parts += [f"A graph went to Inductor whole: {reason}" for reason in self.fallbacks]
-        return "\n\n".join(parts)
+        return tables.text(self)
+
+    def fallen_back(self, reason: str) -> "Report":
+        """The report of the same graph once it has gone to Inductor whole."""
+        sites = [
+            dataclasses.replace(site, kernel=None, reason=site.reason or reason, launches=(), bytes_saved=0)
+            for site in self.sites
+        ]
+        return dataclasses.replace(self, sites=sites, fallbacks=[*self.fallbacks, reason])
 
 
-def _table(rows: Iterable[tuple[str, ...]], *headers: str) -> str:
-    """Rows that differ only in a layer's number are counted together."""
-    counts = Counter((".".join("*" if p.isdigit() else p for p in module.split(".")), *rest) for module, *rest in rows)
-    return tabulate([(count, *row) for row, count in counts.items()], ["count", "module", "source", *headers])
-
-
+_log = logging.getLogger("vendorfuse")
 _recording: list[Report] = []
 
 
@@ -92,8 +94,18 @@ def merge(report: Report, into: Report) -> None:
     into.sites += report.sites
     into.near_misses += report.near_misses
     into.fallbacks += report.fallbacks
+    # Dynamo meets a break again in each function on the way to it.
+    into.graph_breaks = list(dict.fromkeys([*into.graph_breaks, *report.graph_breaks]))
+
+
+def is_collected() -> bool:
+    """Whether anyone would see a site's launches and traffic, which take time to work out."""
+    return bool(_recording) or compat.is_tracing_to_file()
 
 
 def publish(report: Report) -> None:
     for recording in list(_recording):
         merge(report, recording)
+    _log.log(logging.INFO if report.sites or report.near_misses or report.fallbacks else logging.DEBUG, "%s", report)
+    compat.trace_artifact("vendorfuse_report", "json", lambda: json.dumps(report.to_dict()))
+    compat.trace_artifact("vendorfuse_table", "string", lambda: tables.text(report, detailed=True))

@@ -1,0 +1,109 @@
+"""The pass's findings as the report's entries."""
+
+import ast
+import json
+import math
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from vendorfuse import torch_compat as compat
+from vendorfuse.compiler.patterns.match import Match, Miss
+from vendorfuse.compiler.report import GraphBreak, NearMiss, Site
+from vendorfuse.compiler.selection import Decision
+from vendorfuse.compiler.values import Value
+from vendorfuse.lowering.fused_op import build_tag, dtype_name
+from vendorfuse.lowering.launches import launches_of
+
+_STEP = re.compile(r"""((['"])(?:\\.|(?!\2).)*\2)|\.([^.\[,]+)|\[(\d+)\]""")  # ['key'], .name or [0]
+_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+
+
+def site(decision: Decision) -> Site:
+    match = decision.match
+    return Site(
+        patterns=match.patterns,
+        kernel=None if decision.reason else match.variant.kernel,
+        reason=decision.reason,
+        module=module(match.anchor.node),
+        source=source(match.anchor.node),
+        target=decision.target.name,
+        shape=tuple(int(size) if compat.is_static(size) else str(size) for size in match.result.shape),
+        dtype=dtype_name(match.result.dtype),
+        variant=json.loads(match.variant.encode(), object_hook=_without_class),
+    )
+
+
+def _without_class(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name != "class"}
+
+
+def site_in_detail(decision: Decision) -> Site:
+    """With its launches and traffic, for which the op is rehearsed on the graph's fake tensors."""
+    if decision.reason:
+        return site(decision)
+    match, outputs = decision.match, []
+    training = any(value.requires_grad for value in match.results)
+
+    def op(*args: Any) -> list[torch.Tensor]:
+        build = build_tag(decision.target.name)
+        outputs.extend(getattr(torch.ops.vendorfuse, match.variant.op)(*args, match.variant.encode(), build))
+        return outputs
+
+    def leaf(value: Value) -> torch.Tensor:
+        return value.tensor.detach().requires_grad_(training and value.requires_grad)
+
+    with compat.rehearsing(match.result.tensor):
+        launches = launches_of(op, *compat.tree_map_only(Value, leaf, match.args))
+    written = {compat.storage_id(tensor): tensor for tensor in outputs}.values()  # a result may be returned twice
+    moved = _bytes(value.tensor for value in set(match.inputs)) + _bytes(written)
+    return replace(site(decision), launches=tuple(launches), bytes_saved=_moved_by_eager(match) - moved)
+
+
+def _moved_by_eager(match: Match) -> int:
+    """Each ATen call but a view reads its operands and writes its results."""
+    results = [value for value in match.interior if not value.is_view]
+    calls = {id(value.args): value for value in results}.values()  # the results of one call share its arguments
+    return _bytes(value.tensor for value in (*results, *(read for call in calls for read in set(call.operands))))
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """At the example's sizes. A broadcast dim is read once."""
+    return sum(
+        tensor.itemsize
+        * math.prod(compat.hint(n) for n, step in zip(tensor.shape, tensor.stride()) if compat.hint(step))
+        for tensor in tensors
+    )
+
+
+def near_miss(miss: Miss) -> NearMiss:
+    return NearMiss(miss.pattern, miss.reason, module(miss.at.node), source(miss.at.node))
+
+
+def graph_break(message: str, place: str) -> GraphBreak:
+    """Of Dynamo's many lines, the title and the explanation's first sentence."""
+    parts = re.search(r"(.+)\n +Explanation: (.+?)(?:\. [A-Z]|\.?$)", message, re.MULTILINE)
+    return GraphBreak(f"{parts[1].strip()}: {parts[2]}" if parts else message.strip().partition("\n")[0], place)
+
+
+def module(node: Node) -> str:
+    """Dynamo's "L['self']._modules['layers'][0].norm" as "layers.0.norm"."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()] or [""]
+    # A global module that all layers call, as transformers makes of a function, says nothing of the place.
+    root = paths[0].partition("]")[0]
+    path = [path for path in paths if path.startswith(root) or not path.startswith("G[")][-1]
+    steps = re.sub(r"^.*?\b[LG]\[.*?\]((?<='args'\])\[0\])?|\.__closure__\[\d+\]\.cell_contents", "", path)
+    parts = [ast.literal_eval(key) if key else name or index for key, _, name, index in _STEP.findall(steps)]
+    return ".".join(part for part in parts if part not in ("_modules", "_orig_mod"))
+
+
+def source(node: Node) -> str:
+    """The innermost line outside torch and `explain`."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
+    return ":".join((outside or frames or [()])[-1])
