@@ -1,10 +1,36 @@
 """Errors that the user can put right."""
 
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
 
 class UsageError(Exception):
     """Shown as one line, with exit code 2."""
 
 
 def one_line(error: BaseException) -> str:
+    error = _unwrapped(error)
     first = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
     return f"{type(error).__name__}: {first}" if first else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(_unwrapped(error), torch.OutOfMemoryError)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """Dynamo wraps what a backend raises."""
+    return getattr(error, "inner_exception", error)
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """For code that is not ours, and may raise anything. Running out of memory is left to the caller."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UsageError) or is_out_of_memory(error):
+            raise
+        raise UsageError(f"{what}: {one_line(error)}") from error

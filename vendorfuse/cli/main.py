@@ -2,14 +2,16 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
+from vendorfuse.cli import bench, dump
 from vendorfuse.cli.errors import UsageError
 
 # A module's name is the subcommand's, and its docstring the help. `run(args)` returns the exit code.
-COMMANDS: tuple[ModuleType, ...] = ()
+COMMANDS: tuple[ModuleType, ...] = (dump, bench)
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,10 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
+        command.add_argument("--traceback", action="store_true", help="after an error, show where it arose")
+    args = argparse.Namespace(traceback=False)
     try:
         args = parser.parse_args(argv)
         return args.run(args)
     except UsageError as error:
+        if args.traceback:
+            traceback.print_exc()
         print("vendorfuse: error:", *str(error).split(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -1,0 +1,119 @@
+"""Show what vendorfuse would do to a model. Needs no GPU and no weights."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from vendorfuse import torch_compat as compat
+from vendorfuse.cli import models
+from vendorfuse.cli.errors import UsageError, blaming
+from vendorfuse.compiler import patterns, tables
+from vendorfuse.compiler.dump import Folder
+from vendorfuse.compiler.explain import dry_run
+from vendorfuse.compiler.options import Options, parse
+from vendorfuse.compiler.report import Report, Site
+from vendorfuse.lowering import targets
+
+DEFAULT_TARGET = "sm90"  # where there is no GPU to ask
+
+
+@dataclass(frozen=True)
+class Expectation:
+    patterns: frozenset[str]  # a site counts if it has them all
+    count: int
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> list["Expectation"]:
+        expectations = []
+        for item in map(str.strip, text.split(",")):
+            names, _, count = item.rpartition("=")
+            if not count.isdecimal():
+                raise argparse.ArgumentTypeError(f"{item!r} is not PATTERN=COUNT")
+            wanted = frozenset(names.split("+") if names else ())
+            for name in wanted.difference(patterns.NAMES):
+                raise argparse.ArgumentTypeError(
+                    f"unknown pattern {name!r}; valid patterns: {', '.join(patterns.NAMES)}"
+                )
+            expectations.append(cls(wanted, int(count), item))
+        return expectations
+
+    def among(self, sites: list[Site]) -> int:
+        """A site that has the pattern twice counts twice, so the number is the model's own however it is fused."""
+        return sum(min(map(site.patterns.count, self.patterns), default=1) for site in sites)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    models.add_arguments(parser)
+    parser.add_argument("--target", help=f"default: VENDORFUSE_TARGET, this machine's GPU, or else {DEFAULT_TARGET}")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write code, diffs, DOT, kernels and a page here")
+    for flag, what in (("--expect", "found"), ("--expect-lowered", "lowered")):
+        parser.add_argument(
+            flag, type=Expectation.parse, action="extend", default=[], metavar="PATTERN=COUNT",
+            help=f"exit with 1 unless the pattern is {what} so many times; may be repeated",
+        )  # fmt: skip
+
+
+def run(args: argparse.Namespace) -> int:
+    options = _options(args.target)
+    with blaming(f"cannot write to {args.out}"):
+        folder = Folder(args.out) if args.out else None
+    with contextlib.redirect_stdout(sys.stderr):  # the model may print
+        report = _trace(models.requested(args), options, folder)
+
+    title = f"{args.model} on {options.target}"
+    if folder:
+        folder.summarise(report, title)
+        print(f"Wrote {folder.path / 'index.html'}", file=sys.stderr)
+    if args.json:
+        print(json.dumps(report.to_dict(), indent=1))
+    else:
+        print(title, tables.text(report, detailed=True), sep="\n")
+
+    unmet = list(_unmet(report, args.expect, args.expect_lowered))
+    for line in unmet:
+        print(f"vendorfuse: {line}", file=sys.stderr)
+    return 1 if unmet else 0
+
+
+def _options(target: str | None) -> Options:
+    try:
+        if target is not None:
+            targets.named(target)
+        elif not (target := parse(None).target):
+            device = torch.accelerator.current_accelerator(check_available=True)
+            own = targets.detect(device or torch.device("cpu"))
+            target = own.name if own.device_type else DEFAULT_TARGET
+        return parse({"vendorfuse.target": target})
+    except ValueError as error:
+        raise UsageError(error) from None
+
+
+def _trace(request: models.Request, options: Options, folder: Folder | None) -> Report:
+    has_data = request.weights or models.names_a_function(request.model)
+    try:
+        with contextlib.nullcontext() if has_data else compat.without_data():
+            workload = models.load(request, torch.device("cpu"))
+            with torch.set_grad_enabled(workload.train), blaming(f"cannot trace {request.model}"):
+                return dry_run(workload.model, workload.args, workload.kwargs, options, request.dynamic, folder)
+    except UsageError as error:
+        if error.__cause__ and compat.needs_data(error.__cause__):
+            raise UsageError(f"{request.model} reads its tensors' values as it runs; add --weights random") from None
+        raise
+
+
+def _unmet(report: Report, found: list[Expectation], lowered: list[Expectation]) -> Iterator[str]:
+    for expectations, sites, what in (
+        (found, report.sites, "found"),
+        (lowered, [site for site in report.sites if site.kernel], "lowered"),
+    ):
+        for expected in expectations:
+            if expected.among(sites) != expected.count:
+                yield f"expected {expected.text} {what}, but {expected.among(sites)} were"

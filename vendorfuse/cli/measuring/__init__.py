@@ -1,0 +1,1 @@
+"""Measuring a model under eager, Inductor and vendorfuse. `trial` runs the steps, and the rest are one step each."""

@@ -1,0 +1,86 @@
+"""Time whole models at steady state, and replay them as CUDA graphs."""
+
+import gc
+import math
+import statistics
+import warnings
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from vendorfuse.cli.measuring.step import Call
+
+Turn = tuple[Callable[[], Any], float]  # what to call, and for how many seconds
+
+
+def in_turns(turns: Mapping[str, Turn], rounds: int, wait: Callable[[], None]) -> dict[str, dict[str, float]]:
+    """The median, least and most milliseconds of a call over the rounds. Each round starts with another contender."""
+    names = list(turns)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    gc.collect()
+    gc.freeze()  # or a collection would walk the compilers' heaps in the middle of a turn
+    try:
+        for first in range(rounds):
+            for name in (names[(first + i) % len(names)] for i in range(len(names))):
+                times[name].append(1e3 * _seconds_per_call(*turns[name], wait))
+    finally:
+        gc.unfreeze()
+    return {name: {"median": statistics.median(ms), "min": min(ms), "max": max(ms)} for name, ms in times.items()}
+
+
+def _seconds_per_call(call: Callable[[], Any], seconds: float, wait: Callable[[], None]) -> float:
+    """Only the second half counts. A card at its power cap takes the first to settle on this contender's clock."""
+
+    def run(count: int) -> float:
+        start = perf_counter()
+        for _ in range(count):
+            call()
+        wait()
+        return perf_counter() - start
+
+    calls, spent = 1, run(1)
+    while spent < seconds / 2:
+        more = min(calls, math.ceil((seconds / 2 - spent) * calls / spent))
+        calls, spent = calls + more, spent + run(more)
+    return run(calls) / calls
+
+
+def peak_bytes(call: Call) -> int:
+    """The most device memory that a call holds at once, beyond what is held before it."""
+    gc.collect()  # garbage freed during the call would hide part of its peak
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    call()
+    return torch.accelerator.max_memory_allocated() - before
+
+
+class Graphs:
+    """CUDA graphs that share their memory, so a replay's results last only until another graph's replay."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # failed ones too: freeing one may free cuBLAS's workspace
+
+    def capture(self, call: Call) -> tuple[Callable[[], None], Call]:
+        """The replay alone, and one that also gives the results and keeps their memory.
+
+        The call must have run on the current stream, which must not be the default.
+        """
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        with warnings.catch_warnings(), torch.cuda.graph(graph, self._pool, torch.cuda.current_stream()):
+            warnings.simplefilter("ignore")
+            # Raise before a wait for the device reaches CUDA, where it would spoil this capture and later ones.
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                results = call()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        def replay_for_results() -> dict[str, torch.Tensor]:
+            graph.replay()
+            return results
+
+        return graph.replay, replay_for_results

@@ -1,0 +1,256 @@
+"""One model in one phase: compile each contender, then check and time them all."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.metadata
+import math
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from vendorfuse import torch_compat as compat
+from vendorfuse.cli import models
+from vendorfuse.cli.errors import UsageError, blaming, is_out_of_memory, one_line
+from vendorfuse.cli.measuring import contenders, profiling, timing
+from vendorfuse.cli.measuring.accuracy import Judge
+from vendorfuse.cli.measuring.step import Call, Step, switch_off_dropout
+from vendorfuse.compiler.report import Report, record
+from vendorfuse.lowering.availability import interpreting
+from vendorfuse.lowering.fused_op import build_tag, dtype_name
+
+SCHEMA_VERSION = 1
+EAGER_SHARE = 0.25  # of a turn: eager is far from the compilers, and needs no fine figure
+
+
+@dataclass(frozen=True)
+class Method:
+    mode: str = "default"
+    also: tuple[str, ...] = ()
+    seconds: float = 2.0
+    rounds: int = 3
+    profile: bool = False
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser) -> None:
+        group = parser.add_argument_group("the measurement")
+        group.add_argument("--mode", choices=contenders.MODES, default=Method.mode, help="for every compiler")
+        group.add_argument("--also", choices=contenders.EXTRAS, action="append", default=[], help="may be repeated")
+        group.add_argument("--seconds", type=float, default=Method.seconds, help="of each turn (default: %(default)s)")
+        group.add_argument("--rounds", type=models.positive, default=Method.rounds, help="default: %(default)s")
+        group.add_argument("--profile", action="store_true", help="give the time by kind of kernel too")
+
+    @classmethod
+    def requested(cls, args: argparse.Namespace) -> "Method":
+        if not 0 < args.seconds < math.inf:
+            raise UsageError(f"--seconds must be more than 0, not {args.seconds}")
+        also = tuple(dict.fromkeys(args.also))
+        contenders.check_installed(also)
+        return cls(args.mode, also, args.seconds, args.rounds, args.profile)
+
+
+def default_device() -> torch.device:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return found if found and found.type != "mps" else torch.device("cpu")  # Apple's has no float64, and no Triton
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    is_cpu = device.type == "cpu"
+    card = f"CPU ({platform.machine()})" if is_cpu else torch.get_device_module(device).get_device_name(device)
+    versions = {}
+    for package in ("torch", "triton", "transformers", "liger-kernel", "vendorfuse"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {"schema_version": SCHEMA_VERSION, "card": card, "versions": versions, "source": build_tag("").lstrip("@")}
+
+
+class Trial:
+    """`compile` may run beside other processes. `measure` must have the machine to itself."""
+
+    def __init__(
+        self, request: models.Request, method: Method, device: torch.device, progress: Callable[[str], None]
+    ) -> None:
+        self.request, self.method, self.device, self.progress = request, method, device, progress
+        self._wait = torch.get_device_module(device).synchronize
+        self._caches = tempfile.TemporaryDirectory(prefix="vendorfuse-bench-", ignore_cleanup_errors=True)
+        self._stream = torch.cuda.Stream() if device.type == "cuda" else None  # the default cannot be captured
+        self._calls: dict[str, Call] = {}
+        self._report = Report()
+        self._notes: list[str] = []
+        # Ours compiles first, so that whatever the first compile of a model warms up counts against us.
+        self._found: dict[str, dict[str, Any]] = {
+            name: {} for name in ("vendorfuse", "inductor", "eager", *method.also)
+        }
+
+        progress(f"building {request.model}")
+        with self._running():
+            self.workload = models.load(request, device)
+        if any(tensor.is_meta for tensor in (*self.workload.weights, *self.workload.inputs)):
+            raise UsageError(f"{request.model} is on the meta device, where nothing can be timed")
+        if self.workload.train and switch_off_dropout(self.workload):
+            self._notes.append("Dropout is off, so that the results can be checked.")
+
+    def try_eagerly(self) -> None:
+        with self._running(), blaming(f"{self.request.model} fails in eager PyTorch"):
+            Step(self.workload)()
+
+    def compile(self) -> None:
+        with self._running():
+            with blaming("torch.compile does not work here"):
+                self._warm_up_compilers()
+            for name in list(self._found):
+                self.progress(f"{'starting' if name in contenders.EAGER else 'compiling'} {name}")
+                with self._excusing_extras(name):
+                    call = contenders.make(name, self.workload, self.method.mode, self.request.dynamic)
+                    if name not in contenders.EAGER:
+                        self._found[name]["compile_s"] = self._compile(name, call)
+                    self._calls[name] = call
+        if self.device.type != "cpu":
+            torch.accelerator.empty_cache()
+
+    def measure(self) -> dict[str, Any]:
+        with self._running():
+            self.progress("running in higher precision")
+            judge = Judge(self.workload)
+            self._notes += judge.notes
+            self.progress("checking the results")
+            for name, call in list(self._calls.items()):
+                with self._excusing_extras(name):
+                    for _ in range(2):  # torch's own CUDA graphs replay from the third call
+                        call()
+                    self._check(name, call, judge)
+                    self._found[name]["peak_bytes"] = self._peak_bytes(call)
+            self._time("plain", self._calls)
+            if self._captures_graphs:
+                graphs = timing.Graphs()
+                self._time("cuda_graph", self._captured(graphs, judge))
+            if self.method.profile:  # last, as launches stay slower once the profiler has run
+                self._profile()
+        return self._row(judge.reference)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            with compat.room_for_backends(len(self._found)):
+                yield
+            self._wait()
+
+    @contextlib.contextmanager
+    def _excusing_extras(self, name: str) -> Iterator[None]:
+        """A further column that fails is left out with a note."""
+        try:
+            with blaming(f"{name} cannot run {self.request.model}"):
+                yield
+        except UsageError as error:
+            if name not in self.method.also:
+                raise
+            self._notes.append(str(error))
+            self._calls.pop(name, None)
+            del self._found[name]
+
+    @property
+    def _compiles_graphs(self) -> bool:
+        return bool(compat.mode_options(self.method.mode).get("triton.cudagraphs"))
+
+    @property
+    def _captures_graphs(self) -> bool:
+        return self.device.type == "cuda" and not self._compiles_graphs
+
+    def _warm_up_compilers(self) -> None:
+        """What a process loads at its first compile is no part of any contender's."""
+        x = torch.ones(8, 8, device=self.device, requires_grad=self.workload.train)
+        with torch.set_grad_enabled(self.workload.train):
+            y = torch.compile(lambda x: (x @ x).softmax(-1), options={"fx_graph_cache": False})(x)
+            if y.requires_grad:
+                y.backward(torch.ones_like(y))
+
+    def _compile(self, name: str, call: Call) -> float:
+        """The seconds that the first call takes, with empty caches."""
+        with compat.cold_caches(self._caches.name), record() as report:
+            start = perf_counter()
+            call()
+            self._wait()
+            seconds = perf_counter() - start
+        if name == "vendorfuse":
+            self._report = report
+        return seconds
+
+    def _check(self, name: str, call: Call, judge: Judge) -> None:
+        """Keeps the worse of this verdict and an earlier one."""
+        verdict, found = judge(call), self._found[name]
+        errors = verdict.error, found.get("error", 0.0)
+        found["error"] = max(errors) if None not in errors and math.isfinite(verdict.error) else None
+        found["fault"] = found.get("fault") or verdict.fault
+
+    def _peak_bytes(self, call: Call) -> int | None:
+        """With the weights and the inputs. The allocator does not see into torch's own CUDA graphs."""
+        if self.device.type == "cpu" or self._compiles_graphs:
+            return None
+        return sum(t.nbytes for t in (*self.workload.weights, *self.workload.inputs)) + timing.peak_bytes(call)
+
+    def _captured(self, graphs: timing.Graphs, judge: Judge) -> dict[str, Callable[[], None]]:
+        self.progress("capturing CUDA graphs")
+        replays = {}
+        for name, call in self._calls.items():
+            try:
+                replays[name], for_results = graphs.capture(call)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self.workload.rewind()
+                self._notes.append(f"{name} cannot be captured as a CUDA graph: {one_line(error)}")
+            else:
+                self._check(name, for_results, judge)
+                del for_results  # the next graph may use their memory
+        return replays
+
+    def _time(self, how: str, calls: dict[str, Any]) -> None:
+        seconds = {name: self.method.seconds * (EAGER_SHARE if name == "eager" else 1) for name in calls}
+        about = self.method.rounds * sum(seconds.values())
+        self.progress(f"timing {'with' if how == 'cuda_graph' else 'without'} CUDA graphs, for about {about:.0f} s")
+        turns = {name: (call, seconds[name]) for name, call in calls.items()}
+        for name, times in timing.in_turns(turns, self.method.rounds, self._wait).items():
+            self._found[name].setdefault("time_ms", {})[how] = times
+
+    def _profile(self) -> None:
+        self.progress("profiling")
+        ours = {launch.kernel for site in self._report.sites for launch in site.launches}
+        for name, call in self._calls.items():
+            if name not in contenders.EAGER:
+                kernels = ours if name == "vendorfuse" else ()  # Liger's may have the same names
+                self._found[name]["profile"] = profiling.by_kind(call, kernels, self.device, self._wait)
+
+    def _caveats(self, lowered: int) -> Iterator[str]:
+        if self.device.type == "cpu" and not lowered:
+            yield "This is a CPU, so no kernel of ours is being timed: vendorfuse hands every graph to Inductor."
+        elif lowered and interpreting():
+            yield "Triton's interpreter runs our kernels, so no kernel of ours is being timed."
+        elif not lowered:
+            yield "Nothing was lowered, so no kernel of ours is being timed. `vendorfuse dump` says why."
+        if self.device.type == "cuda" and self._compiles_graphs:
+            yield f"In the mode {self.method.mode} the compilers replay CUDA graphs of their own."
+
+    def _row(self, reference: str) -> dict[str, Any]:
+        workload, sites = self.workload, self._report.sites
+        lowered = sum(site.kernel is not None for site in sites)
+        floats = (tensor.dtype for tensor in (*workload.weights, *workload.inputs) if tensor.is_floating_point())
+        ours, inductor = (self._found[name].get("time_ms", {}) for name in ("vendorfuse", "inductor"))
+        order = dict.fromkeys(["eager", "inductor", "vendorfuse", *self._found])
+        return dataclasses.asdict(self.request) | {
+            "batch": workload.batch,
+            "seq": workload.seq,
+            "dtype": dtype_name(next(floats, torch.float32)),
+            "mode": self.method.mode,
+            "reference": reference,
+            "weight_bytes": sum(tensor.nbytes for tensor in workload.weights),
+            "sites": {"found": len(sites), "lowered": lowered},
+            "contenders": {name: self._found[name] for name in order},
+            "speedup": {how: inductor[how]["median"] / ours[how]["median"] for how in ours if how in inductor},
+            "correct": not any(found["fault"] for found in self._found.values()),
+            "notes": [*self._caveats(lowered), *self._notes],
+        }
