@@ -1,0 +1,119 @@
+"""The model suite's JSON as Markdown."""
+
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from vendorfuse.cli.errors import UsageError, blaming
+from vendorfuse.cli.measuring import render as rendering
+from vendorfuse.cli.measuring.render import TIMINGS, Row, title
+from vendorfuse.cli.measuring.trial import SCHEMA_VERSION
+from vendorfuse.cli.models.workload import PHASES
+from vendorfuse.compiler.tables import size
+
+SLOWEST_ALLOWED = 0.99  # of Inductor
+
+
+def read(path: Path) -> dict[str, Any]:
+    with blaming(f"cannot read {path}"):
+        results = json.loads(path.read_text())
+    if not isinstance(results, dict) or results.get("schema_version") != SCHEMA_VERSION or "skipped" not in results:
+        raise UsageError(f"{path} does not hold results of the model suite with schema_version {SCHEMA_VERSION}")
+    return results
+
+
+def in_order(results: dict[str, Any]) -> list[Row]:
+    def place(row: Row) -> tuple[Any, ...]:
+        return PHASES.index(row["phase"]), row["batch"] * (row["phase"] == "decode"), row["model"]
+
+    return sorted(results["rows"].values(), key=place)
+
+
+def in_brief(row: Row) -> str:
+    speedups = [f"{speedup:.3f}x Inductor {TIMINGS[how]}" for how, speedup in row["speedup"].items()]
+    return "; ".join([*speedups, *rendering.faults(row)])
+
+
+def conditions(results: dict[str, Any]) -> str:
+    depth = f"cut to {results['layers']} layers" if results["layers"] else "full depth"
+    parts = [rendering.machine(results), results["dtype"], depth, f"mode {results['mode']}"]
+    variables = [f"{name}={value}" for name, value in results["variables"].items()]
+    return ", ".join(parts + ["dynamic shapes"] * results["dynamic"] + variables)
+
+
+def render(results: dict[str, Any]) -> str:
+    rows = in_order(results)
+    names = list(dict.fromkeys(name for row in rows for name in row["contenders"]))
+    timings = [how for how in TIMINGS if any(how in row["speedup"] for row in rows)]
+    parts = [f"{conditions(results)}."]
+    if rows:
+        parts += ["Speed-up over Inductor: geometric mean (worst).", _summary(rows, timings)]
+        for how in timings:
+            parts += [f"### Time {TIMINGS[how]}", _times(rows, names, how)]
+        parts += ["### Memory, compile time and error", "Each cell is vendorfuse / Inductor.", _costs(rows)]
+    for row in rows:
+        if profile := rendering.profile(row, "github"):
+            parts += [f"### Profile of {title(row)}", profile]
+    parts.append("\n".join(f"- {note}" for note in _notes(results, rows)))
+    return "\n\n".join(filter(None, parts))
+
+
+def _table(rows: list[list[str]], *headers: str) -> str:
+    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+
+
+def _summary(rows: list[Row], timings: list[str]) -> str:
+    """A wrong result has no speed."""
+    groups = defaultdict(list)
+    for row in filter(lambda row: row["correct"], rows):
+        groups[f"decode, batch {row['batch']}" if row["phase"] == "decode" else row["phase"]].append(row["speedup"])
+
+    def cell(speedups: list[float]) -> str:
+        return f"{statistics.geometric_mean(speedups):.3f}x ({min(speedups):.3f}x)" if speedups else ""
+
+    lines = [
+        [name, str(len(group)), *(cell([own[how] for own in group if how in own]) for how in timings)]
+        for name, group in groups.items()
+    ]
+    return _table(lines, "", "rows", *(TIMINGS[how] for how in timings))
+
+
+def _times(rows: list[Row], names: list[str], how: str) -> str:
+    def line(row: Row) -> list[str]:
+        times = {name: found["time_ms"].get(how) for name, found in row["contenders"].items()}
+        cells = [rendering.milliseconds(times[name]) if times.get(name) else "" for name in names]
+        speedup, ours = row["speedup"].get(how), times["vendorfuse"]
+        tokens = f"{1e3 * row['batch'] / ours['median']:.0f}" if ours and row["phase"] == "decode" else ""
+        return [title(row), *cells, "WRONG" if not row["correct"] else f"{speedup:.3f}x" if speedup else "", tokens]
+
+    return _table(list(map(line, rows)), "milliseconds", *names, "vs inductor", "our tokens/s")
+
+
+def _costs(rows: list[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        pair = [row["contenders"][name] for name in ("vendorfuse", "inductor")]
+        formats = {"peak_bytes": size, "compile_s": "{:.0f} s".format, "error": "{:.1e}".format}
+        cells = [
+            " / ".join("-" if own[key] is None else show(own[key]) for own in pair) for key, show in formats.items()
+        ]
+        return [title(row), f"{row['sites']['lowered']} of {row['sites']['found']}", *cells]
+
+    return _table(list(map(line, rows)), "", "sites lowered", "peak memory", "cold compile", "error")
+
+
+def _notes(results: dict[str, Any], rows: list[Row]) -> list[str]:
+    about = defaultdict(list)
+    for row in rows:
+        slow = [how for how, speedup in row["speedup"].items() if speedup < SLOWEST_ALLOWED]
+        losses = [f"**Under {SLOWEST_ALLOWED}x of Inductor {TIMINGS[how]}.**" for how in slow]
+        for note in (*rendering.faults(row), *losses, *row["notes"]):
+            about[note].append(title(row))
+    notes = [
+        f"{note} ({'every row' if len(where) == len(rows) else '; '.join(where)})" for note, where in about.items()
+    ]
+    notes += [f"{name} {reason}." for name, reason in results["skipped"].items()]
+    return notes + [f"{name} FAILED: {reason}" for name, reason in results["failed"].items()]

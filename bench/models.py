@@ -1,0 +1,119 @@
+"""Time whole models under eager, Inductor and vendorfuse.
+
+Finished rows are kept in the JSON file as they come. The same command again measures only the rest.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import model_tables, suite, workers
+from vendorfuse.cli.errors import UsageError
+from vendorfuse.cli.measuring.trial import Method, default_device, environment
+from vendorfuse.cli.models import Request, positive
+from vendorfuse.cli.models.builtin import BUILT_IN
+from vendorfuse.cli.models.workload import PHASES
+
+
+class Results:
+    """`rows`, `skipped` and `failed` are by the row's name. Only the failed are tried again."""
+
+    def __init__(self, path: Path, conditions: dict[str, Any]) -> None:
+        self.path = path
+        conditions = json.loads(json.dumps(conditions))
+        self.data = conditions | {"rows": {}, "skipped": {}, "failed": {}}
+        if path.exists():
+            self.data = model_tables.read(path)
+            for key in (key for key in conditions if self.data.get(key) != conditions[key]):
+                raise UsageError(
+                    f"{path} was measured with {key} {self.data.get(key)}, not {conditions[key]}; name another file"
+                )
+        self._save()
+
+    def is_settled(self, job: suite.Job) -> bool:
+        return job.name in self.data["rows"] or job.name in self.data["skipped"]
+
+    def add(self, kind: str, job: suite.Job, outcome: Any) -> None:
+        self.data["failed"].pop(job.name, None)
+        self.data[kind][job.name] = outcome
+        self._save()
+        print(f"{job.name}: {model_tables.in_brief(outcome) if kind == 'rows' else outcome}", file=sys.stderr)
+
+    def _save(self) -> None:
+        """Whole or not at all, wherever the suite is interrupted."""
+        draft = self.path.with_name(self.path.name + ".tmp")
+        try:
+            draft.write_text(json.dumps(self.data, indent=1) + "\n")
+            draft.replace(self.path)
+        except OSError as error:
+            raise UsageError(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: int, memory: float) -> None:
+    for job in jobs:
+        if job.measuring > memory and not results.is_settled(job):
+            results.add("skipped", job, f"does not fit: with its reference it needs about {job.measuring / 1e9:.0f} GB")
+    waves = suite.waves([job for job in jobs if not results.is_settled(job)], most, memory)
+    for number, wave in enumerate(waves, 1):
+        print(f"Wave {number} of {len(waves)}: {', '.join(job.name for job in wave)}", file=sys.stderr)
+        for job, outcome in workers.run(wave, method):
+            if not isinstance(outcome, workers.Failure):
+                results.add("rows", job, outcome | {"compiled_beside": len(wave) - 1})
+            elif not outcome.out_of_memory:
+                results.add("failed", job, outcome.reason)
+            elif len(wave) == 1:
+                results.add("skipped", job, "does not fit: it ran out of memory alone on the card")
+            else:
+                waves.append([job])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("models.json"), help="default: %(default)s")
+    parser.add_argument("--models", nargs="+", default=list(BUILT_IN), help="built-in names, Hub ids or folders")
+    parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
+    parser.add_argument("--layers", type=positive, help="cut each model to this depth")
+    parser.add_argument("--batch", type=positive, help="in place of each row's own")
+    parser.add_argument("--seq", type=positive, help="in place of each text row's own")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--dynamic", action="store_true", help="compile for any sizes")
+    parser.add_argument("--jobs", type=positive, default=max((os.cpu_count() or 1) - 1, 1), help="compiling processes")
+    Method.add_arguments(parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the rows already fill the cores
+    device = default_device()
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
+    sizes = {name: getattr(args, name) for name in ("batch", "seq", "dtype", "layers", "dynamic")}
+    try:
+        method = Method.requested(args)
+        jobs = list(suite.jobs(dict.fromkeys(args.models), list(dict.fromkeys(args.phases)), Request("", **sizes)))
+        if not jobs:
+            raise UsageError("none of these models has any of these phases")
+        if device.type == "cpu" and args.models == list(BUILT_IN):
+            raise UsageError("the suite needs a GPU, and torch sees none; --models names those to run on the CPU")
+        ours = {name: value for name, value in sorted(os.environ.items()) if name.startswith("VENDORFUSE_")}
+        results = Results(args.json, environment(device) | sizes | dataclasses.asdict(method) | {"variables": ours})
+        measure(jobs, method, results, args.jobs, memory)
+    except UsageError as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, f"Interrupted. {args.json} has the finished rows, and the same command resumes.\n")
+    print(model_tables.render(results.data))
+    return int(bool(results.data["failed"]) or not all(row["correct"] for row in results.data["rows"].values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

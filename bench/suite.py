@@ -1,0 +1,98 @@
+"""The rows of the model suite, and which of them can share a card."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from vendorfuse.cli.models import Request, builtin, hugging_face
+
+DECODE_BATCHES = (1, 8)
+TRAIN_TOKEN_BATCH = 4  # so that the fp32 reference fits on 80 GB
+TRAIN_BATCHES = {"llama-3.1-8b": 1}
+PROCESS_BYTES = 1.5e9  # a CUDA context and the libraries' workspaces
+
+
+@dataclass(frozen=True)
+class Job:
+    """A row, with a rough guess of the device memory that it takes. A row that runs out is tried again alone."""
+
+    request: Request
+    weights: float
+    activations: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.request.model}/{self.request.phase}/{self.request.batch}"
+
+    @property
+    def waiting(self) -> float:
+        return PROCESS_BYTES + self.weights
+
+    @property
+    def compiling(self) -> float:
+        return self.waiting + self.activations + self.weights * (self.request.phase == "train")
+
+    @property
+    def measuring(self) -> float:
+        """The reference has weights, gradients and eager's activations in fp32."""
+        return self.waiting + 4 * self.activations + 2 * self.weights * (1 + (self.request.phase == "train"))
+
+
+def jobs(names: Iterable[str], phases: Iterable[str], settings: Request) -> Iterator[Job]:
+    """Each model in each phase that it has. `settings` overrides the suite's sizes."""
+    for name in names:
+        architecture, config = hugging_face.described(name, settings.layers)
+        with torch.device("meta"):
+            model = architecture(config)
+        weights = sum(weight.numel() for weight in model.parameters()) * getattr(torch, settings.dtype).itemsize
+        reads_text, known = model.main_input_name == "input_ids", builtin.find(name)
+        usual = known.batch if known else 8
+        batches = {
+            "prefill": [usual],
+            "decode": DECODE_BATCHES if reads_text and model.can_generate() else [],
+            "train": [TRAIN_BATCHES.get(name, TRAIN_TOKEN_BATCH) if reads_text else usual],
+        }
+        for phase in phases:
+            for batch in dict.fromkeys(settings.batch or batch for batch in batches[phase]):
+                request = replace(
+                    settings, model=name, phase=phase, batch=batch, seq=settings.seq if reads_text else None
+                )
+                yield Job(request, weights, _activations(config, request))
+
+
+def _activations(config: object, request: Request) -> float:
+    """A layer keeps some twenty vectors of its width for a token, and the loss three copies of the logits."""
+    sizes = {
+        name: getattr(config, name, 0) for name in ("hidden_size", "num_hidden_layers", "vocab_size", "patch_size")
+    }
+    length = (config.image_size // sizes["patch_size"]) ** 2 if sizes["patch_size"] else request.seq or 1024
+    if request.phase != "train":
+        return request.batch * length * 44 * sizes["hidden_size"]
+    layers = sizes["num_hidden_layers"] * (3 if getattr(config, "is_encoder_decoder", False) else 1)
+    return request.batch * length * (44 * sizes["hidden_size"] * layers + 6 * sizes["vocab_size"])
+
+
+def waves(jobs: Sequence[Job], most: int, memory: float = math.inf) -> list[list[Job]]:
+    """Groups that compile together. Each is in the order of timing: a row frees its memory for the larger ones."""
+
+    def fits(wave: list[Job]) -> bool:
+        still_waiting = list(itertools.accumulate((job.waiting for job in reversed(wave)), initial=0.0))[-2::-1]
+        return (
+            len(wave) <= most
+            and sum(job.compiling for job in wave) <= 0.9 * memory
+            and all(job.measuring + others <= memory for job, others in zip(wave, still_waiting))
+        )
+
+    found: list[list[Job]] = []
+    # A wave lasts as long as its slowest compile, so the training rows, which are slowest, go together.
+    for job in sorted(jobs, key=lambda job: job.request.phase == "train"):
+        for wave in found:
+            if fits(larger := sorted([*wave, job], key=lambda job: job.measuring)):
+                wave[:] = larger
+                break
+        else:
+            found.append([job])
+    return found

@@ -1,0 +1,147 @@
+"""The model suite: its rows, their schedule, resuming, and the tables and the chart."""
+
+import json
+import multiprocessing
+
+import pytest
+
+from bench import models, publish, suite, workers
+from models import MODELS
+from vendorfuse.cli.measuring.trial import Method
+from vendorfuse.cli.models import Request
+from vendorfuse.cli.models.builtin import BUILT_IN
+from vendorfuse.cli.models.workload import PHASES
+
+H100, H200 = 85e9, 150e9
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    return list(suite.jobs(BUILT_IN, PHASES, Request("", dtype="bfloat16")))
+
+
+@pytest.fixture
+def argv(tmp_path):
+    MODELS["llama"]().config.save_pretrained(tmp_path / "tiny")
+    return ["--json", str(tmp_path / "results.json"), "--models", str(tmp_path / "tiny"), "--jobs", "3"]
+
+
+def row(request, speedup=1.0, fault=None):
+    def found(ms):
+        times = {"median": ms, "min": 0.99 * ms, "max": 1.01 * ms}
+        return {"time_ms": {"plain": times}, "peak_bytes": 2e9, "compile_s": 9, "error": 0.01, "fault": None}
+
+    return vars(request) | {
+        "contenders": {"inductor": found(2.0), "vendorfuse": found(2.0 / speedup) | {"fault": fault}},
+        "speedup": {"plain": speedup}, "sites": {"found": 2, "lowered": 1}, "correct": not fault, "notes": [],
+    }  # fmt: skip
+
+
+def stand_in(monkeypatch, outcome):
+    """For the workers. Returns the waves that they are given."""
+    waves = []
+
+    def run(wave, method):
+        waves.append(sorted(job.name.partition("tiny/")[2] for job in wave))
+        return ((job, outcome(job, wave)) for job in wave)
+
+    monkeypatch.setattr(workers, "run", run)
+    return waves
+
+
+def test_the_rows(jobs):
+    batches = {name: [job.request.batch for job in jobs if job.request.model == name] for name in BUILT_IN}
+    assert batches["qwen3-0.6b"] == batches["t5-base"] == [8, 1, 8, 4]
+    assert (batches["clip-vit-b-32"], batches["clip-vit-l-14"]) == ([256, 256], [64, 64])
+    assert [job.name for job in jobs if job.measuring > H100] == ["llama-3.1-8b/train/1"]
+    assert all(job.measuring < H200 for job in jobs)
+
+
+@pytest.mark.parametrize("memory", [H100, H200])
+def test_waves_hold_every_row_within_the_cores_and_the_memory(jobs, memory):
+    jobs = [job for job in jobs if job.measuring <= memory]
+    waves = suite.waves(jobs, 15, memory)
+    assert sorted(job.name for wave in waves for job in wave) == sorted(job.name for job in jobs) and len(waves) <= 4
+    for wave in waves:
+        assert len(wave) <= 15 and sum(job.compiling for job in wave) < memory
+        assert all(job.measuring + sum(j.waiting for j in wave[i + 1 :]) <= memory for i, job in enumerate(wave))
+
+
+def test_an_interrupted_suite_resumes_but_not_under_other_conditions(argv, monkeypatch, capsys):
+    def interrupted(job, wave):
+        if job is wave[2]:
+            raise KeyboardInterrupt
+        return row(job.request) if job is wave[0] else workers.Failure("it crashed")
+
+    stand_in(monkeypatch, interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        models.main(argv)
+    waves = stand_in(monkeypatch, lambda job, wave: row(job.request))
+    assert models.main(argv) == 0 and waves == [["decode/8", "prefill/8", "train/4"]]
+    assert models.main(argv) == 0 and len(waves) == 1
+    with pytest.raises(SystemExit, match="2"):
+        models.main([*argv, "--layers", "1"])
+    assert "measured with layers None, not 1" in capsys.readouterr().err
+
+
+def test_a_row_that_runs_out_of_memory_is_tried_alone(argv, monkeypatch, capsys):
+    def outcome(job, wave):
+        fits = job.request.phase == "prefill" and len(wave) == 1
+        return row(job.request) if fits else workers.Failure("out of memory", out_of_memory=True)
+
+    waves = stand_in(monkeypatch, outcome)
+    assert models.main([*argv, "--phases", "prefill", "train"]) == 0
+    assert waves == [["prefill/8", "train/4"], ["prefill/8"], ["train/4"]]
+    assert "tiny/train/4 does not fit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("outcome", [lambda job, _: row(job.request, fault="off"), lambda *_: workers.Failure("crash")])
+def test_a_wrong_or_failed_row_fails_the_suite(argv, outcome, monkeypatch):
+    stand_in(monkeypatch, outcome)
+    assert models.main([*argv, "--phases", "prefill"]) == 1
+
+
+def test_publishing_replaces_the_results_and_shows_losses(argv, tmp_path, monkeypatch):
+    speedups = {"prefill": 0.5, "decode": 4.0, "train": 9.0}
+    stand_in(
+        monkeypatch,
+        lambda job, _: row(job.request, speedups[job.request.phase], "off" if job.request.phase == "train" else None),
+    )
+    models.main(argv)
+    results = json.loads((tmp_path / "results.json").read_text())
+    results["rows"]["another"] = row(Request("another", batch=8), 8.0)
+    (tmp_path / "results.json").write_text(json.dumps(results))
+
+    page = tmp_path / "page.md"
+    page.write_text("# Method\n\n## Results\n\nNone yet.\n")
+    publish.main([str(tmp_path / "results.json"), "--page", str(page)])
+    text = page.read_text()
+    assert text.startswith("# Method\n\n## Results\n\n![") and "None yet" not in text
+    assert f"{results['card']}, torch" in text and "2.000x (0.500x)" in text and "2.000 ±1.0%" in text
+    assert "Under 0.99x" in text and "WRONG RESULT from vendorfuse" in text and "9.000x" not in text
+    assert sorted(bar.get_width() + 1 for bar in publish.chart(results).axes[0].patches) == [0.5, 4, 4, 8]
+    assert results["card"] in (tmp_path / "page.svg").read_text()
+
+
+def test_a_file_of_something_else_is_left_alone(argv, tmp_path, capsys):
+    (tmp_path / "results.json").write_text("[1]")
+    with pytest.raises(SystemExit, match="2"):
+        models.main(argv)
+    assert "does not hold results" in capsys.readouterr().err and (tmp_path / "results.json").read_text() == "[1]"
+
+
+@pytest.mark.slow
+def test_real_workers_compile_together_time_in_turn_and_outlive_a_failure(tmp_path, monkeypatch, capfd):
+    (tmp_path / "fatal.py").write_text("import os; os.abort()")
+    small = f"{publish.PAGE.parents[1]}/tests/named_models.py:small"
+    requests = [Request(f"{tmp_path}/fatal.py:f"), Request(small, dtype="float32"), Request(small, dtype="bfloat16")]
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    outcomes = workers.run([suite.Job(request, 0, 0) for request in requests], Method(seconds=0.05))
+    dead, *rows = (outcome for _, outcome in outcomes)
+    assert dead == workers.Failure("its process ended with status -6")
+    assert [(row["dtype"], row["correct"]) for row in rows] == [("float32", True), ("bfloat16", True)]
+    steps = [line.rpartition(": ")[2].split()[0] for line in capfd.readouterr().err.splitlines() if ":small/" in line]
+    measuring = [step for step in steps[steps.index("running") :] if step != "capturing"]
+    assert "compiling" not in measuring and measuring[: len(measuring) // 2] == measuring[len(measuring) // 2 :]
+    assert not multiprocessing.active_children()
