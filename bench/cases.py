@@ -89,7 +89,10 @@ class Case:
         return (tensors * self.dtype.itemsize + operator.quantises) * math.prod(self.shape)
 
     def input_sets(self, count: int, device: str = "cuda") -> list[tuple[list[Tensor], list[Tensor]]]:
-        """(arguments, gradients of the results). All share the weights and tables."""
+        """(arguments, gradients of the results). All share the weights and tables.
+
+        The gradients are contiguous, or a compiled backward would start with a copy.
+        """
         operator, width = OPERATORS[self.operator], self.shape[-1]
 
         def random(*shape: int, grad: bool = self.train) -> Tensor:
@@ -99,7 +102,7 @@ class Case:
         shared += [random(self.shape[1], int(share * width), grad=False) for share in operator.tables]
         sets = [[random(*self.shape) for _ in range(operator.inputs)] + shared for _ in range(count)]
         results = as_list(operator.fn(*(arg.detach().to("meta") for arg in sets[0]))) if self.train else []
-        return [(args, [torch.empty_like(result, device=device).normal_() for result in results]) for args in sets]
+        return [(args, [random(*result.shape, grad=False) for result in results]) for args in sets]
 
 
 def as_list(results: Tensor | tuple[Tensor, ...]) -> list[Tensor]:

@@ -30,35 +30,42 @@ TOLERANCES = {1: 1e-1, 2: 2e-2, 4: 2e-2}
 
 
 def _tune_alone(card: Any) -> None:
-    """Inductor picks its kernels by timing them, which it must not do while another worker runs."""
+    """Inductor and FlagGems pick their kernels by timing them, which they must not do while another worker runs."""
+    import triton.testing
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    benchmark = benchmarker.benchmark_gpu
+    def alone(benchmark: Call) -> Call:
+        @functools.wraps(benchmark)
+        def run(candidate: Call, *args: Any, **kwargs: Any) -> Any:
+            candidate()  # it may have to compile, which needs no card
+            with card:
+                return benchmark(candidate, *args, **kwargs)
 
-    @functools.wraps(benchmark)
-    def alone(*args: Any, **kwargs: Any) -> Any:
-        with card:
-            return benchmark(*args, **kwargs)
+        return run
 
-    benchmarker.benchmark_gpu = alone
+    benchmarker.benchmark_gpu = alone(benchmarker.benchmark_gpu)
+    triton.testing.do_bench = alone(triton.testing.do_bench)
 
 
 def _is_near(got: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool((got.float() - expected.float()).norm() <= TOLERANCES[got.itemsize] * expected.float().norm())
 
 
-def _prepare(case: Case, max_autotune: bool) -> tuple[dict[str, Call], dict[str, str]]:
+def _prepare(case: Case, max_autotune: bool, card: Any) -> tuple[dict[str, Call], dict[str, str]]:
     """Compile and check each contender. Returns those that work, and notes on the others."""
-    ((args, grads),) = case.input_sets(1)
-    wide = [arg.detach().float().requires_grad_(arg.requires_grad) for arg in args]
-    expected = step(OPERATORS[case.operator].fn, wide, [grad.float() for grad in grads])
+    with card:
+        ((args, grads),) = case.input_sets(1)
+        wide = [arg.detach().float().requires_grad_(arg.requires_grad) for arg in args]
+        expected = step(OPERATORS[case.operator].fn, wide, [grad.float() for grad in grads])
+        torch.cuda.synchronize()
     calls, notes = contenders(case, max_autotune), {}
     with vendorfuse.record() as report:
         for name, call in list(calls.items()):
             try:
                 got = call([arg.detach().clone().requires_grad_(arg.requires_grad) for arg in args], grads)
-                if not all(_is_near(a, b) for a, b in zip(got, expected, strict=True)):
-                    raise ArithmeticError("wrong result")
+                with card:
+                    if not all(_is_near(a, b) for a, b in zip(got, expected, strict=True)):
+                        raise ArithmeticError("wrong result")
             except Exception as error:
                 if name == "vendorfuse":
                     raise
@@ -95,7 +102,7 @@ def _work(cases: dict[int, Case], max_autotune: bool, card: Any, all_compiled: A
         _tune_alone(card)
         prepared = {}
         for index, case in cases.items():
-            prepared[index] = _prepare(case, max_autotune)
+            prepared[index] = _prepare(case, max_autotune, card)
             torch.cuda.empty_cache()
     except BaseException:
         all_compiled.abort()

@@ -54,8 +54,9 @@ def _sum(terms):
 
 @triton.jit
 def _accumulate(sums, terms):
-    if sums.shape[1] == 1:
-        terms = _sum(terms)
+    """Within each thread: Kunlunxin miscompiles a reduction inside a loop, and a barrier would hold up the loads."""
+    if terms.shape[1] > sums.shape[1]:
+        terms = tl.sum(tl.reshape(terms, [terms.shape[0], terms.shape[1] // sums.shape[1], sums.shape[1]]), 1)
     return sums + terms
 
 
@@ -104,8 +105,6 @@ def rms_norm_forward(
     """
     WHOLE: tl.constexpr = PASSES == 1 << 4
     SUM_PASS: tl.constexpr = WRITE_PASS if WHOLE else (MEAN_PASS if CENTRED else SQUARES_PASS)
-    # Kunlunxin miscompiles a reduction inside a loop, but only small blocks leave registers to avoid one.
-    LANES: tl.constexpr = BLOCK if BLOCK <= 8192 else 1
     width = aligned(WIDTH if WIDTH else width, ALIGN)
 
     for turn in range(turns(tl.cdiv(rows, ROWS) * GROUPS, LOOPS)):
@@ -119,19 +118,23 @@ def rms_norm_forward(
         sum_rows = row * (width * GROUPS if sum_stride is None else aligned(sum_stride, ALIGN))
 
         mean = tl.zeros([ROWS, 1], tl.float32)
+        last_block = tl.zeros([ROWS, BLOCK], tl.float32)
         branch_scale, scale, root, peak = mean, mean, mean, mean + 1
         if STATIC_SCALE is not None:
             peak = mean + widen(tl.load(STATIC_SCALE))
 
         for PASS in tl.static_range(5):
-            if PASSES >> PASS & 1:
-                sums = tl.zeros([ROWS, LANES], tl.float32)
-                drifts = sums
-                peaks = tl.zeros([ROWS, BLOCK], tl.int32)
-                blocks = tl.cdiv(width, BLOCK)
-                for block in range(1 if WHOLE else blocks):
-                    # The last pass goes backwards, since the last block is the freshest in the cache.
-                    start = 0 if WHOLE else ((blocks - 1 - block) if PASS == WRITE_PASS else block) * BLOCK
+            sums = tl.zeros([ROWS, BLOCK if BLOCK < 8192 else 8192], tl.float32)
+            drifts = sums
+            peaks = tl.zeros([ROWS, BLOCK], tl.int32)
+            # The last block is a part of its own. Writing starts with it, and goes backwards through the cache.
+            for PART in tl.static_range((PASSES >> PASS & 1) * (1 if WHOLE else 2)):
+                last = 0 if WHOLE else tl.cdiv(width, BLOCK) - 1
+                for block in range(1 if (PASS != WRITE_PASS) == PART else last):
+                    if PASS == WRITE_PASS:
+                        start = (last - PART - block) * BLOCK
+                    else:
+                        start = (last if PART else block) * BLOCK
                     mask = live & (tile_columns(start, BLOCK) < width)
                     cols = tile_columns(start, BLOCK) + group * width
                     x = _load_for_pass(x_rows + cols.to(tl.int64) * x_step, mask, PASS, PASSES, REREAD_SUM, EVICT)
@@ -166,6 +169,9 @@ def rms_norm_forward(
                             elif REREAD_SUM and PASS > SUM_PASS:
                                 h = _load_for_pass(SUM + sum_rows + cols, mask, PASS, PASSES, False, EVICT)
                     h = rounded(h, ROUNDS, AT_INPUT)
+                    if not WHOLE and (PASS != WRITE_PASS) == PART:  # the last block stays in registers
+                        h = last_block if PASS == WRITE_PASS else h
+                        last_block = h
 
                     if CENTRED:
                         if WHOLE:
@@ -191,7 +197,7 @@ def rms_norm_forward(
                         y *= activation
                     y = rounded(y, ROUNDS, AT_RESULT)
                     if Y is not None and PASS == WRITE_PASS:
-                        store(Y + y_rows + cols, y, mask)
+                        store(Y + y_rows + cols, y, mask, None if WHOLE else EVICT)
 
                     if CODES is not None and PASS >= PEAK_PASS:
                         if SMOOTH is not None:
@@ -211,6 +217,7 @@ def rms_norm_forward(
                             codes = quantise(y, peak, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE)
                             _store_codes(CODES, y_rows, cols, codes, mask)
 
+            if PASSES >> PASS & 1:
                 if PASS == BRANCH_PASS:
                     branch_scale = inverse_rms(_sum(sums) / width, BRANCH_EPS, BRANCH_ROUNDS)
                 elif PASS == MEAN_PASS:
@@ -237,8 +244,10 @@ def _load_for_pass(
     pointers, mask, PASS: tl.constexpr, PASSES: tl.constexpr, READ_ONCE: tl.constexpr, EVICT: tl.constexpr
 ):
     """Keep in the cache what a later pass reads again."""
-    if PASSES == 1 << 4 or READ_ONCE:
+    if PASSES == 1 << 4:
         values = load(pointers, mask, EVICT)
+    elif READ_ONCE:
+        values = load(pointers, mask)
     else:
         values = load(pointers, mask, "evict_first" if PASS == WRITE_PASS else "evict_last")
     return values

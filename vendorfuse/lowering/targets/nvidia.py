@@ -51,7 +51,7 @@ class Nvidia(Target):
     def norm_forward(self, problem: Problem) -> Tile:
         block = power_of_two(problem.width)
         if block > self.widest_row and problem.plain:
-            return Tile(1, 32768, 32)  # H100, 1024x65536: 94% of the ceiling, against 83% with half the block
+            return Tile(1, 32768, 32, "evict_first")  # 1024x65536: 2% to 3% more than with half the block
         if not self.holds_whole(problem):
             block = min(block, 8192)
         rows = max(1024 // block, 1)

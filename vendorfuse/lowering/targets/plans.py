@@ -38,7 +38,7 @@ class Tile:
     rows: int
     block: int
     warps: int
-    evict: str = ""  # cache policy of the loads
+    evict: str = ""  # cache policy of the loads or, where rows are read twice, of the stores
     programs: int | None = None  # if set, at most this many programs, which loop over the tiles
 
 
