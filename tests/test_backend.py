@@ -281,7 +281,7 @@ def test_a_failure_falls_back_unless_strict(stage, monkeypatch):
         if stage == "rewrite":
             raise RuntimeError("injected")
         for node in graph.find_nodes(op="call_function", target=torch.ops.vendorfuse.rms_norm.default):
-            node.update_arg(5, "injected@0")
+            node.update_arg(len(node.args) - 1, "injected@0")
 
     monkeypatch.setattr(rewrite, "apply", broken)
     with pytest.raises(Exception, match="injected"):
