@@ -63,8 +63,7 @@ def vector_norm_forward(
     inner_rows, row_outer, row_step, inner_cols, col_outer, col_step,
     P: tl.constexpr, EXTREME: tl.constexpr, ROUNDS: tl.constexpr, OF_TOTALS: tl.constexpr,
     ROW_ALIGN: tl.constexpr, COL_ALIGN: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr,
-    LOOPS: tl.constexpr, EVICT: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     """Y is the norm, TOTAL the fp32 sum of powers or extreme, and TIES how many reach the extreme. Each may be None.
 
@@ -80,7 +79,7 @@ def vector_norm_forward(
 
         sums = tl.zeros([ROWS, BLOCK], tl.float32)  # of the terms, or of the ties
         best = tl.full([ROWS, BLOCK], -INF_BITS if EXTREME < 0 else 0, tl.int32)
-        for start in tl.range(split * (UNROLL * BLOCK), width, splits * (UNROLL * BLOCK), num_stages=STAGES):
+        for start in range(split * (UNROLL * BLOCK), width, splits * (UNROLL * BLOCK)):
             for step in tl.static_range(UNROLL):  # more loads in flight for the same accumulators
                 cols = tl.multiple_of(start, BLOCK) + step * BLOCK + tl.arange(0, BLOCK)
                 mask = live[:, None] & (cols < aligned(width, COL_ALIGN))[None, :]

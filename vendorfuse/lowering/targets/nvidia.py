@@ -30,9 +30,10 @@ class Nvidia(Target):
     def reduction(self, problem: Problem, by_columns: bool) -> ReductionPlan:
         """A thread has one vector of accumulators and loads four vectors a step."""
         if by_columns and problem.width >= 64 and not problem.is_at_most(SMALL):
-            # ptxas issues strided loads one by one, so they are pipelined: 94% at 16384x4096, against 78%.
-            plan = reduction_plan(problem, reduction_tile(problem, True, 1024, 1024, 4), 4, 2 * self.cores)
-            return dataclasses.replace(plan, stages=4)
+            # One warp needs no barrier, and ptxas batches its loads: 97% at 16384x4096, against 78% with four.
+            return reduction_plan(problem, reduction_tile(problem, True, 256, 64, 1), 8, 4096)
+        if problem.rows <= 64 and problem.width >= 2**20:  # 8x8388608: 2% more than with four times the splits
+            return reduction_plan(problem, Tile(1, 4096, 16, "evict_first"), 2, 512)
         run = 128 if by_columns else 1024
         tile = reduction_tile(problem, by_columns, 1024, run, 4)
         unroll = min(power_of_two(-(-problem.width // tile.block)), 4)
@@ -114,8 +115,8 @@ class Nvidia(Target):
         return max((self.shared_bytes // sharing - scratch) // (tile.rows * (tile.block * problem.loads + 8)), 0)
 
     def _evict(self, problem: Problem) -> str:
-        """evict_first gains 3% at 64x4096 and loses 3% at 16384x4096."""
-        return "evict_first" if problem.is_at_most(SMALL // 2) else ""
+        """evict_first gains 3% at 64x4096, and loses 1% at 1x4096 and 3% at 16384x4096."""
+        return "evict_first" if problem.is_at_most(SMALL // 2) and not problem.is_at_most(SMALL // 64) else ""
 
 
 _FP8 = ("float8_e4m3fn", "float8_e5m2")

@@ -57,7 +57,6 @@ class ReductionPlan:
     unroll: int  # tiles that a program loads in one step along its rows
     splits: int  # programs that share a row
     finish: Tile  # of the second launch, which joins the splits if there are several
-    stages: int = 1  # of the first launch's pipeline of loads
 
 
 def power_of_two(at_least: int) -> int:
@@ -81,4 +80,5 @@ def reduction_plan(problem: Problem, tile: Tile, unroll: int, programs: int) -> 
 
 def finish_tile(problem: Problem, splits: int) -> Tile:
     """Latency decides here, so a tile takes all the splits in one step if it can."""
-    return reduction_tile(dataclasses.replace(problem, width=splits), True, 4096, 8, 8)
+    tile = reduction_tile(dataclasses.replace(problem, width=splits), True, 2048, 8, 8)
+    return dataclasses.replace(tile, warps=min(max(tile.rows * tile.block // 128, 1), 8))

@@ -41,22 +41,21 @@ def forward(x: Tensor, training: bool, encoded: str, build: str) -> list[Tensor]
     def statistics(*shape: Size, wanted: bool) -> list[Any]:
         return [x.new_empty(shape, dtype=torch.float32) if flag else None for flag in (wanted, counts_ties)]
 
-    def reduce(source: Tensor, others: list[Any], axes: Axes, tile: Tile, splits: int, **steps: int) -> None:
+    def reduce(source: Tensor, others: list[Any], axes: Axes, tile: Tile, unroll: int, splits: int) -> None:
         launch_tiles(
             vector_norm_forward, cdiv(axes.rows.count, tile.rows) * splits, tile,
             source, *others, axes.rows.count, axes.cols.count, splits, *axes.rows.addressing, *axes.cols.addressing,
-            ROUNDS=pack_roundings(POINTS, variant.roundings), OF_TOTALS=source is not x, EVICT=tile.evict,
-            **steps, **_order(variant.p), **axes.aligns,
+            ROUNDS=pack_roundings(POINTS, variant.roundings), OF_TOTALS=source is not x, UNROLL=unroll,
+            EVICT=tile.evict, **_order(variant.p), **axes.aligns,
         )  # fmt: skip
 
     results = [y, *statistics(*y.shape, wanted=training)]
-    steps = {"UNROLL": plan.unroll, "STAGES": plan.stages}
     if plan.splits == 1:
-        reduce(x, [None, *results], axes, plan.tile, 1, **steps)
+        reduce(x, [None, *results], axes, plan.tile, plan.unroll, 1)
     else:
         totals, ties = statistics(plan.splits, axes.rows.count, wanted=True)
-        reduce(x, [None, None, totals, ties], axes, plan.tile, plan.splits, **steps)
-        reduce(totals, [ties, *results], _described(totals.t(), kept=1)[1], plan.finish, 1, UNROLL=1, STAGES=1)
+        reduce(x, [None, None, totals, ties], axes, plan.tile, plan.unroll, plan.splits)
+        reduce(totals, [ties, *results], _described(totals.t(), kept=1)[1], plan.finish, 1, 1)
     return [result for result in results if result is not None]
 
 
