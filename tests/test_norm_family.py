@@ -102,6 +102,7 @@ CASES = {
     "gate after": ("rms_norm+gate", lambda x, r, w, b: (rms_norm(x, w) * nn.SiLU()(r.float())).to(x.dtype)),
     "gate after, no weight": ("rms_norm+gate", lambda x, r, w, b: unit(x) * (r.float() * r.float().sigmoid())),
     "gate after, flat": ("rms_norm+gate", lambda x, r, w, b: rms_norm(x.view(-1, 96), w) * F.silu(r.view(-1, 96))),
+    "gate after heads": ("rms_norm+gate", lambda x, r, w, b: rms_norm(heads(x), w[:24]).flatten(-2) * F.silu(r)),
     "sigmoid gate": ("rms_norm+gate", lambda x, r, w, b: torch.sigmoid(r) * rms_norm(x, w)),
     "gate after, groups": ("rms_norm+gate", lambda x, r, w, b: in_groups(x, w, x.dtype) * F.silu(r)),
     "gated layer norm": ("layer_norm+gate", lambda x, r, w, b: layer_norm(x, w, b) * F.silu(r)),
@@ -232,6 +233,30 @@ def test_the_inverse_rms_is_stored_for_another_reader(unforced):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         without_inductor(fn)(*args)
     assert "aten::rsqrt" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("wanted", [1, 2])
+def test_a_narrow_inverse_rms_leaves_the_gradients_alone(wanted):
+    def fn(x, r, w, b):
+        scale = torch.rsqrt(mean(x * x) + 1e-6)
+        return x * scale * w * F.silu(r), scale.bfloat16().float()
+
+    args = arguments(2, 20, 96, dtype=F32)
+    check_fused(fn, "rms_norm+gate", *args, grad=(wanted,))
+    args[wanted].requires_grad_()
+    (_, got), (_, eager) = without_inductor(fn)(*args), fn(*args)
+    assert not got.requires_grad and torch.equal(got, eager)
+
+
+def test_a_broadcast_terms_gradient_is_summed_before_it_is_rounded():
+    def fn(x, term):
+        return F.layer_norm(x + term, (16,))
+
+    x, term, tiny = rand(1, 16).repeat(256, 1), rand(16, dtype=F16).requires_grad_(), rand(16).expand(256, 16) * 1e-8
+    with fusing("add+layer_norm", backward=True):
+        (got,), (eager,) = (torch.autograd.grad(call(x, term), term, tiny) for call in (without_inductor(fn), fn))
+    assert eager.any()
+    torch.testing.assert_close(got, eager, rtol=0, atol=1e-7)
 
 
 def branch_read_twice(x, r, w, b):

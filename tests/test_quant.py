@@ -53,6 +53,12 @@ def flattened(y, s):
     return torch.round(rows * 127 / largest).to(INT8), largest
 
 
+def kept_after_a_cast(y, s):
+    wide = y.float()
+    scale = peak(wide.detach()).clamp(min=1e-8) / 127
+    return (wide / scale.expand_as(wide)).round().to(INT8), scale, wide.to(y.dtype)
+
+
 RECIPES = {
     "int8": per_row_int8,
     "fp8": per_row_fp8,
@@ -60,6 +66,7 @@ RECIPES = {
     "multiplied": multiplied,
     "groups": per_group,
     "flattened": flattened,
+    "kept": kept_after_a_cast,
     "static": lambda y, s: ((y.float() * (1 / s[:1])).clamp(-448, 448).to(FP8),),
     "overflowing": lambda y, s: ((y.float() / 0.004).to(FP8),),
     "cast": lambda y, s: (y.to(FP8), y),
@@ -135,8 +142,29 @@ def test_after_the_other_norms(norm, patterns):
 
 def test_gradients_come_from_the_definition():
     with fusing("add+rms_norm+quant"):
-        fn = after_add("truncated")
-        check(fn, *arguments(9, 384, dtype=F32), grad=True)
+        check(after_add("truncated"), *arguments(9, 384, dtype=F32), grad=True)
+
+
+@pytest.mark.parametrize("name", ["int8", "fp8"])
+def test_tied_peaks_keep_their_own_gradient(name):
+    x, w = rand(4, 32), torch.ones(32, device=DEVICE, requires_grad=True)
+    x[:, :2] = 9
+
+    def fn(x, w):
+        return RECIPES[name](rms_norm(x, w), None)
+
+    with fusing("rms_norm+quant"):
+        got, eager = (torch.autograd.grad(call(x, w)[1].sum(), w) for call in (without_inductor(fn), fn))
+    torch.testing.assert_close(got, eager)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [lambda y: (y * 127 / peak(y)).to(INT8), lambda y: (y * (448 / peak(y).double()).float()).clamp(-448, 448).to(FP8)],
+)
+def test_a_recipe_that_the_kernel_cannot_follow_leaves_the_norm_fused(recipe):
+    report = vendorfuse.explain(lambda x, r, w, s: recipe(rms_norm(x + r, w)), "sm90")(*arguments(4, 32, dtype=F32))
+    assert lowered(report)[0] == "add+rms_norm"
 
 
 @pytest.mark.parametrize(

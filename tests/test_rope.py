@@ -43,7 +43,14 @@ def fp32_tables(x, w, cos, sin):
     return rotate(rms_norm(heads(x, w), w), cos[:, :, None].float(), sin[:, :, None].float())
 
 
-SPELLINGS = [qwen, gemma, partial, half_tables, sliced_from_qkv, fp32_tables]
+def flat_in_between(x, w, cos, sin):
+    first, second = heads(rms_norm(heads(x, w), w).view(x.shape), w).chunk(2, dim=-1)
+    cos, sin = cos[:, torch.arange(x.shape[1], device=x.device)].chunk(2, dim=-1)
+    halves = first * cos[:, :, None] - second * sin[:, :, None], second * cos[:, :, None] + first * sin[:, :, None]
+    return torch.cat(halves, -1)
+
+
+SPELLINGS = [qwen, gemma, partial, half_tables, sliced_from_qkv, fp32_tables, flat_in_between]
 
 
 def arguments(batch=2, tokens=20, width=64, dtype=BF16, table_batch=1):

@@ -149,9 +149,9 @@ def rms_norm_quant(
         raise ValueError(f"x has shape {tuple(x.shape)}; an empty row has no scale")
     group = 0 if group_size is None else _checked_group(group_size, x, scale)
     static = None if scale is None else _checked_scale(scale, x)
-    args = _rms_norm.Arguments(x, residual, weight=weight, smooth=smooth, static_scale=static, eps=eps)
-    with torch.no_grad():
-        values, *rest = _run_norm(args, 0.0, dtype, static is None, group, bool(keep_unquantized))
+    residual, weight, smooth = (None if tensor is None else tensor.detach() for tensor in (residual, weight, smooth))
+    args = _rms_norm.Arguments(x.detach(), residual, weight=weight, smooth=smooth, static_scale=static, eps=eps)
+    values, *rest = _run_norm(args, 0.0, dtype, static is None, group, bool(keep_unquantized))
     scales, *rest = rest if static is None else (static, *rest)
     return Quantized(values, scales, None if residual is None else rest[-1], rest[0] if keep_unquantized else None)
 

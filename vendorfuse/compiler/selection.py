@@ -1,5 +1,6 @@
 """Decide, for each place where a pattern was found, whether a kernel takes it."""
 
+import itertools
 from dataclasses import dataclass
 
 from vendorfuse import torch_compat as compat
@@ -22,9 +23,8 @@ class Decision:
 def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[Decision]:
     decisions = []
     stored: set[Value] = set()
-    for match in _without_overlaps(view, places):
-        target = targets.choose(options.target, match.result.tensor.device)
-        reason = _why_not(view, match, target, options)
+    for match in _without_overlaps([_usable(view, matches, options) for matches in places]):
+        target, reason = _target(match, options), _why_not(view, match, options)
         if reason is None:
             match = readers.serve(view, match)
             if not options.force and (options.dry_run or not availability.interpreting()):
@@ -36,14 +36,17 @@ def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[
     return decisions
 
 
-def _without_overlaps(view: AtenView, places: list[list[Match]]) -> list[Match]:
-    """The largest matches that can be replaced and share no work, in the graph's order."""
-    usable: list[Match] = []
-    for matches in places:
-        usable += [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[:1]
+def _usable(view: AtenView, matches: list[Match], options: Options) -> list[Match]:
+    """Those of one place that a kernel could take or, failing that, those worth reporting."""
+    possible = [match for match in matches if not _why_not(view, match, options)]
+    return possible or [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[:1]
+
+
+def _without_overlaps(places: list[list[Match]]) -> list[Match]:
+    """The largest matches that share no work, in the graph's order."""
     taken: set[Value] = set()
     chosen: list[Match] = []
-    for match in sorted(usable, key=lambda match: -len(match.interior)):
+    for match in sorted(itertools.chain(*places), key=lambda match: -len(match.interior)):
         own = _own_work(match)
         if taken.isdisjoint(own):
             taken |= own
@@ -57,7 +60,12 @@ def _own_work(match: Match) -> set[Value]:
     return adds.union(*(downstream(anchor, match.interior) for anchor in (match.anchor, *match.absorbed)))
 
 
-def _why_not(view: AtenView, match: Match, target: Target, options: Options) -> str | None:
+def _target(match: Match, options: Options) -> Target:
+    return targets.choose(options.target, match.result.tensor.device)
+
+
+def _why_not(view: AtenView, match: Match, options: Options) -> str | None:
+    target = _target(match, options)
     for name in match.patterns:
         if name in options.disable:
             return f"the pattern {name} is disabled"

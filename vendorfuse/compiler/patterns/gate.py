@@ -4,11 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 
 from vendorfuse.compiler.algebra import nearby_operands
-from vendorfuse.compiler.patterns import rms_norm
 from vendorfuse.compiler.patterns.match import Norm, roundings_at
 from vendorfuse.compiler.values import FLOATS, Value, chain, narrowed, onward, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.layout import dim_order
 
 NAME = "gate"
 
@@ -25,14 +23,15 @@ def extend_before(norm: Norm) -> Iterator[Norm]:
 
 
 def extend_after(norm: Norm) -> Iterator[Norm]:
-    norm = rms_norm.in_its_own_shape(norm)
-    steps = onward(norm.result, lambda v: v.is_cast)
-    if len(steps[-1].readers) == 1 and not norm.views and (product := steps[-1].readers[0]).op == "mul":
+    steps = onward(norm.result, lambda v: v.is_cast or v.is_reshape)
+    only_reshapes = all(view.is_reshape for view in norm.views)
+    if len(steps[-1].readers) == 1 and only_reshapes and (product := steps[-1].readers[0]).op == "mul":
         for _, gated in _gated(norm, product, steps[-1:]):
             result = narrowed(product)
-            roundings = roundings_at("normed", *steps)
-            variant = gated.varied(roundings, dtype=dtype_name(result.dtype), order=dim_order(result.tensor))
-            yield dataclasses.replace(gated, patterns=(*norm.patterns, NAME), variant=variant, result=result)
+            variant = gated.varied(
+                roundings_at("normed", *steps), dtype=dtype_name(result.dtype), order=norm.order_for(result)
+            )
+            yield dataclasses.replace(gated, patterns=(*norm.patterns, NAME), variant=variant, result=result, views=())
 
 
 def _gated(norm: Norm, product: Value, tensors: list[Value]) -> Iterator[tuple[Value, Norm]]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from vendorfuse.compiler.values import Value, between, onward
+from vendorfuse.compiler.values import Value, between, onward, same_shape
 from vendorfuse.lowering.fused_op import Roundings, Variant, dtype_name
+from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
 from vendorfuse.torch_compat import Size
 
@@ -25,6 +26,7 @@ class Match:
     views: tuple[Value, ...] = ()  # which turn the op's result into `result`; without them, a reshape does
     side_results: tuple[Value, ...] = ()  # values inside it that the op returns too, for their other readers
     absorbed: tuple[Value, ...] = ()  # the anchors of other matches that this one includes
+    twins: tuple[Value, ...] = ()  # views that equal one of the inputs, and that the graph reads in its place
     rounds_like_eager: bool = True
     assumed_sizes: tuple[Any, ...] = ()
 
@@ -55,7 +57,7 @@ class Match:
     @functools.cached_property
     def interior(self) -> set[Value]:
         """Every value that the op computes."""
-        return set().union(*(between(self.inputs, result) for result in self.results))
+        return set().union(*(between([*self.inputs, *self.twins], result) for result in self.results))
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Norm(Match):
     def span(self) -> Size:
         """The length of a row, with all its groups."""
         return math.prod(self.args.x.shape[-self.variant.dims :])
+
+    def order_for(self, result: Value) -> tuple[int, ...] | None:
+        """The op's dim order, for a result that is its own or a reshape of it."""
+        return dim_order(result.tensor) if same_shape(result.shape, self.args.x.shape) else self.variant.order
 
     def varied(self, more_roundings: Roundings = (), **fields: Any) -> RMSNorm:
         roundings = tuple(sorted({*self.variant.roundings, *more_roundings}))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vendorfuse.compiler.patterns.match import Norm, kept_for_others, roundings_at
-from vendorfuse.compiler.patterns.steps import is_step, steps_along
+from vendorfuse.compiler.patterns.steps import is_step, steps_along, steps_of
 from vendorfuse.compiler.values import (
     FLOATS,
     Value,
@@ -20,7 +20,6 @@ from vendorfuse.compiler.values import (
     uncast,
 )
 from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.rms_norm.quant import DTYPES, GROUP_SIZES, MAX_STEPS, Quant
 from vendorfuse.torch_compat import hint, is_static, known
 
@@ -76,13 +75,14 @@ class _Reader:
         if scale:
             steps = steps_along(chain(scale, lambda v: v is not self.scales[0])[-2::-1])
             self._set(scale_steps=steps, scale_dtype=dtype_name(scale.dtype))
-        kept = kept_for_others(self.y, interior, lambda v: v.is_narrowing_cast)
+        copies = sorted((value for value in interior if self._source(value) is self.y), key=lambda value: value.index)
+        kept = next(filter(None, (kept_for_others(v, interior, lambda v: v.is_narrowing_cast) for v in copies)), None)
         self._set(keeps_unquantised=kept is not None)
 
         quant, norm = self.quant, self.norm
         _require(max(map(len, (quant.code_steps, quant.factor_steps, quant.scale_steps))) <= MAX_STEPS)
         _require(not (quant.dtype == "float8_e5m2" and quant.may_overflow))  # to inf, which no GPU's cast gives
-        order = dim_order(self.codes.tensor) if same_shape(self.codes.shape, norm.args.x.shape) else norm.variant.order
+        order = norm.order_for(self.codes)
         return dataclasses.replace(
             norm, patterns=(*norm.patterns, NAME), args=self.args, result=self.codes, views=(),
             variant=norm.varied(self.roundings, quant=quant, order=order, dtype=dtype_name((kept or self.y).dtype)),
@@ -93,7 +93,7 @@ class _Reader:
         self.quant = dataclasses.replace(self.quant, **fields)
 
     def _source(self, value: Value) -> Value:
-        return chain(value, lambda v: v is not self.y and (v.is_exact_cast or v.is_reshape))[-1]
+        return chain(value, lambda v: v is not self.y and steps_of(v) == ())[-1]
 
     def _operands(self, value: Value) -> Iterator[tuple[Value, Value]]:
         """(the tensor, what divides or multiplies it), in each order that the op allows."""
@@ -118,8 +118,9 @@ class _Reader:
 
     def _read_scaling(self, scaled: Value) -> None:
         for a, factor in self._operands(scaled):
-            # In fp32, y * 127 / peak is y / peak * 127 as nearly as matters.
+            # In fp32, y * 127 / peak is y / peak * 127 as nearly as matters, unless it is truncated.
             is_premultiplied = a is not self.y and a.op == "mul" and a.dtype == torch.float32 and is_step(a)
+            is_premultiplied &= self.codes.dtype != torch.int8 or "round" in dict(self.quant.code_steps)
             tensor = a.operands[0] if is_premultiplied else a
             if self._read_smoothing(tensor):
                 rounding = ((dtype_name(scaled.dtype), 0),) * (scaled.dtype.itemsize == 2)
@@ -129,6 +130,7 @@ class _Reader:
         raise _NoRecipeError
 
     def _read_factor(self, factor: Value, tensor: Value) -> None:
+        factor = chain(factor, lambda v: v.op == "expand")[-1]
         path = chain(factor, is_step)[::-1]
         if (measured := self._measured(path[0])) and self._source(measured) is self._source(tensor):
             width = measured.shape[-1]
@@ -143,14 +145,13 @@ class _Reader:
         else:
             _require(known(factor.tensor.numel() == 1))
             self.args = self.args._replace(static_scale=path[0])
-        self._set(dynamic=bool(self.scales), factor_steps=steps_along(path[1:]))
+        self._set(dynamic=bool(self.scales), shares_ties=path[0].op != "max", factor_steps=steps_along(path[1:]))
 
     def _measured(self, peak: Value) -> Value | None:
         """The tensor, if this is its largest magnitude along the last dim."""
         if peak.op == "linalg_vector_norm" and hint(peak.args["ord"]) == math.inf:
             measured = peak.operands[0]
-        # `max` sends the gradient to one of the ties only.
-        elif peak.op == "amax" or (peak.op == "max" and "dim" in peak.args and not self.y.requires_grad):
+        elif peak.op == "amax" or (peak.op == "max" and "dim" in peak.args):
             magnitude = self._source(peak.operands[0])
             if magnitude.op != "abs" or not same_shape(magnitude.shape, peak.operands[0].shape):
                 return None

@@ -197,8 +197,10 @@ def _describe(algebra: Algebra, formula: Formula, subject: _Subject, result: Val
     views = () if same_shape(x.shape, result.shape) else tuple(v for v in reversed(path[:-1]) if v.is_reshape)
 
     scales = [value for value in sorted(points, key=lambda value: value.index) if points[value] == "scale"]
-    kept = (kept_for_others(v, arithmetic, lambda v: v.is_cast) for v in scales if same_size(v, subject.reduction))
-    scale = None if result.requires_grad else next(filter(None, kept), None)
+    kept = (
+        kept_for_others(v, arithmetic, lambda v: v.is_narrowing_cast) for v in scales if same_size(v, subject.reduction)
+    )
+    scale = next((value for value in kept if value and value.names and not value.requires_grad), None)
 
     name = layer_norm.NAME if subject.centrings else NAME if formula.count == 1 else vector_norm.NAME
     variant = RMSNorm(

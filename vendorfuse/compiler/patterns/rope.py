@@ -13,7 +13,7 @@ import torch
 from vendorfuse.compiler.patterns import rms_norm
 from vendorfuse.compiler.patterns.match import Match, Norm, roundings_at
 from vendorfuse.compiler.patterns.steps import constant
-from vendorfuse.compiler.values import FLOATS, Value, between, narrowed, onward, same_shape, uncast
+from vendorfuse.compiler.values import FLOATS, Value, between, downstream, narrowed, onward, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.rope import WIDEST_HEAD, Rope
@@ -40,7 +40,8 @@ def extend(norm: Norm) -> Iterator[Match]:
     if not rms_norm.is_bare(norm, dims=1) or not 2 <= width <= WIDEST_HEAD:
         return
     last = len(norm.result.shape) - 1
-    _, *transposes = steps = onward(norm.result, lambda v: v.permutation is not None and v.permutation[-1] == last)
+    reshaped = [v for v in onward(norm.result, lambda v: v.is_reshape) if same_shape(v.shape, norm.result.shape)]
+    _, *transposes = steps = onward(reshaped[-1], lambda v: v.permutation is not None and v.permutation[-1] == last)
     permutation = tuple(range(last + 1))
     for transpose in transposes:
         permutation = tuple(permutation[dim] for dim in transpose.permutation or ())
@@ -74,7 +75,9 @@ def _columns(value: Value, known: dict[Value, Columns]) -> Columns | None:
         is_table = other.dtype in FLOATS and other.shape and hint(other.shape[-1]) == len(given[0])
         if not is_table or any(len(terms) > 1 or terms[0].table for terms in given[0]):
             return None
-        return [(term._replace(table=uncast(other), table_column=i),) for i, (term,) in enumerate(given[0])]
+        earlier = (terms[0].table for columns in known.values() for terms in columns[:1])
+        table = next((table for table in earlier if table and _is_same_view(table, uncast(other))), uncast(other))
+        return [(term._replace(table=table, table_column=i),) for i, (term,) in enumerate(given[0])]
     if len(given) != len(value.operands):
         return None
     if value.is_cast or value.is_reshape:
@@ -91,6 +94,14 @@ def _columns(value: Value, known: dict[Value, Columns]) -> Columns | None:
         return given[0][slice(*(hint(args[name]) for name in ("start", "end", "step")))]
     start = args["split_size"] * value.output if op == "split" else sum(args["split_sizes"][: value.output])
     return given[0][hint(start) :][:width]
+
+
+def _is_same_view(a: Value, b: Value) -> bool:
+    """As when `cos.unsqueeze(1)` is written once for each half."""
+    if a is b or not (a.is_view and a.op == b.op and a.output == b.output and len(a.operands) == len(b.operands) == 1):
+        return a is b
+    settings = [{name: str(arg) for name, arg in v.args.items() if not isinstance(arg, Value)} for v in (a, b)]
+    return settings[0] == settings[1] and _is_same_view(uncast(a.operands[0]), uncast(b.operands[0]))
 
 
 def _negated(columns: Columns) -> Columns:
@@ -115,8 +126,8 @@ def _as_rotation(columns: Columns) -> tuple[int, Value, Value] | None:
 def _describe(
     norm: Norm, head: Value, rotated: Value, permutation: tuple[int, ...] | None, half: int, cos: Value, sin: Value
 ) -> Iterator[Match]:
-    region = between([head, cos, sin], rotated)
-    own = {value for value in region - {rotated} if not value.is_cast or uncast(value) not in (cos, sin)}
+    region = downstream(head, between([head], rotated, since=head.index)) - {head}
+    own = region - {rotated}
     if cos.requires_grad or sin.requires_grad or not all(region.issuperset(v.readers) for v in (head, *own)):
         return
     result = narrowed(rotated)
@@ -131,6 +142,7 @@ def _describe(
     dynamic = [number for number in numbers if isinstance(number, torch.SymInt) and not is_static(number)]
     yield Match(
         (*norm.patterns, NAME), variant, (norm.args.x, norm.args.weight, cos, sin, norm.args.eps), norm.anchor, result,
+        twins=tuple(uncast(v) for product in products for v in product.operands if v is not head and v not in region),
         rounds_like_eager=norm.rounds_like_eager and rounds_alike and not any(v.is_narrowing_cast for v in own),
         assumed_sizes=(*norm.assumed_sizes, *dynamic),
     )  # fmt: skip

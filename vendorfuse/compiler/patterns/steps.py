@@ -20,7 +20,8 @@ def steps_of(value: Value) -> Steps | None:
     """What makes `value` of its operand, its rounding included; None if that is no such op."""
     if value.op is None or len(value.operands) != 1 or not {value.dtype, value.operands[0].dtype} <= set(FLOATS):
         return None
-    if value.is_reshape or value.is_exact_cast:
+    detaches_nothing = value.op == "detach" and value.operands[0].names and not value.operands[0].requires_grad
+    if value.is_reshape or value.is_exact_cast or detaches_nothing:
         return ()
     steps = _arithmetic(value)
     if steps is None or any(number is None for _, number in steps):

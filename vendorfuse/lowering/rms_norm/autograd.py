@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering import gradients
+from vendorfuse.lowering.fused_op import named_dtype
 from vendorfuse.lowering.rms_norm import definition
 from vendorfuse.lowering.rms_norm.variant import Arguments, RMSNorm
 
@@ -17,12 +18,17 @@ Gradients = dict[str, Tensor | None]  # by the arguments' names
 
 
 def run(args: Arguments, variant: RMSNorm, build: str) -> list[Tensor]:
-    count = len(variant.results)
+    names, scale_dtype = variant.results, variant.scale_dtype
     training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in args[:-1])
     if training and args.residual is not None and variant.sum_dtype is None and not variant.quant:
         # The backward reads the sum, which takes half the memory of its two terms.
         variant = dataclasses.replace(variant, sum_dtype=variant.exact_sum_dtype)
-    return list(_Kernels.apply(*args, variant, build, training))[:count]
+    if training and scale_dtype:  # and it needs all bits of the scale
+        variant = dataclasses.replace(variant, scale_dtype="float32")
+    results = zip(names, _Kernels.apply(*args, variant, build, training))
+    return [
+        result.to(named_dtype(scale_dtype, result.dtype)) if name == "scale" else result for name, result in results
+    ]
 
 
 class _Kernels(torch.autograd.Function):
@@ -68,7 +74,7 @@ class _Kernels(torch.autograd.Function):
 def _mark_constants(ctx: Any, stored: Mapping[str, Tensor], variant: RMSNorm) -> None:
     """As in eager, a result has a gradient only if one of the arguments behind it has."""
     behind = {"x", "residual", "branch_weight"}
-    constants = [] if behind & ctx.needed else ["sum"]
+    constants = ["scale"] if behind & ctx.needed else ["scale", "sum"]  # a scale that has one is never returned
     if variant.quant and not (behind | {"gate", "weight", "bias"}) & ctx.needed:
         constants.append("y")
     ctx.mark_non_differentiable(*(stored[name] for name in constants if name in stored))

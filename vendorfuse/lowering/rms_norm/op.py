@@ -1,6 +1,7 @@
 """`torch.ops.vendorfuse.rms_norm`: broadcasting and layout around the kernels."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,8 +12,16 @@ from vendorfuse.lowering.fused_op import composite_op
 from vendorfuse.lowering.rms_norm import autograd, definition
 from vendorfuse.lowering.rms_norm.quant import GROUP_SIZES
 from vendorfuse.lowering.rms_norm.variant import Arguments, RMSNorm
+from vendorfuse.torch_compat import Size, hint
 
 _FULL_SIZE = ("y", "sum", "codes")
+
+
+def _spread(tensor: Tensor, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
+    """Broadcast. As in eager, a gradient is summed in `dtype` and only then rounded to the tensor's."""
+    if tensor.requires_grad and hint(tensor.numel()) < hint(math.prod(shape)):
+        tensor = tensor.to(torch.promote_types(tensor.dtype, dtype))
+    return tensor.expand(shape)
 
 
 @composite_op(
@@ -26,7 +35,10 @@ def rms_norm(
     """What `variant.results` names. In a scale, one last dim for its groups stands in place of the row's dims."""
     variant = RMSNorm.decode(encoded)
     if residual is not None and x.shape != residual.shape:
-        x, residual = torch.broadcast_tensors(x, residual)
+        both, wide = torch.broadcast_shapes(x.shape, residual.shape), getattr(torch, variant.exact_sum_dtype)
+        x, residual = _spread(x, both, wide), _spread(residual, both, wide)
+    if gate is not None:
+        gate = gate.reshape(x.shape)
     leading = x.dim() - variant.dims
     by_column = variant.quant and variant.quant.scales_by_column  # which needs the rows in their own order
     order = range(x.dim()) if by_column else variant.order or layout.dim_order(x)
@@ -41,7 +53,10 @@ def rms_norm(
 
     rows = [None if t is None else layout.permuted(t, rows_order).flatten(leading) for t in (x, residual, gate)]
     span = math.prod(shape[leading:])
-    columns = [None if t is None else t.flatten().expand(span) for t in (weight, bias, branch_weight, smooth)]
+    columns = [
+        None if t is None else _spread(t.flatten(), (span,), torch.float32)
+        for t in (weight, bias, branch_weight, smooth)
+    ]
     args = Arguments._make([*rows, *columns, static_scale, eps])
     if kernels_apply(build, *args[:-1]) and (not variant.quant or variant.quant.group in (0, *GROUP_SIZES)):
         results = autograd.run(args, variant, build)

@@ -46,6 +46,7 @@ class Quant(Encodable):
     factor_steps: Steps = ()
     divides: bool = True  # else y is multiplied by the factor
     dynamic: bool = False
+    shares_ties: bool = True  # the peak's gradient, as `amax` does; `max` sends it to one of them
     group: int = 0  # columns that share a peak; 0 for a whole row
     scale_steps: Steps = ()
     scale_dtype: str | None = None  # the scale is returned, if this is set
@@ -95,7 +96,7 @@ def quantise(y: Tensor, static_scale: Tensor | None, quant: Quant) -> dict[str, 
     """The codes and, if it is wanted, the scale: one for each group, in the last dim."""
     groups = y.unflatten(-1, (y.shape[-1] // quant.group, quant.group)) if quant.group else y.unsqueeze(-2)
     if quant.dynamic:
-        peak = groups.abs().amax(-1, keepdim=True)
+        peak = groups.abs().amax(-1, True) if quant.shares_ties else groups.abs().max(-1, True).values
     else:
         peak = y.new_ones(()) if static_scale is None else static_scale.to(y.dtype).reshape(())
     factor = _run(quant.factor_steps, peak)
