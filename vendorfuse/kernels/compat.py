@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import subprocess
 import tempfile
 
@@ -47,6 +48,19 @@ def interpreted_launch():
             yield
     finally:
         interpreter._patch_lang, builder.options = patch, options
+
+
+@functools.cache
+def launch_options():
+    """The names of those that this machine's backend knows."""
+    from triton.compiler.compiler import make_backend
+
+    return frozenset(vars(make_backend(triton.runtime.driver.active.get_current_target()).parse_options({})))
+
+
+def device_properties(index):
+    driver = triton.runtime.driver.active
+    return driver.utils.get_device_properties(driver.get_current_device() if index is None else index)
 
 
 # Compiling without a device. The vendors' forks lack these names, so they are imported late.

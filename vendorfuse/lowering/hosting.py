@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from vendorfuse.kernels.compat import INTERPRETED, interpreted_launch
+from vendorfuse.kernels.compat import INTERPRETED, interpreted_launch, launch_options
 from vendorfuse.lowering import launches, targets
 from vendorfuse.lowering.fused_op import target_name
 from vendorfuse.lowering.targets.plans import Tile
-from vendorfuse.torch_compat import Size, is_traced
+from vendorfuse.torch_compat import Size, is_traced, known
 
 
 def kernel_op(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
@@ -35,13 +35,13 @@ def target_for(build: str, tensor: torch.Tensor) -> targets.Target:
 
 def launch_tiles(kernel: Any, tiles: Size, tile: Tile, *args: Any, **constants: Any) -> None:
     """With a program for each tile or, if the target has fewer, with programs that loop over them."""
-    programs = tiles if tile.programs is None else torch.sym_min(tiles, tile.programs)
-    launch(kernel, (programs,), tile, *args, LOOPS=tile.programs is not None, **constants)
+    loops = tile.programs is not None and not known(tiles <= tile.programs)
+    launch(kernel, (torch.sym_min(tiles, tile.programs) if loops else tiles,), tile, *args, LOOPS=loops, **constants)
 
 
 def launch(kernel: Any, grid: tuple[Size, ...], tile: Tile, first: torch.Tensor, *args: Any, **constants: Any) -> None:
     constants |= {"ROWS": tile.rows, "BLOCK": tile.block}
-    options = {"num_warps": tile.warps}
+    options = dict(tile.options) | ({} if tile.warps is None else {"num_warps": tile.warps})
     if launches.is_recording():
         launches.record(kernel, grid, options, (first, *args), constants)
     elif INTERPRETED:
@@ -49,7 +49,12 @@ def launch(kernel: Any, grid: tuple[Size, ...], tile: Tile, first: torch.Tensor,
             with interpreted_launch():
                 kernel[grid](first, *args, **constants)
     elif is_traced(first):
-        torch.library.wrap_triton(kernel)[grid](first, *args, **options, **constants)
+        torch.library.wrap_triton(kernel)[grid](first, *args, **_accepted(options), **constants)
     else:
         with torch.get_device_module(first.device).device(first.device):  # Triton uses the current one
-            kernel[grid](first, *args, **options, **constants)
+            kernel[grid](first, *args, **_accepted(options), **constants)
+
+
+def _accepted(options: dict[str, Any]) -> dict[str, Any]:
+    """Triton raises on a launch option that its backend lacks, as another vendor's or an older one does."""
+    return {name: value for name, value in options.items() if name == "num_warps" or name in launch_options()}

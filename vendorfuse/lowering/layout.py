@@ -3,16 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import torch
 
 from vendorfuse.torch_compat import Size, hint, is_static, known
 
+S = TypeVar("S", bound=Size)
+
 _VECTOR = 8  # elements in the widest access: 128 bits of a 16-bit type
 
 
-def cdiv(a: Size, b: int) -> Size:
-    return (a + b - 1) // b
+def cdiv(a: S, b: int) -> S:
+    return cast(S, (a + b - 1) // b)
 
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -61,6 +64,10 @@ class Rows:
     inner: Size
     width: Size
     strides: tuple[tuple[Size, Size, Size], ...]
+
+    @property
+    def is_strided(self) -> bool:
+        return not all(known(step == 1) for *_, step in self.strides)
 
     @property
     def align(self) -> int:

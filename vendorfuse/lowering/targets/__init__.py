@@ -1,30 +1,64 @@
 """The targets by name, and which one a device is."""
 
+import dataclasses
 import functools
+import importlib.metadata
+import warnings
 
 import torch
 
-from vendorfuse.lowering.targets import nvidia
+from vendorfuse.lowering.targets import amd, ascend, kunlunxin, metax, nvidia
 from vendorfuse.lowering.targets.base import Target
+
+ENTRY_POINTS = "vendorfuse.targets"
 
 CPU = Target("cpu", device_type=None)
 GENERIC = Target("generic")
-TARGETS = {target.name: target for target in (*nvidia.TARGETS, GENERIC, CPU)}
+# In the order of detection. Four vendors call their devices `cuda`, and some mimic NVIDIA's further.
+_VENDORS = (ascend, kunlunxin, metax, amd, nvidia)
+TARGETS = {target.name: target for target in (*(t for vendor in _VENDORS for t in vendor.TARGETS), GENERIC, CPU)}
+
+
+@functools.cache
+def installed() -> dict[str, Target]:
+    """Other packages' targets, which therefore get the first look at a device, and then ours."""
+    added: dict[str, Target] = {}
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            target = entry.load()
+            if not isinstance(target, Target):
+                raise TypeError(f"expected an instance of Target, not {target!r}")
+            if target.name in TARGETS or target.name in added:
+                raise ValueError(f"there is a target named {target.name!r} already")
+        except Exception as error:
+            warnings.warn(f"vendorfuse ignores the target {entry.value}: {type(error).__name__}: {error}", stacklevel=2)
+        else:
+            added[target.name] = target
+    return added | TARGETS
 
 
 def named(name: str) -> Target:
-    if name not in TARGETS:
-        raise ValueError(f"unknown vendorfuse target {name!r}; valid targets: {', '.join(TARGETS)}")
-    return TARGETS[name]
+    if name not in installed():
+        raise ValueError(f"unknown vendorfuse target {name!r}; valid targets: {', '.join(installed())}")
+    return installed()[name]
 
 
 def detect(device: torch.device) -> Target:
-    if device.type != "cuda":
+    if device.type in ("cpu", "meta"):
         return CPU
-    return nvidia.detect(device) or GENERIC
+    if device.type == "cuda" and not torch.cuda.is_available():  # a fake tensor's
+        return GENERIC
+    unknown = GENERIC if device.type == "cuda" else Target(device.type, device_type=None)
+    return next((target for target in installed().values() if target.owns(device)), unknown)
 
 
 @functools.cache
 def choose(name: str, device: torch.device) -> Target:
-    """The named target, or for "" the device's own, with that device's limits."""
-    return (named(name) if name else detect(device)).fitted_to(device)
+    """The named target, or for "" the device's own. On its vendor's device it has that device's limits."""
+    own = detect(device)
+    target = named(name) if name else own
+    if own is GENERIC or not own.device_type:  # nothing is known against the name
+        return target.fitted_to(device) if device.type == target.device_type else target
+    # Another device's target runs here too, but only with the conversions that this one has.
+    target = dataclasses.replace(target, converts_to=tuple(t for t in target.converts_to if t in own.converts_to))
+    return target.fitted_to(device) if isinstance(own, type(target)) else target

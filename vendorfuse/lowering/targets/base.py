@@ -31,9 +31,22 @@ class Target:
     shared_bytes: int = 64 * 1024
     offline: TritonTarget | None = None  # if upstream Triton compiles for it without the device
     converts_to: tuple[str, ...] = ()  # the fp8 types that it has an instruction for
+    fp8: torch.dtype = torch.float8_e4m3fn  # the flavour of e4m3 that its matmuls take
+    proven: bool = False  # it has run on its own hardware; else each kernel is checked before its first use
     widest_row: ClassVar[int] = 4096  # that a program keeps in registers
+    most_warps: ClassVar[int] = 32
+    most_programs: ClassVar[int] = 2**31 - 1
+    byte_run: ClassVar[int] = 0  # if set, the most columns that it casts to int8 at once
+    divides_unsigned: ClassVar[bool] = True
+    norms_strided_rows: ClassVar[bool] = True  # else rows whose elements lie apart are copied first
+    has_inductor: ClassVar[bool] = True
+
+    def owns(self, device: torch.device) -> bool:
+        """Whether this is the target for that accelerator."""
+        return False
 
     def fitted_to(self, device: torch.device) -> "Target":
+        """With the limits of this device, which is the vendor's own."""
         if device.type != "cuda" or not torch.cuda.is_available():
             return self
         found = torch.cuda.get_device_properties(device)

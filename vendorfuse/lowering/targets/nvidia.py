@@ -14,6 +14,7 @@ from vendorfuse.lowering.targets.plans import (
     power_of_two,
     reduction_plan,
     reduction_tile,
+    warps_for,
 )
 
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
@@ -21,11 +22,18 @@ BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB
 
 
 def _warps(elements: int, per_thread: int, most: int = 16) -> int:
-    return max(1, min(most, elements // (32 * per_thread)))
+    return warps_for(elements, 32, per_thread, most)
 
 
 class Nvidia(Target):
     widest_row = 16384  # the backward spills past it
+
+    def owns(self, device: torch.device) -> bool:
+        """Other vendors also call their devices `cuda`, so the name must say NVIDIA."""
+        if device.type != "cuda" or torch.version.hip or "NVIDIA" not in torch.cuda.get_device_name(device):
+            return False
+        major, _ = torch.cuda.get_device_capability(device)
+        return major >= 8 and self.name == {9: "sm90", 10: "sm100"}.get(major, "sm80")
 
     def reduction(self, problem: Problem, by_columns: bool) -> ReductionPlan:
         """A thread has one vector of accumulators and loads four vectors a step."""
@@ -121,14 +129,8 @@ class Nvidia(Target):
 
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 SM80 = Nvidia("sm80", cores=108, shared_bytes=163 * 1024, offline=TritonTarget("cuda", 80, 32))
-SM90 = Nvidia("sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32), converts_to=_FP8)
+SM90 = Nvidia(
+    "sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32), converts_to=_FP8, proven=True
+)
 SM100 = Nvidia("sm100", cores=148, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 100, 32), converts_to=_FP8)
 TARGETS = (SM80, SM90, SM100)
-
-
-def detect(device: torch.device) -> Target | None:
-    """Other vendors also call their devices `cuda`, so the name must say NVIDIA."""
-    if not torch.cuda.is_available() or "NVIDIA" not in torch.cuda.get_device_name(device):
-        return None
-    major, _ = torch.cuda.get_device_capability(device)
-    return None if major < 8 else {9: SM90, 10: SM100}.get(major, SM80)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,15 +20,17 @@ class Problem:
     fixed_width: bool
     loads: int  # bytes read for each element
     plain: bool = True  # else the kernel's options hold more in registers
+    strided: bool = False  # neighbours in a row may lie apart in memory
+    quantises: bool = False
 
     @classmethod
     def of(cls, rows: Rows, *read: torch.Tensor | None) -> "Problem":
-        return cls.sized(rows.count, rows.width, *read)
+        return cls.sized(rows.count, rows.width, *read, strided=rows.is_strided)
 
     @classmethod
-    def sized(cls, rows: Size, width: Size, *read: torch.Tensor | None, plain: bool = True) -> "Problem":
+    def sized(cls, rows: Size, width: Size, *read: torch.Tensor | None, **traits: bool) -> "Problem":
         loads = sum(tensor.element_size() for tensor in read if tensor is not None)
-        return cls(hint(rows), hint(width), is_static(rows), is_static(width), loads, plain)
+        return cls(hint(rows), hint(width), is_static(rows), is_static(width), loads, **traits)
 
     def is_at_most(self, elements: int) -> bool:
         return self.fixed_rows and self.fixed_width and self.rows * self.width <= elements
@@ -37,9 +40,15 @@ class Problem:
 class Tile:
     rows: int
     block: int
-    warps: int
+    warps: int | None  # None on a device without them
     evict: str = ""  # cache policy of the loads or, where rows are read twice, of the stores
     programs: int | None = None  # if set, at most this many programs, which loop over the tiles
+    options: tuple[tuple[str, Any], ...] = ()  # for the vendor's compiler; one that it does not know is left out
+
+    @property
+    def spreads(self) -> bool:
+        """Whether each row loads the weights for itself, which only threads in warps gain from."""
+        return self.warps is not None
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ class ReductionPlan:
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def warps_for(elements: int, warp_size: int, per_thread: int, most: int) -> int:
+    return max(1, min(most, elements // (warp_size * per_thread)))
 
 
 def reduction_tile(problem: Problem, by_columns: bool, elements: int, run: int, warps: int) -> Tile:
