@@ -20,7 +20,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def load_columns(W, cols, mask):
-    """One value a column, not yet widened. In the tile's own shape, it needs no trip through shared memory."""
+    """One value a column, not yet widened, in the mask's shape.
+
+    Spread over the tile's rows, it needs no trip through shared memory. But Ascend has no stride of zero.
+    """
     if W is None:
         w = 1.0
     else:

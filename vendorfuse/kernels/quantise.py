@@ -112,16 +112,19 @@ def _fp8_by_hand(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, UNSIGNED_ZERO: t
         code = tl.where(size > 0x7F800000, 0x80, tl.where(code == 0, 0, code | sign))
     else:
         code = tl.where(size > 0x7F800000, 0x7F, code | sign)
-    return code.to(tl.int8)
+    return code
 
 
 @triton.jit
 def _encode(x, FORMAT: tl.constexpr, NATIVE: tl.constexpr):
-    """The codes' bits, as int8: not every target has fp8 types, and the interpreter rounds them wrongly."""
+    """The codes' bits, as integers: not every target has fp8 types, and the interpreter rounds them wrongly."""
     if FORMAT == "int8":
-        codes = x.to(tl.int32).to(tl.int8)
+        codes = x.to(tl.int32)
     elif NATIVE and not INTERPRETED:
-        codes = x.to(tl.float8e5 if FORMAT == "float8_e5m2" else tl.float8e4nv).to(tl.int8, bitcast=True)
+        if FORMAT == "float8_e4m3fnuz":
+            codes = x.to(tl.float8e4b8).to(tl.int8, bitcast=True)
+        else:
+            codes = x.to(tl.float8e5 if FORMAT == "float8_e5m2" else tl.float8e4nv).to(tl.int8, bitcast=True)
     elif FORMAT == "float8_e4m3fn":
         codes = _fp8_by_hand(x, 3, 7, False)
     elif FORMAT == "float8_e4m3fnuz":
@@ -129,6 +132,14 @@ def _encode(x, FORMAT: tl.constexpr, NATIVE: tl.constexpr):
     else:
         codes = _fp8_by_hand(x, 2, 15, False)
     return codes
+
+
+@triton.jit
+def as_bytes(codes, RUN: tl.constexpr):
+    """RUN columns at a time, if it is set: Ascend's cast takes some 400 bytes of buffer for each column."""
+    if RUN and codes.shape[1] > RUN:
+        codes = tl.reshape(tl.reshape(codes, [codes.numel // RUN, RUN]).to(tl.int8), codes.shape)
+    return codes.to(tl.int8)
 
 
 @triton.jit

@@ -29,7 +29,7 @@ from vendorfuse.kernels.norm_steps import (
     normalise,
 )
 from vendorfuse.kernels.powers import power
-from vendorfuse.kernels.quantise import magnitude_bits, peak_of, quantise, run_steps
+from vendorfuse.kernels.quantise import as_bytes, magnitude_bits, peak_of, quantise, run_steps
 from vendorfuse.kernels.rounding import rounded, rounded_term, widen
 from vendorfuse.kernels.rows import (
     aligned,
@@ -88,13 +88,13 @@ def rms_norm_forward(
     Y, SUM, CODES, CODE_SCALE, SCALE, MEAN, ROOT, BRANCH_SCALE,
     rows, width, eps, inner_rows, x_outer, x_inner, x_step, other_outer, other_inner, other_step, y_stride, sum_stride,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    PASSES: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr, REREAD_SUM: tl.constexpr,
+    PASSES: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr, REREAD_SUM: tl.constexpr, SPREADS: tl.constexpr,
     OFFSET: tl.constexpr, CENTRED: tl.constexpr, REFINES: tl.constexpr, DIVISOR: tl.constexpr, POWER: tl.constexpr,
     ROUNDS: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     FORMAT: tl.constexpr, NATIVE: tl.constexpr, SMOOTH_DIVIDES: tl.constexpr, PEAKS: tl.constexpr,
     PEAK_GROUP: tl.constexpr, SCALE_STEPS: tl.constexpr, SCALES_BY_COLUMN: tl.constexpr,
-    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, CODE_STEPS: tl.constexpr,
+    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, CODE_STEPS: tl.constexpr, BYTE_RUN: tl.constexpr,
 ):  # fmt: skip
     """Every pointer but X may be None. OTHER is the gate if there is a GATE, and else the residual.
 
@@ -135,15 +135,17 @@ def rms_norm_forward(
                         start = (last - PART - block) * BLOCK
                     else:
                         start = (last if PART else block) * BLOCK
-                    mask = live & (tile_columns(start, BLOCK) < width)
+                    in_row = tile_columns(start, BLOCK) < width
+                    mask = live & in_row
+                    column_mask = mask if SPREADS else in_row
                     cols = tile_columns(start, BLOCK) + group * width
                     x = _load_for_pass(x_rows + cols.to(tl.int64) * x_step, mask, PASS, PASSES, REREAD_SUM, EVICT)
                     if OTHER is not None:
                         at = other_rows + cols.to(tl.int64) * other_step
                         other = _load_for_pass(at, mask, PASS, PASSES, REREAD_SUM, EVICT)
-                    branch_w = load_columns(BRANCH_W, cols, mask)
-                    w = load_columns(W, cols, mask)
-                    b = load_columns(B, cols, mask)
+                    branch_w = load_columns(BRANCH_W, cols, column_mask)
+                    w = load_columns(W, cols, column_mask)
+                    b = load_columns(B, cols, column_mask)
 
                     if BRANCH_EPS is not None:
                         squares = masked(rounded(x * x, BRANCH_ROUNDS, AT_SQUARE), mask)
@@ -201,7 +203,7 @@ def rms_norm_forward(
 
                     if CODES is not None and PASS >= PEAK_PASS:
                         if SMOOTH is not None:
-                            smooth = widen(load_columns(SMOOTH, cols, mask))
+                            smooth = widen(load_columns(SMOOTH, cols, column_mask))
                             y = rounded(y / smooth if SMOOTH_DIVIDES else y * smooth, ROUNDS, AT_SMOOTHED)
                         if PASS == PEAK_PASS:
                             peaks = tl.maximum(peaks, magnitude_bits(y, mask))
@@ -210,12 +212,12 @@ def rms_norm_forward(
                                 y, mask, CODE_SCALE, row, rows, start, width, PEAK_GROUP, SCALE_STEPS,
                                 SCALES_BY_COLUMN, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE,
                             )  # fmt: skip
-                            _store_codes(CODES, y_rows, cols, codes, mask)
+                            _store_codes(CODES, y_rows, cols, as_bytes(codes, BYTE_RUN), mask)
                         else:
                             if WHOLE and PEAKS:
                                 peak = peak_of(magnitude_bits(y, mask), 1)
                             codes = quantise(y, peak, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE)
-                            _store_codes(CODES, y_rows, cols, codes, mask)
+                            _store_codes(CODES, y_rows, cols, as_bytes(codes, BYTE_RUN), mask)
 
             if PASSES >> PASS & 1:
                 if PASS == BRANCH_PASS:

@@ -16,12 +16,18 @@ from vendorfuse.kernels.rows import aligned, load, masked, store, tile_columns, 
 
 
 @triton.jit
+def _in_32_bits(count, UNSIGNED: tl.constexpr):
+    """The type in which `_offsets` divides. Unsigned is quicker, but Ascend has no such division."""
+    return tl.cast(count, tl.uint32) if UNSIGNED else tl.cast(count, tl.int32)
+
+
+@triton.jit
 def _offsets(row, middle_rows, inner_rows, outer, middle, inner, ALIGN: tl.constexpr):
     """Where rows start in a tensor seen as [outer, middle_rows, inner_rows, width].
 
     There are fewer than 2^31 rows. Divided in 64 bits, they would take more instructions than the rest.
     """
-    row, middle_rows, inner_rows = row.to(tl.uint32), tl.cast(middle_rows, tl.uint32), tl.cast(inner_rows, tl.uint32)
+    row, inner_rows = row.to(middle_rows.dtype), tl.cast(inner_rows, middle_rows.dtype)
     plane = row // inner_rows
     offsets = (plane // middle_rows).to(tl.int64) * aligned(outer, ALIGN)
     offsets += (plane % middle_rows).to(tl.int64) * aligned(middle, ALIGN)
@@ -45,7 +51,9 @@ def rope_forward(
     rows, eps, middle_rows, inner_rows, x_outer, x_middle, x_inner, table_outer, table_middle, table_inner,
     WIDTH: tl.constexpr, HALF: tl.constexpr, SECOND: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+    SPREADS: tl.constexpr, UNSIGNED: tl.constexpr,
 ):  # fmt: skip
+    middle_rows = _in_32_bits(middle_rows, UNSIGNED)
     for turn in range(turns(tl.cdiv(rows, ROWS), LOOPS)):
         row = tile_rows(tile_of(turn), ROWS)
         cols = tile_columns(0, BLOCK)
@@ -53,7 +61,8 @@ def rope_forward(
         x_rows = X + _offsets(row, middle_rows, inner_rows, x_outer, x_middle, x_inner, ALIGN)
         table = _offsets(row, middle_rows, inner_rows, table_outer, table_middle, table_inner, ALIGN) + cols
         x1, x2 = _load_halves(x_rows + cols, mask, HALF)
-        w1, w2 = load_columns(W, cols, mask), load_columns(W, cols + HALF, mask)
+        column_mask = mask if SPREADS else cols < HALF
+        w1, w2 = load_columns(W, cols, column_mask), load_columns(W, cols + HALF, column_mask)
         cos1, cos2 = _load_halves(COS + table, mask, SECOND)
         sin1, sin2 = _load_halves(SIN + table, mask, SECOND)
 
@@ -73,7 +82,8 @@ def rope_forward(
         store(y_rows + cols, y1, mask)
         store(y_rows + cols + HALF, y2, mask)
         if REST_BLOCK:
-            n3 = _normalised(x3, scale, W, load_columns(W, rest, rest_mask), OFFSET, ROUNDS)
+            w3 = load_columns(W, rest, rest_mask if SPREADS else rest < WIDTH)
+            n3 = _normalised(x3, scale, W, w3, OFFSET, ROUNDS)
             store(y_rows + rest, n3, rest_mask)
 
 
@@ -84,8 +94,10 @@ def rope_backward(
     table_outer, table_middle, table_inner,
     WIDTH: tl.constexpr, HALF: tl.constexpr, SECOND: tl.constexpr, OFFSET: tl.constexpr,
     ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    LOOPS: tl.constexpr, UNSIGNED: tl.constexpr,
 ):  # fmt: skip
     """Turn dy back, then do as `rms_norm_backward`. Heads are short, so their scale is computed again."""
+    middle_rows = _in_32_bits(middle_rows, UNSIGNED)
     cols = tile_columns(0, BLOCK)
     gain1 = load_gain(W, cols, cols < HALF, OFFSET)
     gain2 = load_gain(W, cols + HALF, cols < HALF, OFFSET)
@@ -96,7 +108,9 @@ def rope_backward(
         gain3 = masked(load_gain(W, rest, rest < WIDTH, OFFSET), rest < WIDTH)
         dw3 = tl.zeros([ROWS, REST_BLOCK], tl.float32)
 
-    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=STAGES):
+    first = tl.program_id(0)
+    end = tl.cdiv(rows, ROWS) if LOOPS else first + 1  # a loop of one turn compiles to none
+    for tile in tl.range(first, end, tl.num_programs(0) if LOOPS else 1, num_stages=STAGES):
         row = tile_rows(tile, ROWS)
         mask = (row < rows) & (cols < HALF)
         x_rows = X + _offsets(row, middle_rows, inner_rows, x_outer, x_middle, x_inner, ALIGN)

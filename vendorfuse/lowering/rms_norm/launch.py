@@ -56,9 +56,10 @@ def forward_into(
 ) -> None:  # fmt: skip
     """The rows of y and the codes lie `y_stride` apart, and those of the sum `sum_stride`; None if they touch."""
     other = args.residual if args.gate is None else args.gate
-    rows, x, other, strides = _with_strides(args.x, other)
+    rows, x, other, strides = _with_strides(args.x, other, target)
     width = rows.width // variant.groups
-    problem = Problem.sized(rows.count * variant.groups, width, x, other, plain=variant.is_plain)
+    traits = {"plain": variant.is_plain, "strided": rows.is_strided, "quantises": bool(variant.quant)}
+    problem = Problem.sized(rows.count * variant.groups, width, x, other, **traits)
     quant, branch = variant.quant, variant.branch or RMSNorm()
     tile = target.norm_forward(problem)
 
@@ -73,14 +74,14 @@ def forward_into(
         rows.count, width, args.eps, *strides, y_stride, sum_stride,
         WIDTH=problem.width if problem.fixed_width else 0, GROUPS=variant.groups,
         ALIGN=min(rows.align, alignment(width, y_stride or 0, sum_stride or 0)),
-        PASSES=sum(passes[i] << i for i in range(len(PASS_NAMES))), EVICT=tile.evict,
+        PASSES=sum(passes[i] << i for i in range(len(PASS_NAMES))), EVICT=tile.evict, SPREADS=tile.spreads,
         REREAD_SUM=not whole and variant.sum_dtype == variant.exact_sum_dtype,
         OFFSET=variant.offset, CENTRED=variant.centred, DIVISOR=variant.divisor, POWER=variant.power,
         REFINES=variant.centred and named_dtype(variant.dtype, x.dtype).itemsize == 4 and not rounds_mean,
         ROUNDS=pack_roundings(POINTS, variant.roundings), GATE=variant.gate, GATE_FIRST=variant.gate_first,
         FACTOR=variant.branch_factor, BRANCH_EPS=variant.branch_eps if variant.branch else None,
         BRANCH_OFFSET=branch.offset, BRANCH_ROUNDS=pack_roundings(POINTS, branch.roundings),
-        **_quant_constants(quant or Quant("int8", ()), target),
+        BYTE_RUN=target.byte_run, **_quant_constants(quant or Quant("int8", ()), target),
     )  # fmt: skip
 
 
@@ -94,12 +95,15 @@ def _quant_constants(quant: Quant, target: Target) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _with_strides(x: Tensor, other: Tensor | None) -> tuple[Rows, Tensor, Tensor | None, tuple[Size | None, ...]]:
+def _with_strides(
+    x: Tensor, other: Tensor | None, target: Target
+) -> tuple[Rows, Tensor, Tensor | None, tuple[Size | None, ...]]:
     """The two as rows, and the kernels' arguments from `inner_rows` to the other's step."""
+    rows = as_rows_or_copy(*_present([x, other]))
+    if rows.is_strided and not target.norms_strided_rows:
+        rows = as_rows_or_copy(*(tensor.contiguous() for tensor in rows.tensors))
     if other is None:
-        rows = as_rows_or_copy(x)
         return rows, rows.tensors[0], None, (rows.inner, *rows.strides[0], None, None, None)
-    rows = as_rows_or_copy(x, other)
     return rows, rows.tensors[0], rows.tensors[1], (rows.inner, *rows.strides[0], *rows.strides[1])
 
 
@@ -112,10 +116,10 @@ def backward(
 ) -> list[Tensor]:  # fmt: skip
     """dx; then, of these, the ones that are asked for: the gradients of the residual, gate, weight and bias."""
     variant, target = RMSNorm.decode(encoded), target_for(build, h)
-    rows, h, gate, strides = _with_strides(h, gate)
+    rows, h, gate, strides = _with_strides(h, gate, target)
     groups, width = variant.groups, rows.width // variant.groups
     plain = not (variant.centred or variant.gate or variant.has_root)
-    problem = Problem.sized(rows.count * groups, width, h, gate, *dys, dsum, plain=plain)
+    problem = Problem.sized(rows.count * groups, width, h, gate, *dys, dsum, plain=plain, strided=rows.is_strided)
     plan = target.norm_backward(problem)
     tile = plan.tile
     terms = (gate, contiguous(weight), scale, mean, *map(contiguous, [*dys, None, None][:MAX_READERS]))

@@ -15,6 +15,7 @@ from vendorfuse.lowering.hosting import kernel_op, launch, launch_tiles, target_
 from vendorfuse.lowering.layout import alignment, cdiv, contiguous, merged_dims
 from vendorfuse.lowering.rms_norm.launch import sharing_programs, sum_shares
 from vendorfuse.lowering.rope.definition import Rope
+from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem, Tile, power_of_two
 from vendorfuse.torch_compat import Size, known
 
@@ -30,11 +31,12 @@ def _as_heads(*tensors: Tensor) -> tuple[list[Tensor], list[Size], list[Size]]:
     return given, list(sizes), [stride for own in zip(*strides) for stride in own]
 
 
-def _constants(x: Tensor, cos: Tensor, variant: Rope, strides: list[Size]) -> dict[str, Any]:
+def _constants(x: Tensor, cos: Tensor, variant: Rope, strides: list[Size], target: Target) -> dict[str, Any]:
     width, half = int(x.shape[-1]), variant.half
     return {
         "WIDTH": width, "HALF": half, "SECOND": int(cos.shape[-1]) - half, "OFFSET": variant.offset,
         "ALIGN": alignment(*strides), "REST_BLOCK": power_of_two(width - 2 * half) if width > 2 * half else 0,
+        "UNSIGNED": target.divides_unsigned,
     }  # fmt: skip
 
 
@@ -45,15 +47,16 @@ def _fitted(tile: Tile, variant: Rope) -> Tile:
 @kernel_op("rope_forward")
 def forward(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, encoded: str, build: str) -> Tensor:
     """The tables have x's leading dims, and equal strides. The result is contiguous."""
-    variant = Rope.decode(encoded)
+    variant, target = Rope.decode(encoded), target_for(build, x)
     (x, cos, sin), sizes, strides = _as_heads(x, cos, sin)
     rows = math.prod(sizes)
-    tile = _fitted(target_for(build, x).rope_forward(Problem.sized(rows, x.shape[-1], x)), variant)
+    tile = _fitted(target.rope_forward(Problem.sized(rows, x.shape[-1], x)), variant)
     y = x.new_empty(x.shape, dtype=named_dtype(variant.dtype, x.dtype))
     launch_tiles(
         rope_forward, cdiv(rows, tile.rows), tile,
         x, contiguous(weight), cos, sin, y, rows, eps, *sizes[1:], *strides[:6],
-        ROUNDS=pack_roundings(POINTS, variant.roundings), **_constants(x, cos, variant, strides),
+        ROUNDS=pack_roundings(POINTS, variant.roundings), SPREADS=tile.spreads,
+        **_constants(x, cos, variant, strides, target),
     )  # fmt: skip
     return y
 
@@ -70,11 +73,12 @@ def backward(
     problem = Problem.sized(rows, x.shape[-1], x, dy, cos, sin)
     plan = target.rope_backward(problem)
     programs = sharing_programs(plan, problem)
+    loops = plan.tile.programs is None or not known(cdiv(rows, plan.tile.rows) <= programs)
     dx = x.new_empty(x.shape)
     shares = x.new_empty((programs, x.shape[-1]), dtype=torch.float32) if needs_dw else None
     launch(
         rope_backward, (programs,), _fitted(plan.tile, variant),
         x, contiguous(weight), cos, sin, dy, dx, shares, rows, eps, *sizes[1:], *strides[:9],
-        STAGES=plan.stages, **_constants(x, cos, variant, strides),
+        STAGES=plan.stages, LOOPS=loops, **_constants(x, cos, variant, strides, target),
     )  # fmt: skip
     return [dx, *sum_shares([shares], [weight if needs_dw else None], target)]
