@@ -8,6 +8,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
     os.environ.setdefault("VENDORFUSE_TARGET", "sm90")
 os.environ.update(VENDORFUSE_FORCE="1", VENDORFUSE_STRICT="1")
+os.environ["VENDORFUSE_SELF_CHECK"] = "0"  # its launches would be counted, and a fault must fail the test
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch.set_num_threads(1)

@@ -10,7 +10,7 @@ import functools
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -318,6 +318,23 @@ def room_for_backends(count: int) -> contextlib.AbstractContextManager[None]:
     """Dynamo counts the compiles of a function by all backends against one limit."""
     config = torch._dynamo.config
     return config.patch(recompile_limit=count * config.recompile_limit)
+
+
+def aot_eager(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """AOTAutograd's graphs, run op by op. Our Triton ops stay whole: taken apart, they copy each result."""
+    from torch._dynamo.backends.debugging import aot_eager
+    from torch._functorch import config
+
+    with config.patch(decompose_custom_triton_ops=False):
+        return aot_eager(gm, list(inputs))
+
+
+def inductor_knows(device: torch.device) -> bool:
+    """Whether a backend is registered for the device. Ascend's is once `torch_npu._inductor` is imported."""
+    from torch._inductor.codegen.common import get_scheduling_for_device, init_backend_registration
+
+    init_backend_registration()
+    return get_scheduling_for_device(device.type) is not None
 
 
 def emulates_precision_casts(options: dict[str, Any]) -> bool:

@@ -4,13 +4,15 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import dump
 from vendorfuse.compiler.fuse import fuse
-from vendorfuse.compiler.options import parse
+from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.report import Report, publish
+from vendorfuse.lowering import availability, targets
 
 
 class Backend:
@@ -28,9 +30,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         ours = parse(options)
-        inductor = compat.inductor(mode, ours.inductor)
-        if inductor not in self._inductors:
-            self._inductors.append(inductor)
+        inductor = self._inductor(inputs, mode, ours)
 
         restore = compat.snapshot(gm)
         change = dump.Change(gm) if ours.dump else None
@@ -50,6 +50,16 @@ class Backend:
         if change:
             dump.write(change, report, ours)
         return compiled
+
+    def _inductor(self, inputs: Sequence[Any], mode: str | None, ours: Options) -> Callable[..., Any]:
+        """What compiles the rest of the graph. Where a stack has no Inductor, the rest runs eagerly."""
+        devices = {value.device for value in inputs if isinstance(value, torch.Tensor)}
+        if not all(availability.has_inductor(targets.choose(ours.target, device), device) for device in devices):
+            return compat.aot_eager
+        inductor = compat.inductor(mode, ours.inductor)
+        if inductor not in self._inductors:
+            self._inductors.append(inductor)
+        return inductor
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`, to release CUDA graphs."""

@@ -1,6 +1,7 @@
 """Decide, for each place where a pattern was found, whether a kernel takes it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import placement, profit, readers
@@ -27,13 +28,21 @@ def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[
         reason = _why_not(view, match, target, options)
         if reason is None:
             match = readers.serve(view, match)
-            if not options.force and (options.dry_run or not availability.interpreting()):
+            has_rival = availability.has_inductor(target, match.result.tensor.device)
+            if has_rival and not options.force and (options.dry_run or not availability.interpreting()):
                 with compat.fake_mode_of(match.result.tensor):
                     reason = profit.why_slower(match, target, stored, options.disable)
+        if reason is None and not options.dry_run:
+            training = any(value.requires_grad for value in match.results)
+            reason = availability.why_dropped(target, match.variant, _tensors(match), training)
         if reason is None:
             stored.update(match.results)
         decisions.append(Decision(match, target, reason))
     return decisions
+
+
+def _tensors(match: Match) -> list[Any]:
+    return [arg.tensor if isinstance(arg, Value) else None for arg in match.args]
 
 
 def _without_overlaps(view: AtenView, places: list[list[Match]]) -> list[Match]:
@@ -62,7 +71,7 @@ def _why_not(view: AtenView, match: Match, target: Target, options: Options) -> 
         if name in options.disable:
             return f"the pattern {name} is disabled"
     tensors = [value.tensor for value in match.floats]
-    if reason := availability.why_unsupported(target, tensors):
+    if reason := availability.why_unsupported(target, tensors) or match.variant.why_too_large(target, _tensors(match)):
         return reason
     if not options.dry_run and (reason := availability.why_not_runnable(target, tensors[0].device)):
         return reason

@@ -6,12 +6,13 @@ import functools
 import importlib
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from vendorfuse.lowering import launches, targets
-from vendorfuse.lowering.fused_op import dtype_name, target_name
-from vendorfuse.torch_compat import hint, is_plain
+from vendorfuse.lowering import launches, self_check, targets
+from vendorfuse.lowering.fused_op import Variant, dtype_name, target_name
+from vendorfuse.torch_compat import hint, inductor_knows, is_plain
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -63,18 +64,37 @@ def why_unsupported(target: targets.Target, tensors: Sequence[torch.Tensor]) -> 
 def why_not_runnable(target: targets.Target, device: torch.device) -> str | None:
     if problem := triton_problem():
         return problem
-    if device.type == target.device_type or (device.type == "cpu" and interpreting()):
+    # Every target's kernels are plain Triton, so they run on any GPU that has it.
+    if device.type in (target.device_type, "cuda") or (device.type == "cpu" and interpreting()):
         return None
     advice = "; TRITON_INTERPRET=1 runs them there" if device.type == "cpu" else ""
     return f"{target.name} kernels do not run on {device.type} tensors{advice}"
 
 
-def kernels_apply(build: str, *tensors: torch.Tensor | None) -> bool:
+def has_inductor(target: targets.Target, device: torch.device) -> bool:
+    return target.has_inductor and (device.type in ("cpu", "meta", "cuda") or inductor_knows(device))
+
+
+def why_dropped(target: targets.Target, variant: Variant, tensors: Sequence[Any], backward: bool) -> str | None:
+    """On a target that has never run on its own hardware, what is wrong with the kernels for this call."""
+    if target.proven or not self_check.is_on():
+        return None
+    probes = variant.miniatures(tensors)
+    faults = (self_check.fault(probe, target.name, tensors[0].device, backward) for probe in probes)
+    return next(filter(None, faults), None)
+
+
+def kernels_apply(variant: Variant, build: str, *tensors: torch.Tensor | None) -> bool:
+    """The tensors are the op's, in its order."""
     given = [tensor for tensor in tensors if tensor is not None]
     target = targets.choose(target_name(build), given[0].device)
+    if why_unsupported(target, given) or variant.why_too_large(target, tensors):
+        return False
     if launches.is_recording():  # as the target would on its own device
-        return not (why_unsupported(target, given) or triton_problem())
-    return not (_switched_off.get() or why_unsupported(target, given) or why_not_runnable(target, given[0].device))
+        return not triton_problem()
+    if _switched_off.get() or why_not_runnable(target, given[0].device):
+        return False
+    return not why_dropped(target, variant, tensors, torch.is_grad_enabled() and any(t.requires_grad for t in given))
 
 
 @contextlib.contextmanager

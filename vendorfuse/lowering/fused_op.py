@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
@@ -62,6 +62,39 @@ class Variant(Encodable):
     def why_slow(self, target: Target, tensors: Sequence[torch.Tensor]) -> str | None:
         """What in these inputs suits the kernel badly."""
         raise NotImplementedError
+
+    def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
+        """Why no grid of the target's covers these inputs. They are the op's, in its order, and may be None."""
+        return None
+
+    def miniatures(self, tensors: Sequence[Any]) -> list["Probe"]:
+        """Small calls that build and run the kernels that those inputs would."""
+        raise NotImplementedError
+
+
+class Input(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trained: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """A call of a fused op, but for the values of its tensors."""
+
+    variant: Variant
+    arguments: tuple[Input | float | None, ...]
+
+    def tensors(self, make: Callable[[Input], torch.Tensor], backward: bool) -> list[Any]:
+        return [make(a).requires_grad_(backward and a.trained) if isinstance(a, Input) else a for a in self.arguments]
+
+    def call(self, target: str, *args: Any) -> list[torch.Tensor]:
+        return getattr(torch.ops.vendorfuse, self.variant.op)(*args, self.variant.encode(), build_tag(target))
+
+
+def few_rows(width: int) -> int:
+    """For a miniature. Odd, so that the last tile is not full."""
+    return max(2**13 // width, 2) | 1
 
 
 def dtype_name(dtype: torch.dtype) -> str:

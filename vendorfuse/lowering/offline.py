@@ -51,6 +51,11 @@ def build(launches: Sequence[Launch], gpu: TritonTarget) -> list[Binary | Failur
     return results
 
 
+def root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each call on the way."""
+    return root_cause(error.__cause__) if error.__cause__ else f"{type(error).__name__}: {error}"
+
+
 def _serve() -> None:
     launches, gpu, folder = pickle.load(sys.stdin.buffer)
     for index, launch in enumerate(launches):
@@ -58,10 +63,7 @@ def _serve() -> None:
         try:
             result = _compile(launch, gpu)
         except Exception as error:
-            cause: BaseException = error
-            while cause.__cause__:  # Triton wraps it once for each call on the way
-                cause = cause.__cause__
-            result = Failure(f"{type(cause).__name__}: {cause}")
+            result = Failure(root_cause(error))
         Path(folder, f"{index:08}").write_bytes(pickle.dumps(result))
 
 

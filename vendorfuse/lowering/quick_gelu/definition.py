@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vendorfuse.lowering.fused_op import Variant
+from vendorfuse.lowering.fused_op import Input, Probe, Variant
 from vendorfuse.lowering.layout import as_rows, dim_order, permuted
 from vendorfuse.lowering.targets.base import Target
 
@@ -23,6 +23,9 @@ class QuickGELU(Variant):
     def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
         rows = as_rows(permuted(tensors[0], self.order or dim_order(tensors[0])), elementwise=True)
         return None if rows else "its input needs a copy: three strides do not describe it"
+
+    def miniatures(self, tensors: Sequence[Tensor]) -> list[Probe]:
+        return [Probe(QuickGELU(self.dtype), (Input((7, 1304), tensors[0].dtype),))]
 
 
 def forward(x: Tensor, dtype: torch.dtype) -> Tensor:

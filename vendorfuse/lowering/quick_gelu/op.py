@@ -31,7 +31,7 @@ class _Kernel(torch.autograd.Function):
 def quick_gelu(x: Tensor, encoded: str, build: str) -> list[Tensor]:
     variant = QuickGELU.decode(encoded)
     dtype = named_dtype(variant.dtype, x.dtype)
-    if not kernels_apply(build, x):
+    if not kernels_apply(variant, build, x):
         return [definition.forward(x, dtype)]
     order = variant.order or layout.dim_order(x)
     return [layout.unpermuted(_Kernel.apply(layout.permuted(x, order), dtype, build), order)]
@@ -39,7 +39,7 @@ def quick_gelu(x: Tensor, encoded: str, build: str) -> list[Tensor]:
 
 def write_into(x: Tensor, out: Tensor, build: str) -> bool:
     """Eagerly and outside autograd, write the result straight into `out`, if the kernel can."""
-    if not kernels_apply(build, x, out):
+    if not kernels_apply(QuickGELU(), build, x, out):
         return False
     shares_memory = x.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
     if shares_memory and (x.data_ptr(), x.stride()) != (out.data_ptr(), out.stride()):

@@ -43,7 +43,8 @@ def rms_norm(
     span = math.prod(shape[leading:])
     columns = [None if t is None else t.flatten().expand(span) for t in (weight, bias, branch_weight, smooth)]
     args = Arguments._make([*rows, *columns, static_scale, eps])
-    if kernels_apply(build, *args[:-1]) and (not variant.quant or variant.quant.group in (0, *GROUP_SIZES)):
+    has_kernel = not variant.quant or variant.quant.group in (0, *GROUP_SIZES)
+    if has_kernel and kernels_apply(variant, build, x, residual, *args[2:-1]):
         results = autograd.run(args, variant, build)
     else:
         results = definition.results(args, variant)

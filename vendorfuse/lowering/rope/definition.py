@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vendorfuse.lowering.fused_op import Roundings, Variant, named_dtype, rounded
+from vendorfuse.lowering.fused_op import Input, Probe, Roundings, Variant, few_rows, named_dtype, rounded
 from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
 from vendorfuse.lowering.rms_norm import definition as norm
 from vendorfuse.lowering.targets.base import Target
@@ -34,6 +35,16 @@ class Rope(Variant):
 
     def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
         return None if hint(tensors[0].stride(-1)) == 1 else "the normalised axis is not innermost in memory"
+
+    def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
+        x, weight, *tables = tensors[:4]
+        width = hint(x.shape[-1])
+        tokens = few_rows(4 * width)
+        arguments = (
+            Input((tokens, 4, width), x.dtype), None if weight is None else Input((width,), weight.dtype),
+            *(Input((tokens, 1, hint(table.shape[-1])), table.dtype, trained=False) for table in tables), 1e-6,
+        )  # fmt: skip
+        return [Probe(replace(self, order=None, permutation=None), arguments)]
 
 
 def forward(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, variant: Rope) -> Tensor:

@@ -61,7 +61,7 @@ def rope(
     variant = Rope.decode(encoded)
     x = x.permute(variant.permutation) if variant.permutation else x
     weight = None if weight is None else weight.flatten()
-    if not kernels_apply(build, x, weight, cos, sin) or math.prod(x.shape[:-1]) >= MAX_HEADS:
+    if not kernels_apply(variant, build, x, weight, cos, sin) or math.prod(x.shape[:-1]) >= MAX_HEADS:
         return [layout.in_order(definition.forward(x, weight, cos, sin, eps, variant), variant.order or range(x.dim()))]
     cos, sin = (table.expand(*x.shape[:-1], -1) for table in layout.with_equal_strides(cos, sin))
     return [_Kernels.apply(x, weight, cos, sin, eps, variant, build)]

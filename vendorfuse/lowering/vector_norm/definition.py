@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from vendorfuse.lowering.fused_op import Roundings, Variant, named_dtype, rounded
+from vendorfuse.lowering.fused_op import Input, Probe, Roundings, Variant, named_dtype, rounded
 from vendorfuse.lowering.layout import permuted
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.vector_norm.axes import Axes, reduced_last
@@ -38,6 +38,12 @@ class VectorNorm(Variant):
         if problem.is_at_most(LAUNCH_BOUND) and target.reduction(problem, axes.by_columns).splits > 1:
             return "it is too small for two launches of ours to beat Inductor's"
         return None
+
+    def miniatures(self, tensors: Sequence[Tensor]) -> list[Probe]:
+        """Along rows, down columns, and one row that is long enough for two stages."""
+        calls = ((9, 1000), 1), ((100, 72), 0), ((1, 41000), 1)
+        plain = replace(self, order=None, keepdim=False)
+        return [Probe(replace(plain, dims=(dim,)), (Input(shape, tensors[0].dtype),)) for shape, dim in calls]
 
 
 def forward(x: Tensor, variant: VectorNorm) -> Tensor:

@@ -40,7 +40,7 @@ class _Kernels(torch.autograd.Function):
 
 def _norm(x: Tensor, variant: VectorNorm, build: str) -> Tensor:
     # For a lone element torch takes no power, so that nothing overflows.
-    if not kernels_apply(build, x) or all(known(x.shape[dim] == 1) for dim in variant.dims):
+    if all(known(x.shape[dim] == 1) for dim in variant.dims) or not kernels_apply(variant, build, x):
         return definition.forward(x, variant)
     order, kept = reduced_last(x, variant.dims), x.dim() - len(variant.dims)
     trailing = dataclasses.replace(variant, dims=tuple(range(kept, x.dim())), keepdim=False)
