@@ -1,0 +1,78 @@
+"""One call of each pattern's op, at any size. Together they reach every kernel and each of its branches."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from vendorfuse.lowering.fused_op import Input, Probe, dtype_name
+from vendorfuse.lowering.quick_gelu import QuickGELU
+from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
+from vendorfuse.lowering.rms_norm.quant import to_nearest
+from vendorfuse.lowering.rope import WIDEST_HEAD, Rope
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.vector_norm import VectorNorm
+
+
+class Entry(NamedTuple):
+    name: str
+    probe: Callable[[int, int, torch.dtype], Probe]  # for these rows, this width and this dtype
+    width: int = 4096  # a usual one
+    widest: int = 2**31
+
+
+def _norm(tensors: str, rows: int, width: int, dtype: torch.dtype, **options: Any) -> Probe:
+    """With x and the tensors named. It rounds as Llama does."""
+    names = ["x", *tensors.split()]
+    shapes = {name: (rows, width) if name in ("x", "residual", "gate") else (width,) for name in names}
+    variant = RMSNorm(**options, sum_dtype=dtype_name(dtype) if "residual" in shapes else None)
+    if dtype.itemsize == 2:
+        points = ["partial"] * (not variant.offset) + ["sum"] * ("residual" in shapes)
+        variant = replace(variant, roundings=tuple((point, dtype_name(dtype)) for point in points))
+    inputs = {name: Input(shape, dtype, trained=not variant.quant) for name, shape in shapes.items()}
+    return Probe(variant, Arguments(**inputs, eps=1e-6))
+
+
+def _rope(turning: float, rows: int, width: int, dtype: torch.dtype) -> Probe:
+    heads, half = math.gcd(rows, 8), max(int(width * turning) // 2, 1)
+    table = Input((rows // heads, 1, 2 * half), dtype, trained=False)
+    x = Input((rows // heads, heads, width), dtype)
+    return Probe(Rope(half=half), (x, Input((width,), dtype), table, table, 1e-6))
+
+
+def _quick_gelu(rows: int, width: int, dtype: torch.dtype) -> Probe:
+    return Probe(QuickGELU(), (Input((rows, width), dtype),))
+
+
+def _vector_norm(p: float, dims: tuple[int, ...], rows: int, width: int, dtype: torch.dtype) -> Probe:
+    return Probe(VectorNorm(p=p, dims=dims), (Input((rows, width), dtype, trained=p != 0),))
+
+
+def entries(target: Target) -> Iterator[Entry]:
+    int8, fp8 = to_nearest(torch.int8, True, 0, True), to_nearest(target.fp8, True, 0, False)
+    norms: dict[str, tuple[str, dict[str, Any]]] = {
+        "rms_norm": ("weight", {}),
+        "add+rms_norm": ("residual weight", {}),
+        "rms_norm (Gemma)": ("weight", {"offset": 1.0}),
+        "add+rms_norm (Gemma)": ("residual weight", {"offset": 1.0}),
+        "rms_norm+add+rms_norm": ("residual weight branch_weight", {"branch": RMSNorm(), "branch_eps": 1e-6}),
+        "add+layer_norm": ("residual weight bias", {"centred": True, "readers": 3}),
+        "gate+rms_norm": ("gate weight", {"gate": "silu", "gate_first": True, "groups": 2}),
+        "layer_norm+gate": ("gate weight bias", {"centred": True, "gate": "silu"}),
+        "add+rms_norm+quant (int8)": ("residual weight smooth", {"quant": int8}),
+        "add+rms_norm+quant (fp8)": ("residual weight", {"quant": fp8}),
+        "rms_norm+quant (fp8, groups)": ("weight", {"quant": to_nearest(target.fp8, True, 32, False)}),
+        "vector_norm (normalize)": ("", {"divisor": "floored"}),
+    }
+    for name, (tensors, options) in norms.items():
+        yield Entry(name, partial(_norm, tensors, **options))
+    yield Entry("rms_norm+rope", partial(_rope, 1.0), 128, WIDEST_HEAD)
+    yield Entry("rms_norm+rope (partial)", partial(_rope, 0.5), 128, WIDEST_HEAD)
+    yield Entry("quick_gelu", _quick_gelu)
+    rows, columns, whole = (1,), (0,), (0, 1)
+    finite = (2, rows), (2, whole), (1, columns), (0, rows), (1.7, rows), (-2, rows)
+    for p, dims in (*finite, (math.inf, whole), (-math.inf, columns)):
+        yield Entry(f"vector_norm (p={p}, dim={','.join(map(str, dims))})", partial(_vector_norm, float(p), dims))
