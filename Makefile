@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -n $(JOBS) --maxprocesses 8
 
-.PHONY: demo test test-slow test-all test-smoke lint bench
+FOREIGN := .venv-foreign
+
+.PHONY: foreign test-targets test-compilers demo test test-slow test-all test-smoke lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -25,6 +27,14 @@ test-all: $(READY)
 test-smoke: $(READY)
 	$(PYTEST) -m smoke
 
+test-targets: $(READY)
+	$(PYTEST) -m "" tests/test_vendors.py tests/test_targets.py tests/test_check.py
+
+test-compilers: $(READY) foreign
+	$(PYTEST) -m "" tests/test_compilers.py
+
+foreign: $(FOREIGN)/.ready
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,4 +46,11 @@ bench: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+# Huawei's compiler and Triton 3.0. Each installs as `triton`, and Huawei's needs Python 3.11 or older.
+$(FOREIGN)/.ready:
+	$(PYTHON) -m venv $(FOREIGN)
+	$(FOREIGN)/bin/pip install --quiet triton-ascend==3.2.0 ascendnpu-ir==1.2.0 "numpy<2" pybind11 setuptools
+	$(FOREIGN)/bin/pip install --quiet --no-deps --upgrade --target $(FOREIGN)/triton-3.0 triton==3.0.0
 	touch $@

@@ -1,6 +1,7 @@
 """See which of our kernels really ran: a silent fallback passes every numeric test."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -12,6 +13,8 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import vendorfuse
 from compare import BF16, DEVICE, build, check
@@ -19,6 +22,7 @@ from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
 from vendorfuse.compiler.report import publish
 from vendorfuse.lowering.availability import kernels_switched_off
+from vendorfuse.lowering.launches import launches_of
 
 ROOT = Path(__file__).parents[1]
 _OURS = re.compile(r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu)(_\d+)?")
@@ -46,6 +50,22 @@ def launches():
 
     with mock.patch.object(GridExecutor, "__call__", counted):
         yield counts
+
+
+def recorded(target, probe, layout="dense"):
+    """The launches of a probe's forward and backward. The layout is that of its matrices."""
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+
+    def make(wanted):
+        empty = functools.partial(torch.empty, dtype=wanted.dtype, device="meta")
+        if layout == "dynamic":
+            return mode.from_tensor(empty(wanted.shape), static_shapes=False)
+        if layout == "dense" or len(wanted.shape) != 2:
+            return empty(wanted.shape)
+        rows, width = wanted.shape
+        return empty(rows, 2 * width)[:, ::2] if layout == "stepped" else empty(rows // 4, 6, width)[:, :4]
+
+    return launches_of(functools.partial(probe.call, target), *probe.tensors(make, backward=True))
 
 
 def lowered(report):

@@ -29,7 +29,7 @@ class TracedError(Exception):
     pass
 
 
-def trace(fn, *shapes, dynamic=False, trained=4):
+def trace(fn, *shapes, dynamic=False, trained=4, target="sm90"):
     """Check the launches in the joint forward and backward graph, and return the guards on its sizes."""
     found = SimpleNamespace()
 
@@ -39,7 +39,7 @@ def trace(fn, *shapes, dynamic=False, trained=4):
         raise TracedError
 
     def backend(gm, inputs):
-        fuse(gm, Options(target="sm90", force=True))
+        fuse(gm, Options(target=target, force=True))
         try:
             aot_autograd(fw_compiler=stop, partition_fn=stop)(gm, inputs)
         except TracedError:
@@ -66,8 +66,23 @@ def rows_and_columns(rows, width):
     return (rows, width), (rows, width), (width,), (width,)
 
 
+def stays_whole_without_inductor():
+    """Each op reaches its kernel at run time, with the options that this Triton knows."""
+    x = torch.empty(6, 256, requires_grad=True)
+    compiled = torch.compile(quick_gelu, backend="vendorfuse", options={"vendorfuse.target": "kunlunxin"}, dynamic=True)
+    no_device = mock.patch("torch.cpu.device", create=True)
+    with mock.patch("triton.JITFunction.run") as run, no_device:
+        compiled(x).sum().backward()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            compiled(x).sum().backward()
+    calls = [event.name for event in profile.events()]
+    assert run.call_count == 4 and calls.count("vendorfuse::quick_gelu_kernel") == 2, calls
+    assert "isOpenCmpNan" not in run.call_args.kwargs
+
+
 def main():
     triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
+    availability.why_dropped = lambda *_: None
     availability.why_not_runnable = lambda *_: availability.triton_problem()
 
     guards = trace(lambda x, w: norm_and_gelu(x, x.cumsum(0), w, w), (6, 256), (256,), dynamic=True)
@@ -81,6 +96,10 @@ def main():
         trace(test_norm_family.CASES[name][1], *rows_and_columns(2048, 512))
     trace(test_quant.after_add("groups"), *rows_and_columns(2048, 512), trained=0)
     trace(test_rope.partial, (2, 64, 512), (128,), (1, 64, 128), (1, 64, 128), trained=2)
+    for target in ("gfx942", "ascend"):  # their grids are capped
+        guards = trace(norm_and_gelu, *rows_and_columns(6, 256), dynamic=True, target=target)
+        assert all(guard.is_Equality for guard in guards), guards
+    stays_whole_without_inductor()
     print("traced")
 
 

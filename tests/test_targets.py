@@ -1,34 +1,216 @@
-"""Detection, and launch settings that stay inside the device's limits."""
+"""Detection, other packages' targets, and launches that stay inside each device's limits."""
 
+import functools
 import itertools
+import math
+import random
+import re
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from vendorfuse.lowering import targets
+import vendorfuse
+from compare import BF16, F16, F32, check, rand
+from formulas import rms_norm
+from observe import ROOT, fusing, recorded, sample, without_inductor
+from vendorfuse.lowering import availability, catalogue, targets
 from vendorfuse.lowering.targets.plans import Problem
+
+CUDA = torch.device("cuda", 0)
+NPU = SimpleNamespace(type="npu", index=0)  # torch knows the type only once torch_npu is imported
+
+
+@pytest.fixture
+def fresh_targets(monkeypatch):
+    monkeypatch.delenv("VENDORFUSE_TARGET", raising=False)
+    for cached in ("choose", "installed"):
+        monkeypatch.setattr(targets, cached, functools.cache(getattr(targets, cached).__wrapped__))
+
+
+@pytest.fixture
+def card(fresh_targets, monkeypatch, tmp_path):
+    """Make device 0 this card on this vendor's torch, and any other device an unknown one."""
+
+    def insert(name, capability=(8, 0), arch="", module=None, version="2.9.0+cu129", **stacks):
+        found = SimpleNamespace(gcnArchName=arch, multi_processor_count=77)
+        other = SimpleNamespace(gcnArchName="gfx1100", multi_processor_count=5)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "other" if device.index else name)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: other if device.index else found)
+        monkeypatch.setattr(torch, "__version__", version)
+        for stack, number in stacks.items():
+            monkeypatch.setattr(torch.version, stack, number, raising=False)
+        if module:
+            (tmp_path / f"{module}.py").touch()
+            monkeypatch.syspath_prepend(tmp_path)
+
+    return insert
 
 
 @pytest.mark.parametrize(
-    ("name", "capability", "expected"),
+    ("name", "details", "expected"),
     [
-        ("NVIDIA A100-SXM4-80GB", (8, 0), "sm80"),
-        ("NVIDIA L4", (8, 9), "sm80"),
-        ("NVIDIA H200", (9, 0), "sm90"),
-        ("NVIDIA B200", (10, 0), "sm100"),
-        ("Tesla T4", (7, 5), "generic"),
-        ("AMD Instinct MI300X", (9, 4), "generic"),
+        ("NVIDIA A100-SXM4-80GB", {}, "sm80"),
+        ("NVIDIA L4", {"capability": (8, 9)}, "sm80"),
+        ("NVIDIA H200", {"capability": (9, 0)}, "sm90"),
+        ("NVIDIA B200", {"capability": (10, 0)}, "sm100"),
+        ("NVIDIA T400", {"capability": (7, 5)}, "generic"),
+        ("AMD Instinct MI210", {"capability": (9, 0), "hip": "6.4", "arch": "gfx90a:sramecc+:xnack-"}, "gfx90a"),
+        ("AMD Instinct MI300X", {"capability": (9, 4), "hip": "6.4", "arch": "gfx942:sramecc+:xnack-"}, "gfx942"),
+        ("AMD Instinct MI355X", {"capability": (9, 5), "hip": "7.0", "arch": "gfx950"}, "gfx950"),
+        ("AMD Radeon RX 7900 XTX", {"capability": (11, 0), "hip": "6.4", "arch": "gfx1100"}, "generic"),
+        ("MetaX C500", {"maca": "3.0"}, "metax"),
+        ("NVIDIA A100", {"version": "2.8.0+metax3.3"}, "metax"),
+        ("NVIDIA A100", {"module": "torch_xmlir"}, "kunlunxin"),
+        ("Iluvatar BI-V150", {"capability": (9, 0)}, "generic"),
     ],
 )
-def test_detection(name, capability, expected):
-    card = {
-        "is_available": lambda: True,
-        "get_device_name": lambda _: name,
-        "get_device_capability": lambda _: capability,
-    }
-    with mock.patch.multiple(torch.cuda, **card):
-        assert targets.detect(torch.device("cuda")).name == expected
+def test_detection(name, details, expected, card):
+    card(name, **details)
+    assert targets.detect(CUDA).name == expected and targets.detect(torch.device("cpu")).name == "cpu"
+
+
+def test_each_device_has_its_own_target_cores_and_fp8_type(card):
+    card("AMD Instinct MI300A", hip="6.4", arch="gfx942")
+    found = [(vendorfuse.targets.target_of(d), vendorfuse.targets.fp8_dtype(d)) for d in ("cuda:0", "cuda:1")]
+    assert [(target.name, target.cores, fp8) for target, fp8 in found] == [
+        ("gfx942", 77, torch.float8_e4m3fnuz),
+        ("generic", 5, torch.float8_e4m3fn),
+    ]
+
+
+def test_ascend_is_known_by_its_device_type_and_asked_for_its_vector_cores():
+    with mock.patch("vendorfuse.kernels.compat.device_properties", {0: {"num_vectorcore": 48}}.get):
+        target = targets.detect(NPU).fitted_to(NPU)
+    assert (target.name, target.cores) == ("ascend", 48)
+    assert availability.why_not_runnable(target, NPU) is None and not availability.has_inductor(target, NPU)
+
+
+def test_an_unknown_kind_of_device_is_left_to_inductor():
+    target = targets.detect(torch.device("xpu"))
+    assert availability.why_unsupported(target, [torch.ones(1)]) == "the xpu target has no kernels"
+
+
+def test_on_another_vendors_card_a_target_keeps_its_tiling_but_not_its_instructions(card):
+    card("NVIDIA H200", (9, 0))
+    target = targets.choose("gfx942", CUDA)
+    assert (target.cores, target.converts_to) == (304, ())
+    assert availability.why_not_runnable(targets.choose("ascend", CUDA), CUDA) is None
+
+
+def test_launch_options_that_the_backend_lacks_are_left_out(monkeypatch):
+    from vendorfuse.lowering import hosting
+
+    kernel = mock.MagicMock()
+    monkeypatch.setattr(hosting, "INTERPRETED", False)
+    monkeypatch.setattr(hosting, "launch_options", lambda: {"num_warps", "buffer_size_limit"})
+    monkeypatch.setattr(torch, "get_device_module", mock.MagicMock())
+    hosting.launch(kernel, (1,), targets.named("kunlunxin").tile(1, 64), torch.ones(1))
+    assert kernel[1].call_args.kwargs == {"buffer_size_limit": 2048, "ROWS": 1, "BLOCK": 64}
+
+
+# Other packages
+
+
+@pytest.fixture
+def install(fresh_targets, tmp_path, monkeypatch):
+    """A package of one module, with the entry point that the docs show."""
+    docs = (ROOT / "docs/targets.md").read_text()
+    group, name, value = re.search(r'entry-points\."(.*)"]\n(\w+) = "(.*)"', docs).groups()
+
+    def package(source=None):
+        (tmp_path / "acme-1.0.dist-info").mkdir()
+        (tmp_path / "acme-1.0.dist-info/METADATA").write_text("Name: acme\nVersion: 1.0\n")
+        (tmp_path / "acme-1.0.dist-info/entry_points.txt").write_text(f"[{group}]\n{name} = {value}\n")
+        (tmp_path / "acme_target.py").write_text(source or re.search(r"# acme_target.py\n(.*?)```", docs, re.DOTALL)[1])
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield package
+    sys.modules.pop("acme_target", None)
+
+
+def test_a_package_adds_a_target_that_compiles_with_its_own_tiling(install, monkeypatch):
+    install()
+    monkeypatch.setenv("VENDORFUSE_TARGET", "acme")
+    with fusing("rms_norm", backward=True):
+        check(rms_norm, rand(5, 2500), rand(2500), grad=True, compiled=without_inductor(rms_norm))
+    forward, *_ = recorded("acme", next(catalogue.entries(targets.named("acme"))).probe(999, 2500, F32))
+    assert (forward.grid, forward.constants["BLOCK"]) == ((16,), 2048)
+
+
+def test_a_packages_target_is_detected(install, card):
+    install()
+    card("Acme X1")
+    assert targets.detect(CUDA).name == "acme"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import acme_driver", "No module named 'acme_driver'"),
+        ("ACME = 1", "expected an instance of Target"),
+        ("from vendorfuse.targets import Target; ACME = Target('sm90')", "named 'sm90' already"),
+    ],
+)
+def test_a_broken_package_costs_one_warning(source, cause, install):
+    install(source)
+    with pytest.warns(UserWarning, match=f"ignores the target acme_target:ACME: .*{cause}"):
+        assert targets.installed() == targets.TARGETS
+
+
+# Limits. They are written out again here, so that a target cannot move its own.
+
+# The most programs in a grid, warps in a program, and elements in a tile.
+LIMITS = {
+    **dict.fromkeys(["sm80", "sm90", "sm100", "generic"], (2**31 - 1, 32, 32768)),
+    **dict.fromkeys(["gfx90a", "gfx942", "gfx950"], (65535 * 304, 16, 16384)),
+    "ascend": (65535, None, 4096),
+    "metax": (65536, 8, 8192),
+    "kunlunxin": (65536, None, 8192),
+}
+
+
+def any_size(draw, most):
+    """Powers of two and their neighbours, where the size classes meet, as often as all others."""
+    size = 2 ** draw.uniform(0, math.log2(most))
+    return max(round(size) if draw.random() < 0.5 else 2 ** int(math.log2(size)) + draw.choice([-1, 0, 1]), 1)
+
+
+@pytest.mark.parametrize(("name", "seed"), sample(LIMITS, range(20), every=20))
+def test_any_launch_stays_inside_the_limits(name, seed):
+    most_programs, most_warps, most_elements = LIMITS[name]
+    draw = random.Random(seed)
+    for entry in list(catalogue.entries(targets.named(name))) * 4:
+        width = any_size(draw, min(entry.widest - 1, 2**24))
+        width = -(-width // 32) * 32 if re.search("groups|^gate", entry.name) else max(width, 2)
+        layout = draw.choice(["dense", "dense", "stepped", "dynamic"])
+        probe = entry.probe(any_size(draw, min(2**33 // width, 2**30)) + 1, width, draw.choice([BF16, F16, F32]))
+        launches = recorded(name, probe, layout)
+        assert launches, probe
+        for launch in launches:
+            rows, block, warps = launch.constants["ROWS"], launch.constants["BLOCK"], launch.options.get("num_warps")
+            assert min(launch.grid) >= 1 and math.prod(launch.grid) <= most_programs, launch
+            assert math.prod(launch.grid[1:]) <= 65535, launch
+            assert (rows * block).bit_count() == 1 and rows * block <= most_elements, launch
+            assert warps is None if most_warps is None else warps.bit_count() == 1 and warps <= most_warps, launch
+            assert block >= launch.constants.get("PEAK_GROUP", 0), launch
+
+
+@pytest.mark.parametrize(("name", "programs"), [("gfx942", 304), ("ascend", 40), ("kunlunxin", 50000)])
+def test_the_grid_of_a_large_norm(name, programs):
+    forward, *_ = recorded(name, next(catalogue.entries(targets.named(name))).probe(50000, 4096, BF16))
+    assert (forward.grid, forward.constants["LOOPS"]) == ((programs,), programs < 50000)
+
+
+def test_a_row_that_no_grid_covers_is_declined():
+    probe = next(catalogue.entries(targets.named("ascend"))).probe(1, 2**27, BF16)
+    assert recorded("sm90", probe) and not recorded("ascend", probe)
+    report = vendorfuse.explain(rms_norm, "ascend")(*(torch.empty(2**27, device="meta") for _ in range(2)))
+    assert "more than 65535 programs" in report.sites[0].reason
 
 
 @pytest.mark.parametrize("name", ["sm80", "sm90", "sm100", "generic"])

@@ -1,6 +1,5 @@
 """Vector norms: the kernels through the direct op, then the pattern."""
 
-import contextlib
 import dataclasses
 import itertools
 from unittest import mock
@@ -26,6 +25,7 @@ from compare import (
     skip_unless_free_gib,
     without_recompiling,
 )
+from hazards import poisoned_lanes
 from observe import fusing, launches, lowered, sample
 from vendorfuse import ops
 from vendorfuse.compiler.fuse import fuse
@@ -110,22 +110,6 @@ def test_partial_results_are_float32(p, expected):
     with launches() as ran:
         assert ops.vector_norm(x, p, dtype=None if p == 2 else F32) == expected
     assert ran[FORWARD] == 2
-
-
-def poisoned_lanes():
-    """Where a load is masked off, the interpreter gives NaN."""
-    if DEVICE == "cuda":
-        return contextlib.nullcontext()
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    load = InterpreterBuilder.create_masked_load
-
-    def poisoned(self, pointers, mask, *args):
-        values = load(self, pointers, mask, *args)
-        values.data[~mask.data] = NAN
-        return values
-
-    return mock.patch.object(InterpreterBuilder, "create_masked_load", poisoned)
 
 
 @pytest.mark.parametrize(("p", "dim", "splits"), sample((2, 0, INF, -INF, -2), (0, 1), (1, 3, 7), every=4))

@@ -1,0 +1,162 @@
+"""The check before a kernel's first use, and `vendorfuse check`."""
+
+import json
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import test_norm_family
+import test_quant
+import test_rope
+import vendorfuse
+from compare import BF16, DEVICE, F16, F32, check, rand
+from formulas import add_rms_norm, gemma_norm, quick_gelu
+from observe import fusing, launches, lowered, run_python, sample, without_inductor
+from vendorfuse import ops
+from vendorfuse.cli.main import main
+from vendorfuse.lowering import self_check
+from vendorfuse.lowering.availability import triton_problem
+
+pytestmark = pytest.mark.filterwarnings("error:vendorfuse drops")
+
+
+@pytest.fixture(autouse=True)
+def on_metax(monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_TARGET", "metax")
+    monkeypatch.delenv("VENDORFUSE_SELF_CHECK")
+    yield
+    self_check.fault.cache_clear()
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Launch a norm kernel with a wrong constant."""
+    assert triton_problem() is None
+    from vendorfuse.lowering import hosting
+
+    def planted(name, **wrong):
+        def launch(kernel, *args, launch=hosting.launch, **constants):
+            launch(kernel, *args, **constants | (wrong if kernel.fn.__name__ == name else {}))
+
+        for module in ("hosting", "rms_norm.launch"):
+            monkeypatch.setattr(f"vendorfuse.lowering.{module}.launch", launch)
+
+    return planted
+
+
+def norm_launches(*args):
+    with launches() as ran:
+        ops.rms_norm(*args)
+    return ran["rms_norm_forward"]
+
+
+def test_a_kernel_is_checked_once_and_leaves_the_random_state_alone():
+    x, w = rand(3, 512), rand(512)
+    state = torch.get_rng_state()
+    assert [norm_launches(x, w), norm_launches(x[:2], w), norm_launches(x.half(), w)] == [2, 1, 2]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("name", "value"), [("VENDORFUSE_TARGET", "sm90"), ("VENDORFUSE_SELF_CHECK", "0")])
+def test_no_check_on_a_proven_target_or_when_switched_off(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    assert norm_launches(rand(3, 512)) == 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "wrong", "message"),
+    [
+        ("rms_norm_forward", {"OFFSET": 0.9}, "result 0 differs"),
+        ("rms_norm_backward", {"OFFSET": 0.9}, "gradient 0 differs"),
+        ("rms_norm_forward", {"POWER": None}, "does not build or run"),
+    ],
+)
+def test_a_faulty_kernel_is_dropped_with_one_warning(kernel, wrong, message, plant):
+    plant(kernel, **wrong)
+    args = rand(3, 1024, dtype=BF16), rand(1024, dtype=BF16)
+    with pytest.warns(UserWarning, match=f"rms_norm kernel failed its check on metax: .*{message}"):
+        check(gemma_norm, *args, grad=True, compiled=ops.gemma_rms_norm)
+    with launches() as ran:
+        check(gemma_norm, *args, grad=True, compiled=ops.gemma_rms_norm)
+    assert not ran
+
+
+def test_the_report_says_why_and_other_kernels_stay(plant):
+    def fn(x, w):
+        return quick_gelu(gemma_norm(x, w))
+
+    plant("rms_norm_forward", OFFSET=0.9)
+    with pytest.warns(UserWarning, match="drops a kernel"), vendorfuse.record() as report:
+        check(fn, rand(3, 1024), rand(1024), compiled=without_inductor(fn))
+    assert lowered(report) == ["quick_gelu"] and "failed its check" in report.sites[0].reason
+
+
+@pytest.mark.smoke
+def test_it_runs_inside_tracing_autocast_and_checkpointing():
+    def fn(x, r, w):
+        return checkpoint(add_rms_norm, x, r, w, use_reentrant=False)[0] + ops.quick_gelu(x)
+
+    args = rand(3, 1024), rand(3, 1024), rand(1024)
+    with torch.autocast(DEVICE, BF16), vendorfuse.record() as report:
+        torch.compile(fn, backend="vendorfuse", options={"vendorfuse.target": "kunlunxin"}, dynamic=True)(*args)
+    assert lowered(report) == ["add+rms_norm"] and self_check.fault.cache_info().misses == 2
+    with torch.inference_mode():
+        assert norm_launches(args[0]) == 2
+
+
+SPELLINGS = {
+    **{name: (*case, test_norm_family.arguments) for name, case in test_norm_family.CASES.items()},
+    **{name: ("add+rms_norm+quant", test_quant.after_add(name), test_quant.arguments) for name in test_quant.RECIPES},
+    **{fn.__name__: ("rms_norm+rope", fn, test_rope.arguments) for fn in test_rope.SPELLINGS},
+    "max norm": ("vector_norm", lambda x, *_: x.abs().amax((0, 2)), test_norm_family.arguments),
+    "negative order": ("vector_norm", lambda x, *_: x.norm(-1.5, 1), test_norm_family.arguments),
+}
+
+
+@pytest.mark.parametrize(("name", "dtype"), sample(SPELLINGS, [BF16, F16, F32], every=25))
+def test_no_false_alarm(name, dtype):
+    patterns, fn, arguments = SPELLINGS[name]
+    args = arguments(2, 4, 384 if "quant" in patterns else 96, dtype=dtype)
+    for arg in args[: 0 if "quant" in patterns else 2]:
+        arg.requires_grad_()
+    with fusing(patterns):
+        without_inductor(fn)(*args)
+    assert self_check.fault.cache_info().misses
+
+
+# The command
+
+
+def test_check_prints_the_machine_and_each_result(capsys):
+    with launches() as ran:
+        assert main(["check", "--target", "ascend", "--only", "quick_gelu"]) == 0
+    out = capsys.readouterr().out
+    assert ran["quick_gelu"] >= 6 and "3 of 3 right" in out and torch.__version__ in out and "ascend" in out
+    assert ("interpreter" in out, "eager us" in out) == (DEVICE == "cpu", DEVICE == "cuda")
+
+
+def test_check_fails_on_a_wrong_result(plant, capsys):
+    plant("rms_norm_backward", OFFSET=0.9)
+    assert main(["check", "--json", "--only", "add+rms_norm (Gemma)"]) == 1
+    found = json.loads(capsys.readouterr().out)
+    assert found["target"] == "metax" and not found["ok"]
+    assert ["gradient 0 differs" in result["fault"] for result in found["results"]] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--target", "tpu"], "valid targets"), (["--target", "cpu"], "no kernels"), (["--only", "conv"], "quick_gelu")],
+)
+def test_check_names_bad_input(flags, cause, capsys):
+    assert main(["check", *flags]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags", [["--only", "quick_gelu"], pytest.param(["--target", "kunlunxin"], marks=pytest.mark.exhaustive)]
+)
+def test_check_needs_no_setting(flags):
+    found = json.loads(run_python("-m", "vendorfuse", "check", "--json", *flags)[0])
+    assert found["ok"] and len(found["results"]) >= 3 and ("interpreter" in found["mode"]) == (DEVICE == "cpu")
+    assert (found["results"][0]["us"] is None) == (DEVICE == "cpu")

@@ -1,0 +1,175 @@
+"""Each kernel that a target can choose, through the nearest compiler that needs no device."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import subprocess
+
+import pytest
+import torch
+
+from compare import BF16, F16, F32
+from observe import ROOT, recorded
+from vendorfuse.lowering import catalogue, offline, targets
+from vendorfuse.lowering.launches import Dynamic, Pointer
+
+GPUS = ["sm80", "sm90", "sm100", "gfx90a", "gfx942", "gfx950"]
+FORKS = ["ascend", "metax", "kunlunxin"]
+KERNELS = {
+    "rms_norm_forward", "rms_norm_dots", "rms_norm_backward", "sum_rows", "rope_forward", "rope_backward",
+    "quick_gelu", "vector_norm_forward", "vector_norm_backward",
+}  # fmt: skip
+# The largest tile of each size class. The widths are aligned.
+SIZES = [(64, 4096), (65536, 128), (8192, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (2048, 16384), (256, 65536)]
+SAMPLE = {
+    "add+layer_norm": (256, 65536),
+    "add+rms_norm+quant (fp8)": (4096, 4096),
+    "rms_norm+rope": (65536, 128),
+    "quick_gelu": (4096, 4096),
+    "vector_norm (p=2, dim=0,1)": (4096, 4096),
+}
+WIDE_LOAD = r"_load_dwordx4|ld\.global\S*\.v4\.b32|cp\.async\.cg"
+
+FOREIGN = ROOT / ".venv-foreign"
+needs_foreign = pytest.mark.skipif(not FOREIGN.exists(), reason="`make foreign` installs the other compilers")
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+
+
+def launches_at(name, size_of, dtype, layout="dense"):
+    """By a label, those of the entries that `size_of(index, entry)` gives a size. Each is compiled once."""
+    found = {}
+    for index, entry in enumerate(catalogue.entries(targets.named(name))):
+        if size := size_of(index, entry):
+            for launch in recorded(name, entry.probe(size[0], min(size[1], entry.widest), dtype), layout):
+                label = f"{entry.name} at {size}: {launch.kernel}, backward={launch.backward}, {launch.grid}"
+                found.setdefault(repr(launch), (label, launch))
+    return dict(found.values())
+
+
+def sampled(name, dtype=BF16):
+    launches = launches_at(name, lambda _, entry: SAMPLE.get(entry.name), dtype)
+    assert {launch.kernel for launch in launches.values()} == KERNELS
+    return launches
+
+
+def assert_no_faults(faults):
+    assert faults
+    assert not any(faults.values()), "\n".join(f"{label}: {fault}" for label, fault in faults.items() if fault)
+
+
+# NVIDIA and AMD
+
+
+def gpu_faults(name, launches):
+    target = targets.named(name)
+
+    def fault(launch, binary):
+        if isinstance(binary, offline.Failure):
+            return binary.reason
+        if binary.spilled_bytes or binary.shared_bytes > target.shared_bytes:
+            return f"{binary.spilled_bytes} bytes spilled, {binary.shared_bytes} shared"
+        is_small = launch.constants.get("OF_TOTALS")  # it reads a few partial sums
+        return None if is_small or re.search(WIDE_LOAD, binary.assembly) else "no 128-bit load"
+
+    binaries = offline.build(list(launches.values()), target.offline)
+    return dict(zip(launches, map(fault, launches.values(), binaries), strict=True))
+
+
+@pytest.mark.parametrize("name", [name if name == "gfx942" else pytest.param(name, marks=slow) for name in GPUS])
+def test_gpu_sample(name):
+    assert_no_faults(gpu_faults(name, sampled(name)))
+
+
+@exhaustive
+@pytest.mark.parametrize(("name", "size", "dtype"), list(itertools.product(GPUS, SIZES, [BF16, F32])), ids=str)
+def test_gpu_size_class(name, size, dtype):
+    assert_no_faults(gpu_faults(name, launches_at(name, lambda *_: size, dtype)))
+
+
+# The forks of Triton
+
+
+def foreign(compiler, launches):
+    """By label, the result of `foreign_triton.py`."""
+    names = {BF16: "bf16", F16: "fp16", F32: "fp32", torch.int8: "i8"}
+
+    def plain(launch):
+        pointers = {name: names[arg.dtype] for name, arg in launch.arguments.items() if isinstance(arg, Pointer)}
+        values = {name: arg for name, arg in launch.arguments.items() if not isinstance(arg, Pointer)}
+        values |= {name: arg.example for name, arg in values.items() if isinstance(arg, Dynamic)}
+        return {
+            "module": launch.module,
+            "kernel": launch.kernel,
+            "pointers": pointers,
+            "values": values | launch.constants,
+        }
+
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = str(FOREIGN / compiler)  # Triton 3.0 lies beside the environment's own
+    command = [FOREIGN / "bin/python", ROOT / "tests/foreign_triton.py", compiler]
+    given = json.dumps(list(map(plain, launches.values())))
+    done = subprocess.run(command, input=given, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return dict(zip(launches, map(json.loads, re.findall(r"^result (.*)", done.stdout, re.MULTILINE)), strict=True))
+
+
+def errors(compiler, launches):
+    return {label: result.get("error") for label, result in foreign(compiler, launches).items()}
+
+
+def in_turn(index, _):
+    return SIZES[index % len(SIZES)]
+
+
+@slow
+@needs_foreign
+def test_ascend_sample():
+    launches = launches_at("ascend", in_turn, BF16)
+    assert {launch.kernel for launch in launches.values()} == KERNELS
+    assert_no_faults(errors("ascend", launches))
+
+
+@exhaustive
+@needs_foreign
+@pytest.mark.parametrize(
+    ("size", "dtype", "layout"),
+    [
+        *itertools.product([(4096, 32), *SIZES[1:5], SIZES[-1]], [BF16, F32], ["dense"]),
+        *itertools.product([(4096, 96), (4096, 4000)], [F16, F32], ["stepped", "heads"]),
+        ((4096, 4096), BF16, "dynamic"),
+    ],
+    ids=str,
+)
+def test_ascend_size_class(size, dtype, layout):
+    assert_no_faults(errors("ascend", launches_at("ascend", lambda *_: size, dtype, layout)))
+
+
+@slow
+@needs_foreign
+def test_an_overflow_of_ascends_buffer_is_found():
+    entry = next(catalogue.entries(targets.named("ascend")))
+    fits, *_ = recorded("ascend", entry.probe(4096, 4096, F32))
+    too_tall = dataclasses.replace(fits, constants=fits.constants | {"ROWS": 16})
+    found = errors("ascend", {"fits": fits, "too tall": too_tall})
+    assert found["fits"] is None and "ub overflow" in found["too tall"]
+
+
+def reduces_in_a_loop(ir):
+    """In Triton's IR, where a loop's body is indented."""
+    loops = re.finditer(r"^( *)[^\n]*\bscf\.for\b[^\n]*\n(.*?)^\1\}", ir, re.MULTILINE | re.DOTALL)
+    return any("tt.reduce" in loop[2] for loop in loops)
+
+
+@needs_foreign
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [pytest.param(name, size, marks=exhaustive if size else slow) for name in FORKS for size in [None, *SIZES]],
+    ids=str,
+)
+def test_triton_3_0_takes_the_kernels_and_only_kunlunxins_never_reduce_in_a_loop(name, size):
+    results = foreign("triton-3.0", launches_at(name, (lambda *_: size) if size else in_turn, BF16))
+    assert_no_faults({label: result.get("error") for label, result in results.items()})
+    looping = [label for label, result in results.items() if reduces_in_a_loop(result["ir"])]
+    assert bool(looping) == (name != "kunlunxin"), looping
