@@ -102,10 +102,13 @@ def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
 
 
 @pytest.mark.slow
-def test_clip_meets_the_accuracy_rule():
+def test_clip_with_its_quick_gelus_fused_meets_the_accuracy_rule(monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_DISABLE", "layer_norm,vector_norm")
     trial = Trial("clip", BF16)
     stock = functools.cache(lambda: trial.compiled("inductor"))
-    for key, got in trial.through_our_kernels("vendorfuse").items():
+    with fusing("quick_gelu", backward=True):
+        results = trial.compiled("vendorfuse")
+    for key, got in results.items():
         assert_matches(key, got, trial.eager[key], trial.exact[key], lambda key=key: stock()[key])
 
 
