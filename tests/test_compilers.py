@@ -14,6 +14,7 @@ from compare import BF16, F16, F32
 from observe import ROOT, recorded
 from vendorfuse.lowering import catalogue, offline, targets
 from vendorfuse.lowering.launches import Dynamic, Pointer
+from vendorfuse.lowering.targets.nvidia import SMALL
 
 GPUS = ["sm80", "sm90", "sm100", "gfx90a", "gfx942", "gfx950"]
 FORKS = ["ascend", "metax", "kunlunxin"]
@@ -62,6 +63,10 @@ def assert_no_faults(faults):
 # NVIDIA and AMD
 
 
+def elements(rope):
+    return rope.arguments["rows"] * rope.constants["WIDTH"]
+
+
 def gpu_faults(name, launches):
     target = targets.named(name)
 
@@ -70,7 +75,8 @@ def gpu_faults(name, launches):
             return binary.reason
         if binary.spilled_bytes or binary.shared_bytes > target.shared_bytes:
             return f"{binary.spilled_bytes} bytes spilled, {binary.shared_bytes} shared"
-        is_small = launch.constants.get("OF_TOTALS")  # it reads a few partial sums
+        # A few partial sums; or a rotation so small that latency decides, where 64-bit loads are a fifth faster.
+        is_small = launch.constants.get("OF_TOTALS") or (launch.kernel == "rope_forward" and elements(launch) <= SMALL)
         return None if is_small or re.search(WIDE_LOAD, binary.assembly) else "no 128-bit load"
 
     binaries = offline.build(list(launches.values()), target.offline)

@@ -226,6 +226,7 @@ def rms_norm_forward(
                     mean = _sum(sums) / width
                 elif PASS == SQUARES_PASS:
                     scale, root = _scale_and_root(_sum(sums), width, eps, DIVISOR, POWER, ROUNDS)
+                    _store_per_row(SCALE, row * GROUPS + group, scale, live)  # now, to free its registers
                     if REFINES:
                         mean += _sum(drifts) / width
                 elif PASS == PEAK_PASS:
@@ -233,7 +234,8 @@ def rms_norm_forward(
                 if REREAD_SUM and PASS == SUM_PASS:
                     tl.debug_barrier()  # another thread may have written what this one reads next
 
-        _store_per_row(SCALE, row * GROUPS + group, scale, live)
+        if WHOLE:
+            _store_per_row(SCALE, row * GROUPS + group, scale, live)
         _store_per_row(MEAN, row * GROUPS + group, mean, live)
         _store_per_row(ROOT, row * GROUPS + group, root, live)
         _store_per_row(BRANCH_SCALE, row * GROUPS + group, branch_scale, live)

@@ -46,8 +46,12 @@ class Nvidia(Target):
         tile = reduction_tile(problem, by_columns, 1024, run, 4)
         unroll = min(power_of_two(-(-problem.width // tile.block)), 4)
         if unroll < 4 and not problem.is_at_most(SMALL):  # short rows: take more of them instead
-            tile = reduction_tile(problem, by_columns, 4096 // unroll, run * 4 // unroll if by_columns else run, 4)
+            tile = reduction_tile(problem, by_columns, 4096 // unroll, run * 4 // unroll if by_columns else run, 8)
         return reduction_plan(problem, tile, unroll, 16 * self.cores)
+
+    def holds_whole(self, problem: Problem) -> bool:
+        spills = problem.width > self.widest_row // 2 and not problem.plain and problem.loads > 4
+        return super().holds_whole(problem) and not spills
 
     def pointwise(self, problem: Problem) -> Tile:
         elements, warps = 2048, 4 if problem.loads <= 2 else 8
@@ -60,14 +64,16 @@ class Nvidia(Target):
     def norm_forward(self, problem: Problem) -> Tile:
         block = power_of_two(problem.width)
         if block > self.widest_row and problem.plain:
-            return Tile(1, 32768, 32, "evict_first")  # 1024x65536: 2% to 3% more than with half the block
+            # 1024x65536: 2% to 3% more than with half the block, which two fp32 inputs need so as not to spill.
+            return Tile(1, 32768 if problem.loads <= 4 else 16384, 32, "evict_first")
         if not self.holds_whole(problem):
             block = min(block, 8192)
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         # So do the options: a gate at 262144x128 reaches 94% with 32 values a thread, against 90% with 16.
-        per_thread = 16 if problem.plain and problem.width >= 0.7 * block else 32
-        warps = 32 if block == self.widest_row and not problem.plain else _warps(rows * block, per_thread)
+        per_thread = 16 if (problem.plain and problem.width >= 0.7 * block) or problem.width > block else 32
+        # Quantising at 4096x16384: 83% with 32 warps, against 80%.
+        warps = 32 if block == self.widest_row and problem.quantises else _warps(rows * block, per_thread)
         if problem.is_at_most(SMALL):
             warps = max(warps, _warps(rows * block, 8, most=8))
         return Tile(rows, block, warps, self._evict(problem))
