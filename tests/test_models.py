@@ -101,6 +101,18 @@ def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
         assert distance(got, trial.exact[key]) <= 1.5 * distance(trial.eager[key], trial.exact[key]), key
 
 
+def test_clip_with_everything_fused_is_as_accurate_as_eager():
+    trial = Trial("clip", BF16)
+    results = trial.through_our_kernels(rest_in_eager)
+    assert_matches("output", results["output"], trial.eager["output"], trial.exact["output"])
+    vectors = [key for key in results if results[key].dim() <= 1]  # pooled: some have a true gradient of zero
+    for keys in [vectors, *([key] for key in results if key not in vectors)]:
+        got, eager, exact = (
+            torch.cat([run[key].flatten() for key in keys]) for run in (results, trial.eager, trial.exact)
+        )
+        assert distance(got, exact) <= 1.5 * distance(eager, exact), keys
+
+
 @pytest.mark.slow
 def test_clip_with_its_quick_gelus_fused_meets_the_accuracy_rule(monkeypatch):
     monkeypatch.setenv("VENDORFUSE_DISABLE", "layer_norm,vector_norm")

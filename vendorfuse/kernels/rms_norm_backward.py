@@ -127,6 +127,8 @@ def rms_norm_backward(
     cols += group * width
     dw = tl.zeros([ROWS, BLOCK], tl.float32)
     db = tl.zeros([ROWS, BLOCK], tl.float32)
+    if GATE is not None and B is not None:
+        bias = load(B + cols, in_row)
     if STAGES > 1:
         gain = masked(load_gain(W, cols, in_row, OFFSET), in_row)
     for tile in tl.range(program, tl.cdiv(rows, ROWS), programs, num_stages=STAGES):
@@ -173,7 +175,7 @@ def rms_norm_backward(
                 dgate = dh * h * slope
                 dh *= activation
             else:
-                dgate = dy * (n * gain if B is None else n * gain + load(B + cols, in_row)) * slope
+                dgate = dy * (n * gain if B is None else n * gain + bias) * slope
             if DG is not None:
                 store(DG + out, dgate, mask)
         store(DX + out, dh if FACTOR == 1 else dh * FACTOR, mask)

@@ -119,7 +119,8 @@ def backward(
     rows, h, gate, strides = _with_strides(h, gate, target)
     groups, width = variant.groups, rows.width // variant.groups
     plain = not (variant.centred or variant.gate or variant.has_root)
-    problem = Problem.sized(rows.count * groups, width, h, gate, *dys, dsum, plain=plain, strided=rows.is_strided)
+    traits = {"plain": plain, "strided": rows.is_strided, "gated": gate is not None}
+    problem = Problem.sized(rows.count * groups, width, h, gate, *dys, dsum, **traits)
     plan = target.norm_backward(problem)
     tile = plan.tile
     terms = (gate, contiguous(weight), scale, mean, *map(contiguous, [*dys, None, None][:MAX_READERS]))

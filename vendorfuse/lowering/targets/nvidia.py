@@ -80,7 +80,9 @@ class Nvidia(Target):
 
     def norm_backward(self, problem: Problem) -> BackwardPlan:
         block = power_of_two(problem.width)
-        if not self.holds_whole(problem) or (block == self.widest_row and not problem.plain):
+        # Past these, a whole row spills.
+        widest = 4096 if problem.gated else self.widest_row if problem.plain and problem.loads <= 10 else 8192
+        if not self.holds_whole(problem) or block > widest:
             return self._backward_in_two_passes(problem)
         if problem.is_at_most(SMALL) and problem.rows <= 512:
             tile = Tile(max(512 // block, 1), block, _warps(max(block, 2048), 16))
@@ -97,7 +99,7 @@ class Nvidia(Target):
     def rope_forward(self, problem: Problem) -> Tile:
         """88% at 8x1024x16x128; at 1x128x16x128, 8 values a thread are a fifth faster."""
         block = power_of_two(problem.width)
-        elements, warps = (1024, 4) if problem.is_at_most(SMALL) else (2048, 2)
+        elements, warps = (1024, 4) if problem.is_at_most(SMALL) and block <= 256 else (2048, 2)
         return Tile(elements // block, block // 2, warps)
 
     def rope_backward(self, problem: Problem) -> BackwardPlan:

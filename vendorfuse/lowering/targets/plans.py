@@ -22,6 +22,7 @@ class Problem:
     plain: bool = True  # else the kernel's options hold more in registers
     strided: bool = False  # neighbours in a row may lie apart in memory
     quantises: bool = False
+    gated: bool = False
 
     @classmethod
     def of(cls, rows: Rows, *read: torch.Tensor | None) -> "Problem":
