@@ -1,4 +1,7 @@
-"""NVIDIA. The constants come from sweeps in bf16, on an H200 unless noted; sm80 and sm100 borrow them."""
+"""NVIDIA. The constants come from sweeps in bf16, on an H200 unless noted; sm80 and sm100 borrow them.
+
+The widest tiles fill sm90's registers to the last and spill on the others, so only the `proven` target has them.
+"""
 
 import dataclasses
 import math
@@ -63,11 +66,11 @@ class Nvidia(Target):
 
     def norm_forward(self, problem: Problem) -> Tile:
         block = power_of_two(problem.width)
-        if block > self.widest_row and problem.plain:
+        if block > self.widest_row and problem.plain and self.proven:
             # 1024x65536: 2% to 3% more than with half the block, which two fp32 inputs need so as not to spill.
             return Tile(1, 32768 if problem.loads <= 4 else 16384, 32, "evict_first")
         if not self.holds_whole(problem):
-            block = min(block, 8192)
+            block = min(block, 8192 if self.proven else 4096)
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         # So do the options: a gate at 262144x128 reaches 94% with 32 values a thread, against 90% with 16.
@@ -81,7 +84,8 @@ class Nvidia(Target):
     def norm_backward(self, problem: Problem) -> BackwardPlan:
         block = power_of_two(problem.width)
         # Past these, a whole row spills.
-        widest = 4096 if problem.gated else self.widest_row if problem.plain and problem.loads <= 10 else 8192
+        is_light = problem.plain and problem.loads <= 10 and self.proven
+        widest = 4096 if problem.gated else self.widest_row if is_light else 8192
         if not self.holds_whole(problem) or block > widest:
             return self._backward_in_two_passes(problem)
         if problem.is_at_most(SMALL) and problem.rows <= 512:
