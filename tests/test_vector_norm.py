@@ -319,11 +319,18 @@ def test_lookalikes(fn):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dim", "reason"),
-    [((64, 512), 1, None), ((4, 2**20), 1, None), ((2, 2**16), 1, "two launches"), ((2,) * 5, (1, 3), "a copy")],
+    ("shape", "p", "dim", "reason"),
+    [
+        ((64, 512), 2, 1, None),
+        ((4, 2**20), 3, 1, None),
+        ((4096, 1024), 2, 0, None),
+        ((4, 2**20), 2, 1, "few long rows"),
+        ((2, 2**16), 3, 1, "too small"),
+        ((2,) * 5, 2, (1, 3), "a copy"),
+    ],
 )
-def test_profit(shape, dim, reason, unforced):
-    (site,) = vendorfuse.explain(lambda x: x.norm(dim=dim), "sm90")(torch.ones(shape, device=DEVICE)).sites
+def test_profit(shape, p, dim, reason, unforced):
+    (site,) = vendorfuse.explain(lambda x: x.norm(p, dim), "sm90")(torch.ones(shape, device=DEVICE)).sites
     assert reason in site.reason if reason else site.kernel
 
 

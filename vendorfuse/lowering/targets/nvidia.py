@@ -66,11 +66,13 @@ class Nvidia(Target):
 
     def norm_forward(self, problem: Problem) -> Tile:
         block = power_of_two(problem.width)
-        if block > self.widest_row and problem.plain and self.proven:
+        if block >= 2048 and not self.holds_whole(problem) and not self.proven:
+            return Tile(1, 2048, 8)
+        if block > self.widest_row and problem.plain:
             # 1024x65536: 2% to 3% more than with half the block, which two fp32 inputs need so as not to spill.
             return Tile(1, 32768 if problem.loads <= 4 else 16384, 32, "evict_first")
         if not self.holds_whole(problem):
-            block = min(block, 8192 if self.proven else 4096)
+            block = min(block, 8192)
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         # So do the options: a gate at 262144x128 reaches 94% with 32 values a thread, against 90% with 16.

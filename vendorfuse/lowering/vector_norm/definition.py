@@ -35,8 +35,12 @@ class VectorNorm(Variant):
         if axes is None:
             return "its input needs a copy: two strides do not describe the kept dims, or the reduced ones"
         problem = axes.problem(x)
-        if problem.is_at_most(LAUNCH_BOUND) and target.reduction(problem, axes.by_columns).splits > 1:
+        if target.reduction(problem, axes.by_columns).splits == 1:
+            return None
+        if problem.is_at_most(LAUNCH_BOUND):
             return "it is too small for two launches of ours to beat Inductor's"
+        if self.p == 2 and not axes.by_columns:  # H200, 2^26 elements in one row or in eight: by 3% to 5%
+            return "Inductor's two launches are faster for the 2-norm of a few long rows"
         return None
 
     def miniatures(self, tensors: Sequence[Tensor]) -> list[Probe]:
