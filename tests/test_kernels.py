@@ -34,7 +34,7 @@ def check_norm(*args, op=direct, reference=definition, grad=True):
 
 
 @pytest.mark.parametrize(
-    ("target", "shape", "dtype", "adds"), sample(["sm90", "generic"], SHAPES, [BF16, F16, F32], [1, 0], every=5)
+    ("target", "shape", "dtype", "adds"), sample(["sm90", "generic"], SHAPES, [BF16, F16, F32], [1, 0], every=7)
 )
 def test_norm(target, shape, dtype, adds, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", target)

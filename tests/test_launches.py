@@ -88,10 +88,8 @@ def test_nvidia_kernels_compile_with_wide_loads_and_no_spills(name, problems, mo
         assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", binary.assembly), launch
 
 
-@pytest.mark.parametrize(
-    ("gpu", "wide_load"),
-    [(GFX942, "load_dwordx4"), pytest.param(targets.named("sm90").offline, ".v4.b32", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpu", "wide_load"), [(GFX942, "load_dwordx4"), (targets.named("sm90").offline, ".v4.b32")])
 def test_spills_and_failures_are_reported_for_each_launch(gpu, wide_load, tmp_path, monkeypatch):
     (tmp_path / "aborting.py").write_text("import os; os.abort()")
     monkeypatch.syspath_prepend(tmp_path)

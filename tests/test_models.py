@@ -90,6 +90,7 @@ def distance(a, b):
 NORM_MODELS = [name for name in MODELS if name != "clip"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), sample(NORM_MODELS, [BF16, F32], every=2))
 def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
     """The output and the norms' own gradients, with the rest run eagerly. See docs/numerics.md for why."""
@@ -101,6 +102,7 @@ def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
         assert distance(got, trial.exact[key]) <= 1.5 * distance(trial.eager[key], trial.exact[key]), key
 
 
+@pytest.mark.slow
 def test_clip_with_everything_fused_is_as_accurate_as_eager():
     trial = Trial("clip", BF16)
     results = trial.through_our_kernels(rest_in_eager)

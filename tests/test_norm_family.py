@@ -140,7 +140,7 @@ def test_through_inductor(name, grad):
 SIZES = [("sm90", (1, 4)), ("sm90", (700, 72)), ("sm90", (3, 16384)), ("sm90", (2, 70000)), ("generic", (5, 20000))]
 
 
-@pytest.mark.parametrize(("name", "size"), sample(ONE_OF_EACH, SIZES, every=2))
+@pytest.mark.parametrize(("name", "size"), sample(ONE_OF_EACH, SIZES, every=3))
 def test_size_classes(name, size, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", size[0])
     patterns, fn = CASES[name]

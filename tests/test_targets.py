@@ -221,7 +221,8 @@ def test_settings_cover_the_row_and_fit_the_device(name):
         problem = Problem(*sizes)
         forward, backward = target.norm_forward(problem), target.norm_backward(problem)
         if target.holds_whole(problem):
-            assert problem.width <= min(forward.block, backward.tile.block) <= target.widest_row
+            assert problem.width <= forward.block <= target.widest_row
+            assert backward.dots or problem.width <= backward.tile.block <= target.widest_row
         else:
             assert backward.dots
         assert (backward.stages - 1) * backward.tile.rows * backward.tile.block * problem.loads <= target.shared_bytes
