@@ -6,7 +6,7 @@ JOBS ?= auto
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PYTEST := $(BIN)/pytest -n $(JOBS) --maxprocesses 8
+PYTEST := $(BIN)/pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
 
 FOREIGN := .venv-foreign
 
