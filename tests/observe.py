@@ -25,7 +25,15 @@ from vendorfuse.lowering.availability import kernels_switched_off
 from vendorfuse.lowering.launches import launches_of
 
 ROOT = Path(__file__).parents[1]
-_OURS = re.compile(r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu)(_\d+)?")
+_OURS = re.compile(
+    r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu|rope_pair"
+    r"|linear_(?:plain|hopper|cdna|decode))(_\d+)?"
+)
+
+
+def _names(kernel):
+    """A GEMM also counts as `linear`, which is what a site calls any of them."""
+    return [kernel, "linear"] if kernel in ("linear_plain", "linear_hopper", "linear_cdna") else [kernel]
 
 
 @contextlib.contextmanager
@@ -37,7 +45,7 @@ def launches():
             yield counts
             torch.cuda.synchronize()
         names = (event.name() for event in profile.profiler.kineto_results.events())
-        counts.update(found[1] for found in map(_OURS.fullmatch, names) if found)
+        counts.update(name for found in map(_OURS.fullmatch, names) if found for name in _names(found[1]))
         return
 
     from triton.runtime.interpreter import GridExecutor
@@ -45,7 +53,7 @@ def launches():
     run = GridExecutor.__call__
 
     def counted(kernel, *args, **kwargs):
-        counts[kernel.fn.__name__] += 1
+        counts.update(_names(kernel.fn.__name__))
         return run(kernel, *args, **kwargs)
 
     with mock.patch.object(GridExecutor, "__call__", counted):

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
+from vendorfuse.lowering import linear as _linear
 from vendorfuse.lowering import quick_gelu as _quick_gelu
 from vendorfuse.lowering import rms_norm as _rms_norm
 from vendorfuse.lowering import vector_norm as _vector_norm  # noqa: F401 (registers its ops)
 from vendorfuse.lowering.fused_op import build_tag, dtype_name
-from vendorfuse.torch_compat import constant_when_compiled, inside_transform
+from vendorfuse.torch_compat import allows_tf32, constant_when_compiled, inside_transform
 
-__all__ = ["gemma_rms_norm", "quick_gelu", "rms_norm", "rms_norm_quant", "vector_norm"]
+__all__ = ["gemma_rms_norm", "linear_quick_gelu", "quick_gelu", "rms_norm", "rms_norm_quant", "vector_norm"]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -34,6 +35,12 @@ def _norm_variant(offset: float, summed: torch.dtype | None, *recipe: Any) -> st
 @constant_when_compiled
 def _decoded(encoded: str) -> _rms_norm.RMSNorm:
     return _rms_norm.RMSNorm.decode(encoded)
+
+
+@constant_when_compiled
+def _linear_variant(dtype: torch.dtype) -> str:
+    tf32 = dtype == torch.float32 and allows_tf32()
+    return _linear.Linear(dtype_name(dtype), activation="quick_gelu", tf32=tf32).encode()
 
 
 _QUICK_GELU = _quick_gelu.QuickGELU().encode()
@@ -193,6 +200,30 @@ def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or inside_transform() or not _quick_gelu.op.write_into(x, out, _build()):
         out.copy_(quick_gelu(x))
     return out
+
+
+def linear_quick_gelu(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`quick_gelu(F.linear(x, weight, bias))` in one GEMM. Like `F.linear`, it follows autocast and TF32."""
+    given = {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
+    for name, tensor in given.items():
+        _check(name, tensor, x)
+    if x.dim() == 0 or weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"weight has shape {tuple(weight.shape)}, which does not multiply x of shape {tuple(x.shape)}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({weight.shape[0]},), the rows of weight")
+    dtype = _multiplied_as(x)
+    for name, tensor in given.items():
+        if _multiplied_as(tensor) != dtype:
+            raise TypeError(f"{name} has dtype {tensor.dtype}, but x has dtype {x.dtype}")
+    if inside_transform():
+        return _linear.definition.forward(_linear.Arguments(x, weight, bias), "quick_gelu")
+    return torch.ops.vendorfuse.linear(*_linear.Arguments(x, weight, bias), _linear_variant(dtype), _build())[0]
+
+
+def _multiplied_as(tensor: Tensor) -> torch.dtype:
+    kind = tensor.device.type
+    is_cast = kind != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
 
 def vector_norm(

@@ -138,10 +138,11 @@ def fake_mode_of(values: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def rehearsing(values: Any) -> Iterator[None]:
-    """Run ops on these fake or meta tensors, with autograd, and add no guard."""
+    """Run ops on these fake or meta tensors, with autograd but not the user's hooks, and add no guard."""
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 
-    with contextlib.ExitStack() as stack:
+    with _disable_saved_tensors_hooks_during_tracing(), contextlib.ExitStack() as stack:
         if mode := next((v.fake_mode for v in tree_leaves(values) if isinstance(v, FakeTensor)), None):
             stack.enter_context(mode)
             stack.enter_context(enable_python_dispatcher())
@@ -335,6 +336,23 @@ def inductor_knows(device: torch.device) -> bool:
 
     init_backend_registration()
     return get_scheduling_for_device(device.type) is not None
+
+
+def cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def autotunes_gemms(options: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    return any(options.get(name, getattr(config, name)) for name in ("max_autotune", "max_autotune_gemm"))
+
+
+def allows_tf32() -> bool:
+    """For fp32 products on a GPU. Asking by the older name raises once the newer one has been set."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def emulates_precision_casts(options: dict[str, Any]) -> bool:

@@ -48,7 +48,6 @@ def site_in_detail(decision: Decision) -> Site:
     if decision.reason:
         return site(decision)
     match, outputs = decision.match, []
-    training = any(value.requires_grad for value in match.results)
 
     def op(*args: Any) -> list[torch.Tensor]:
         build = build_tag(decision.target.name)
@@ -56,7 +55,7 @@ def site_in_detail(decision: Decision) -> Site:
         return outputs
 
     def leaf(value: Value) -> torch.Tensor:
-        return value.tensor.detach().requires_grad_(training and value.requires_grad)
+        return value.tensor.detach().requires_grad_(match.trains and value.requires_grad)
 
     with compat.rehearsing(match.result.tensor):
         launches = launches_of(op, *compat.tree_map_only(Value, leaf, match.args))

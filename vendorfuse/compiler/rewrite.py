@@ -52,7 +52,7 @@ class _Insertion:
     def __init__(self, graph: Graph, view: AtenView, decision: Decision) -> None:
         self.graph, self.view, self.match, self.target = graph, view, decision.match, decision.target
         self.position = placement.position(self.match)
-        self.training = any(value.requires_grad for value in self.match.results)
+        self.training = self.match.trains
 
     def results(self) -> list[tuple[Value, list[Node]]]:
         """Insert the op, and return the nodes that now stand for each result."""

@@ -1,16 +1,17 @@
 """Decide, for each place where a pattern was found, whether a kernel takes it."""
 
-import itertools
+import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import placement, profit, readers
+from vendorfuse.compiler import contest, placement, prefetch, profit, readers
 from vendorfuse.compiler.aten_view import AtenView
 from vendorfuse.compiler.options import Options
+from vendorfuse.compiler.patterns import add
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, downstream
+from vendorfuse.compiler.values import Value
 from vendorfuse.lowering import availability, targets
+from vendorfuse.lowering.measure import Contender
 from vendorfuse.lowering.targets.base import Target
 
 
@@ -22,27 +23,40 @@ class Decision:
 
 
 def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[Decision]:
+    matches = [match for place in places for match in _usable(view, place, options)]
+    contests = {id(match): _contest(view, match, options) for match in matches if isinstance(match.variant, Contender)}
     decisions = []
     stored: set[Value] = set()
-    for match in _without_overlaps([_usable(view, matches, options) for matches in places]):
-        target, reason = _target(match, options), _why_not(view, match, options)
-        if reason is None:
-            match = readers.serve(view, match)
-            has_rival = availability.has_inductor(target, match.result.tensor.device)
-            if has_rival and not options.force and (options.dry_run or not availability.interpreting()):
-                with compat.fake_mode_of(match.result.tensor):
-                    reason = profit.why_slower(match, target, stored, options.disable)
-        if reason is None and not options.dry_run:
-            training = any(value.requires_grad for value in match.results)
-            reason = availability.why_dropped(target, match.variant, _tensors(match), training)
-        if reason is None:
+    last_decode = None
+    for match in _without_overlaps(sorted(matches, key=lambda match: _rank(match, contests.get(id(match))))):
+        if id(match) in contests:
+            outcome = contests[id(match)]
+            decision = Decision(match, _target(match, options), outcome if isinstance(outcome, str) else None)
+        else:
+            decision = _against_inductor(view, match, options, stored)
+        if decision.reason is None:
             stored.update(match.results)
-        decisions.append(Decision(match, target, reason))
+            decision = dataclasses.replace(decision, match=prefetch.chained(view, decision.match, last_decode))
+            last_decode = match if prefetch.is_decode(match) else last_decode
+        decisions.append(decision)
     return decisions
 
 
-def _tensors(match: Match) -> list[Any]:
-    return [arg.tensor if isinstance(arg, Value) else None for arg in match.args]
+def _contest(view: AtenView, match: Match, options: Options) -> float | str:
+    return _why_not(view, match, options) or contest.speed_up(match, _target(match, options), options)
+
+
+def _against_inductor(view: AtenView, match: Match, options: Options, stored: set[Value]) -> Decision:
+    target, reason = _target(match, options), _why_not(view, match, options)
+    if reason is None:
+        match = readers.serve(view, match)
+        has_rival = availability.has_inductor(target, match.result.tensor.device)
+        if has_rival and not options.force and (options.dry_run or not availability.interpreting()):
+            with compat.fake_mode_of(match.result.tensor):
+                reason = profit.why_slower(match, target, stored, options.disable)
+    if reason is None and not options.dry_run:
+        reason = availability.why_dropped(target, match.variant, match.tensors, match.trains)
+    return Decision(match, target, reason)
 
 
 def _usable(view: AtenView, matches: list[Match], options: Options) -> list[Match]:
@@ -51,11 +65,20 @@ def _usable(view: AtenView, matches: list[Match], options: Options) -> list[Matc
     return possible or [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[:1]
 
 
-def _without_overlaps(places: list[list[Match]]) -> list[Match]:
-    """The largest matches that share no work, in the graph's order."""
+def _rank(match: Match, outcome: float | str | None) -> tuple[float, ...]:
+    """Among overlapping matches the largest is taken, and then the fastest. But linears that are chosen come before
+    all others, led by those that take an add from a norm, and linears that are not come last.
+    """
+    if isinstance(outcome, float):
+        return 0 if match.patterns[-1] == add.NAME else 1, -len(match.interior), -outcome
+    return 2 if outcome is None else 3, -len(match.interior)
+
+
+def _without_overlaps(ranked: list[Match]) -> list[Match]:
+    """The first matches that share no work, in the graph's order."""
     taken: set[Value] = set()
     chosen: list[Match] = []
-    for match in sorted(itertools.chain(*places), key=lambda match: -len(match.interior)):
+    for match in ranked:
         own = _own_work(match)
         if taken.isdisjoint(own):
             taken |= own
@@ -65,8 +88,7 @@ def _without_overlaps(places: list[list[Match]]) -> list[Match]:
 
 def _own_work(match: Match) -> set[Value]:
     """Casts, views and squares may serve two matches; the add and what follows an anchor may not."""
-    adds = {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
-    return adds.union(*(downstream(anchor, match.interior) for anchor in (match.anchor, *match.absorbed)))
+    return match.own_values | {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
 
 
 def _target(match: Match, options: Options) -> Target:
@@ -79,7 +101,7 @@ def _why_not(view: AtenView, match: Match, options: Options) -> str | None:
         if name in options.disable:
             return f"the pattern {name} is disabled"
     tensors = [value.tensor for value in match.floats]
-    if reason := availability.why_unsupported(target, tensors) or match.variant.why_too_large(target, _tensors(match)):
+    if reason := availability.why_unsupported(target, tensors) or match.variant.why_too_large(target, match.tensors):
         return reason
     if not options.dry_run and (reason := availability.why_not_runnable(target, tensors[0].device)):
         return reason

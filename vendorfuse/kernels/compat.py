@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import subprocess
 import tempfile
 
@@ -16,10 +17,27 @@ def _probe():
     pass
 
 
+VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
 INTERPRETED = tl.constexpr(not isinstance(_probe, JITFunction))
 
 # Triton's own library is interpreted or compiled according to the variable when it was imported.
 IMPORTED_IN_ANOTHER_MODE = isinstance(tl.cdiv, JITFunction) != isinstance(_probe, JITFunction)
+
+
+# Programmatic dependent launch, on sm90 and later. Triton's own functions for it are in NVIDIA's extras, which forks lack.
+
+
+@triton.jit
+def wait_for_earlier():
+    """Until the kernels before this one have ended, and what they wrote can be read."""
+    tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def let_next_start():
+    tl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1
+    )
 
 
 @contextlib.contextmanager
@@ -48,6 +66,20 @@ def interpreted_launch():
             yield
     finally:
         interpreter._patch_lang, builder.options = patch, options
+
+
+def first_launch(kernel, programs, arguments, constants, options):
+    """Launch, and return a function that launches again with arguments that Triton would specialise alike."""
+
+    def launch(arguments):
+        with interpreted_launch() if INTERPRETED else contextlib.nullcontext():
+            return kernel[(programs,)](*arguments, **constants, **options)
+
+    compiled = launch(arguments)
+    if INTERPRETED or VERSION < (3, 5):  # an older binary takes other arguments than its source
+        return launch
+    start, rest = compiled[programs, 1, 1], [constants[name] for name in kernel.arg_names[len(arguments) :]]
+    return lambda arguments: start(*arguments, *rest)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from vendorfuse.torch_compat import hint, inductor_knows, is_plain
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
-_LAUNCHERS = ("rms_norm", "rope", "quick_gelu", "vector_norm")
+_LAUNCHERS = ("rms_norm", "rope", "quick_gelu", "vector_norm", "linear", "decode")
 _switched_off = contextvars.ContextVar("kernels_switched_off", default=False)
 
 
@@ -76,8 +76,8 @@ def has_inductor(target: targets.Target, device: torch.device) -> bool:
 
 
 def why_dropped(target: targets.Target, variant: Variant, tensors: Sequence[Any], backward: bool) -> str | None:
-    """On a target that has never run on its own hardware, what is wrong with the kernels for this call."""
-    if target.proven or not self_check.is_on():
+    """What is wrong with the kernels for this call, if they have never run on the target's own hardware."""
+    if (target.proven and variant.proven) or not self_check.is_on():
         return None
     probes = variant.miniatures(tensors)
     faults = (self_check.fault(probe, target.name, tensors[0].device, backward) for probe in probes)

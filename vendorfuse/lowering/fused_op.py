@@ -55,6 +55,7 @@ class Variant(Encodable):
 
     op: ClassVar[str]  # its name in torch.ops.vendorfuse
     kernel: ClassVar[str]
+    proven: ClassVar[bool] = True  # its kernels have run on the proven targets' hardware
 
     dtype: str | None = None  # of the result; None for the input's
     order: tuple[int, ...] | None = None  # the result's dims from outermost in memory; None for the input's

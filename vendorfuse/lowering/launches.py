@@ -4,11 +4,27 @@ import contextvars
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from vendorfuse.torch_compat import Size, hint, is_static, known, rehearsing, tree_leaves, tree_map_only
+
+
+class Tiled(NamedTuple):
+    """A matrix that a kernel reaches through TMA, a block at a time."""
+
+    tensor: torch.Tensor
+    block: tuple[int, int]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """What a kernel's compiler knows of such a matrix."""
+
+    dtype: torch.dtype
+    block: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -35,7 +51,7 @@ class Launch:
     kernel: str
     grid: tuple[int, ...]  # at the example's sizes
     options: dict[str, Any]  # Triton's own, such as num_warps
-    arguments: dict[str, Any]  # by name: a Pointer, a Dynamic, a number or None
+    arguments: dict[str, Any]  # by name: a Pointer, a Descriptor, a Dynamic, a number or None
     constants: dict[str, Any]
     backward: bool = False
 
@@ -84,6 +100,8 @@ def _differentiable(values: Any) -> list[torch.Tensor]:
 
 
 def _described(value: Any) -> Any:
+    if isinstance(value, Tiled):
+        return Descriptor(value.tensor.dtype, value.block)
     if isinstance(value, torch.Tensor):
         start, span = value.storage_offset(), sum((n - 1) * step for n, step in zip(value.shape, value.stride()))
         return Pointer(value.dtype, known(start * value.itemsize % 16 == 0), known(span * value.itemsize < 2**31))

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from vendorfuse.torch_compat import Size, hint, is_static, known
+from vendorfuse.torch_compat import Size, hint, is_static, is_traced, known
 
 S = TypeVar("S", bound=Size)
 
@@ -40,6 +40,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one stretch of memory, in any order."""
     span = 1 + sum((hint(size) - 1) * hint(stride) for size, stride in zip(tensor.shape, tensor.stride()))
     return bool(span == math.prod(map(hint, tensor.shape)))
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Whether it starts at a multiple of 16 bytes. A traced tensor's memory is taken to."""
+    start = hint(tensor.storage_offset()) * tensor.itemsize if is_traced(tensor) else tensor.data_ptr()
+    return bool(start % 16 == 0)
 
 
 def permuted(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:

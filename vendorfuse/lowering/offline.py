@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vendorfuse.lowering.launches import Dynamic, Launch, Pointer
+from vendorfuse.lowering.launches import Descriptor, Dynamic, Launch, Pointer
 from vendorfuse.lowering.targets.base import TritonTarget
 
 _DIVISIBLE = ["tt.divisibility", 16]
@@ -97,6 +97,10 @@ def _specialisation(kernel: Any, launch: Launch, gpu: TritonTarget) -> tuple[dic
             types[name] = pointer_type(value.dtype)
             uses_buffers = gpu.backend == "hip" and value.within_2gib
             hints[index,] = [_DIVISIBLE] * value.aligned + [["tt.pointer_range", 32]] * uses_buffers
+        elif isinstance(value, Descriptor):
+            from vendorfuse.kernels.gluon.compat import descriptor_type
+
+            types[name] = descriptor_type(value.dtype, value.block)
         elif isinstance(value, float):
             types[name] = "fp64"
         else:

@@ -8,6 +8,7 @@ from vendorfuse.compiler.patterns import (
     add,
     gate,
     layer_norm,
+    linear,
     normalize,
     quant,
     quick_gelu,
@@ -18,11 +19,21 @@ from vendorfuse.compiler.patterns import (
 from vendorfuse.compiler.patterns.match import Match, Miss, Norm
 from vendorfuse.compiler.values import Value
 
-NAMES = tuple(pattern.NAME for pattern in (add, rms_norm, quick_gelu, layer_norm, vector_norm, quant, rope, gate))
+NAMES = tuple(
+    pattern.NAME for pattern in (add, rms_norm, quick_gelu, layer_norm, vector_norm, quant, rope, gate, linear)
+)
 
 
 def find(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Miss]:
     """For each anchor, its near misses or its matches, a bare one first."""
+    places = list(_at_anchors(view, disabled))
+    yield from places
+    if linear.NAME not in disabled:
+        others = [found for place in places for found in (place if isinstance(place, list) else [place])]
+        yield from linear.find(view, others, disabled)
+
+
+def _at_anchors(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Miss]:
     norms: dict[Value, Norm] = {}  # by their results
     for value in view.values:
         found = [

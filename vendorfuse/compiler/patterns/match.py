@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vendorfuse.compiler.values import Value, between, onward, same_shape
+from vendorfuse.compiler.values import Value, between, downstream, onward, same_shape
 from vendorfuse.lowering.fused_op import Roundings, Variant, dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
@@ -35,6 +35,15 @@ class Match:
         return [arg for arg in self.args if isinstance(arg, Value)]
 
     @property
+    def tensors(self) -> list[Any]:
+        """One for each argument: None if it is no tensor."""
+        return [arg.tensor if isinstance(arg, Value) else None for arg in self.args]
+
+    @property
+    def trains(self) -> bool:
+        return any(value.requires_grad for value in self.results)
+
+    @property
     def streams(self) -> list[Value]:
         """The inputs that the kernel's time goes into reading: not weights or tables."""
         return self.inputs[:1]
@@ -58,6 +67,11 @@ class Match:
     def interior(self) -> set[Value]:
         """Every value that the op computes."""
         return set().union(*(between([*self.inputs, *self.twins], result) for result in self.results))
+
+    @functools.cached_property
+    def own_values(self) -> set[Value]:
+        """Its anchors, and what it computes from them."""
+        return set().union(*(downstream(anchor, self.interior) for anchor in (self.anchor, *self.absorbed)))
 
 
 @dataclass(frozen=True)

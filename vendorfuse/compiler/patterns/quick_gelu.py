@@ -26,8 +26,8 @@ def match(anchor: Value) -> Match | Miss | None:
             break
         results = []
         for result in algebra.grow(anchor):
-            slope, factor = _as_gate(algebra.form(result))
-            if slope is None or not same_shape(result.shape, x.shape):
+            argument, factor = as_gate(algebra.form(result))
+            if argument is None or not (slope := argument / X).is_Number or not same_shape(result.shape, x.shape):
                 continue
             if is_close(slope, SLOPE) and is_close(factor / X, 1):
                 results.append(result)
@@ -40,8 +40,8 @@ def match(anchor: Value) -> Match | Miss | None:
     return miss
 
 
-def _as_gate(form: Any) -> tuple[Any, Any]:
-    """(slope, factor) if the form is  factor * sigmoid(slope * x)."""
+def as_gate(form: Any) -> tuple[Any, Any]:
+    """(argument, factor) if the form is  factor * sigmoid(argument)."""
 
     def is_logistic(term: Any) -> bool:
         return bool(term.is_Pow and term.exp == -1 and isinstance(term.base - 1, EXP))
@@ -52,8 +52,8 @@ def _as_gate(form: Any) -> tuple[Any, Any]:
     if len(gates) != 1:
         return None, None
     gate = gates.pop()
-    slope, factor = gate.args[0] / X, form / gate
-    return (slope, factor) if slope.is_Number and not factor.has(SIGMOID) else (None, None)
+    factor = form / gate
+    return (None, None) if factor.has(SIGMOID) else (gate.args[0], factor)
 
 
 def _describe(x: Value, anchor: Value, result: Value) -> Match | Miss | None:

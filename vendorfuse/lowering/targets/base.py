@@ -9,6 +9,8 @@ import torch
 from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
     Problem,
+    Product,
+    ProductPlan,
     ReductionPlan,
     Tile,
     power_of_two,
@@ -33,6 +35,8 @@ class Target:
     converts_to: tuple[str, ...] = ()  # the fp8 types that it has an instruction for
     fp8: torch.dtype = torch.float8_e4m3fn  # the flavour of e4m3 that its matmuls take
     proven: bool = False  # it has run on its own hardware; else each kernel is checked before its first use
+    gluon: str | None = None  # the module of `lowering/linear` that launches a GEMM of its own
+    has_tf32: ClassVar[bool] = False
     widest_row: ClassVar[int] = 4096  # that a program keeps in registers
     most_warps: ClassVar[int] = 32
     most_programs: ClassVar[int] = 2**31 - 1
@@ -84,6 +88,16 @@ class Target:
 
     def rope_backward(self, problem: Problem) -> BackwardPlan:
         return BackwardPlan(self.rope_forward(problem), 4 * self.cores)
+
+    def matmul(self, product: Product) -> ProductPlan:
+        """For the plain GEMM."""
+        return ProductPlan(Tile(64, 64, 4), 32)
+
+    def few_rows(self, product: Product) -> ProductPlan:
+        """For 1 to 16 rows. One row is multiplied elementwise, and more as a matrix of 16."""
+        if product.rows > 1:
+            return ProductPlan(Tile(16, 16, 4), 128)
+        return ProductPlan(Tile(1, 4, 4), min(power_of_two(product.depth), 512))
 
     def column_sums(self, problem: Problem) -> Tile:
         rows = min(power_of_two(problem.rows), 64)

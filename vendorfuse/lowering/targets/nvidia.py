@@ -12,6 +12,8 @@ from vendorfuse.lowering.targets.base import Target, TritonTarget
 from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
     Problem,
+    Product,
+    ProductPlan,
     ReductionPlan,
     Tile,
     power_of_two,
@@ -30,6 +32,7 @@ def _warps(elements: int, per_thread: int, most: int = 16) -> int:
 
 class Nvidia(Target):
     widest_row = 16384  # the backward spills past it
+    has_tf32 = True
 
     def owns(self, device: torch.device) -> bool:
         """Other vendors also call their devices `cuda`, so the name must say NVIDIA."""
@@ -116,6 +119,21 @@ class Nvidia(Target):
         stages = min(1 + self._room(whole, problem, sharing), 4)
         return BackwardPlan(dataclasses.replace(whole, block=block // 2), sharing * self.cores, stages)
 
+    def matmul(self, product: Product) -> ProductPlan:
+        """Not tuned."""
+        if product.itemsize == 4:
+            return super().matmul(product)
+        return ProductPlan(Tile(128, 64 if product.gated else 128, 8, options=(("num_stages", 3),)), 64)
+
+    def few_rows(self, product: Product) -> ProductPlan:
+        """Not tuned. For one row, a program asks for all its weights at once: 16 to 32 KiB."""
+        options = (("launch_pdl", True),) * (self.name != "sm80")
+        if product.rows > 1:
+            return ProductPlan(Tile(16, 16, 4, options=(*options, ("num_stages", 3))), 512 // product.itemsize)
+        depth = min(power_of_two(product.depth), 4096)
+        columns = max(min(16384 // product.itemsize // depth, 16), 1)
+        return ProductPlan(Tile(1, columns, 8, options=options), depth)
+
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64
         return super().column_sums(problem) if is_squat else Tile(256, 8, 4)
@@ -144,7 +162,8 @@ class Nvidia(Target):
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 SM80 = Nvidia("sm80", cores=108, shared_bytes=163 * 1024, offline=TritonTarget("cuda", 80, 32))
 SM90 = Nvidia(
-    "sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32), converts_to=_FP8, proven=True
-)
+    "sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32), converts_to=_FP8, proven=True,
+    gluon="hopper",
+)  # fmt: skip
 SM100 = Nvidia("sm100", cores=148, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 100, 32), converts_to=_FP8)
 TARGETS = (SM80, SM90, SM100)

@@ -69,6 +69,23 @@ class ReductionPlan:
     finish: Tile  # of the second launch, which joins the splits if there are several
 
 
+@dataclass(frozen=True)
+class Product:
+    """Of a rows x depth matrix and a depth x width one, at the sizes of one call."""
+
+    rows: int
+    width: int
+    depth: int
+    itemsize: int
+    gated: bool = False  # a program holds two such products
+
+
+@dataclass(frozen=True)
+class ProductPlan:
+    tile: Tile  # of the result
+    depth: int  # of one step
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 

@@ -1,0 +1,175 @@
+"""Linears of 1 to 16 rows in inference, with the norm before them and the activation or the add after."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import vendorfuse
+from compare import BF16, DEVICE, F16, F32, assert_matches, build, check, needs_gpu, rand, without_recompiling
+from formulas import gemma_norm, quick_gelu, rms_norm
+from hazards import poisoned_lanes
+from observe import check_fused, fusing, launches, lowered, sample, without_inductor
+
+K = 72
+
+
+def weight(n, k=K, dtype=BF16):
+    return rand(n, k, dtype=dtype, scale=k**-0.5)
+
+
+def attention(x, r, g, g2, q, k, v, b):
+    total = x + r
+    y = rms_norm(total, g)
+    return F.linear(y, q, b), F.linear(y, k), F.linear(y, v), total
+
+
+def gated(x, r, g, g2, q, k, v, b):
+    y = rms_norm(x, g)
+    return F.silu(F.linear(y, k)) * F.linear(y, v)
+
+
+def halves(x, r, g, g2, q, k, v, b):
+    up, gate = F.linear(rms_norm(x, g), q, b).chunk(2, -1)
+    return up * F.gelu(gate)
+
+
+def gemma(x, r, g, g2, q, k, v, b):
+    total = r + gemma_norm(x, g2)
+    y = gemma_norm(total, g)
+    return F.gelu(F.linear(y, k), approximate="tanh") * F.linear(y, v), total
+
+
+def layer_norm(x, r, g, g2, q, k, v, b):
+    return quick_gelu(F.linear(F.layer_norm(r + 0.5 * x + 0, g.shape, g, g2), q, b))
+
+
+def head(x, r, g, g2, q, k, v, b):
+    return F.linear(rms_norm(r + x * g2, g)[:, -1:, :], q)
+
+
+def read_by_others(x, r, g, g2, q, k, v, b):
+    y = rms_norm(x, g)
+    return y @ q.T + b, y.flatten(0, 1) @ k.T, y
+
+
+def four_linears(x, r, g, g2, q, k, v, b):
+    y = rms_norm(x, g)
+    return F.linear(y, q), F.silu(F.linear(y, k)), F.linear(y, v), F.linear(y, q[:8])
+
+
+def projection(x, r, g, g2, q, k, v, b):
+    return r[..., :40] + F.linear(x, q, b)
+
+
+CASES = {
+    attention: "add+rms_norm+linear",
+    gated: "rms_norm+linear",
+    halves: "rms_norm+linear",
+    gemma: "rms_norm+add+rms_norm+linear",
+    layer_norm: "layer_norm+linear+quick_gelu",
+    head: "add+rms_norm+linear",
+    read_by_others: "rms_norm+linear",
+    four_linears: "rms_norm+linear",
+    projection: "linear+add",
+}
+
+
+def arguments(rows, dtype, depth=K):
+    x, r = (rand(rows, 1, depth, dtype=dtype) for _ in range(2))
+    gains = (1 + rand(depth, dtype=dtype, scale=0.2) for _ in range(2))
+    return x, r, *gains, *(weight(n, depth, dtype) for n in (40, 36, 36)), rand(40, dtype=dtype)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(("fn", "rows", "dtype"), sample(CASES, [1, 5, 16], [BF16, F32, F16], every=5))
+def test_one_launch(fn, rows, dtype):
+    with launches() as ran, poisoned_lanes():
+        check_fused(fn, CASES[fn], *arguments(rows, dtype))
+    assert ran == {"linear_decode": 1}
+
+
+@pytest.mark.parametrize(("depth", "rows"), sample([1152, 3584, 14336], [1, 8], every=3))
+def test_any_width(depth, rows):
+    with poisoned_lanes():
+        check_fused(gemma, CASES[gemma], *arguments(rows, BF16, depth))
+
+
+def test_a_layer_norm_far_from_zero():
+    x, *rest = arguments(2, F32)
+    check_fused(layer_norm, CASES[layer_norm], x + 2000, *rest)
+
+
+def test_autocast_makes_no_copy_of_the_weights():
+    def fn(*args):
+        with torch.autocast(DEVICE, BF16):
+            return attention(*args)
+
+    with fusing(CASES[attention]) as report:
+        check(fn, *arguments(1, F32), compiled=without_inductor(fn), reference=attention)
+    assert report.sites[0].launches[0].arguments["W0"].dtype == F32
+
+
+@pytest.mark.parametrize("rows", [17, 2])
+def test_more_rows_and_training_keep_the_norm_apart(rows):
+    args = [t.requires_grad_(rows == 2) for t in arguments(rows, BF16)]
+    assert lowered(vendorfuse.explain(gated, "sm90")(*args)) == ["rms_norm", "linear"]
+
+
+@pytest.mark.smoke
+def test_a_dynamic_row_count_chooses_at_run_time():
+    compiled = build(gemma, dynamic=True)
+    with fusing(CASES[gemma]):
+        check(gemma, *arguments(3, BF16), compiled=compiled)
+    for rows, kernel in ((16, "linear_decode"), (17, "rms_norm_forward")):
+        with launches() as ran:
+            check(gemma, *arguments(rows, BF16), compiled=without_recompiling(compiled))
+        assert ran == {kernel: 1}
+
+
+class Blocks(nn.Module):
+    def __init__(self, depth=K, between=lambda blocks: None):
+        super().__init__()
+        self.gain, self.up, self.down = map(nn.Parameter, (rand(depth), weight(40, depth, F32), weight(depth, 40, F32)))
+        self.between = between
+        self.requires_grad_(False)
+
+    def forward(self, x):
+        hidden = F.silu(F.linear(rms_norm(x, self.gain), self.up))
+        self.between(self)
+        return x + F.linear(hidden, self.down)
+
+
+def prefetches(model, x, **settings):
+    report = vendorfuse.explain(model, "sm90", **settings)(x)
+    assert all(site.launches[0].constants["PDL"] for site in report.sites)
+    return [site.launches[0].constants["PREFETCH"] for site in report.sites]
+
+
+def test_weights_are_prefetched_only_where_nothing_can_be_writing_them():
+    x = rand(2, K)
+    assert prefetches(Blocks(), x) == [False, True]
+    assert prefetches(Blocks(between=lambda blocks: blocks.down.mul_(1)), x) == [False, False]
+    assert prefetches(Blocks(between=lambda blocks: blocks.down[0].mul_(1)), x) == [False, False]
+    assert prefetches(Blocks(), x, dynamic=True) == [False, False]
+
+    computed = Blocks()
+    assert prefetches(lambda x: x + F.linear(F.silu(F.linear(x, computed.up)), computed.down * 2), x) == [False, False]
+
+
+@pytest.mark.parametrize(("inside", "depth"), [(False, K), (True, K), pytest.param(True, 2**16, marks=needs_gpu),
+                                               pytest.param(False, 2**16, marks=needs_gpu)])  # fmt: skip
+def test_the_kernel_just_before_ours_may_write_the_weight(inside, depth):
+    """Each call sees the update. On a GPU, the large weight is still being written when ours is launched."""
+    model, x = Blocks(depth, lambda blocks: blocks.down.neg_() if inside else None), rand(1, depth)
+    compiled = build(model)
+    with fusing("rms_norm+linear", "linear+add"):
+        results = []
+        for _ in range(200 if DEVICE == "cuda" else 4):
+            if not inside:
+                model.down.neg_()
+                model.up.neg_()
+            results.append(compiled(x))
+    assert not torch.equal(*results[:2]) and all(map(torch.equal, results[2:], results))
+    model.between = lambda blocks: None
+    assert_matches("last", results[-1], model(x), model.double()(x.double()))

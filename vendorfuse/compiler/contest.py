@@ -1,0 +1,42 @@
+"""Whether a kernel that competes with the vendor's BLAS is chosen: when it is forced, or wins on the user's card."""
+
+from typing import Any
+
+from vendorfuse import torch_compat as compat
+from vendorfuse.compiler.options import Options
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.values import Value
+from vendorfuse.lowering import availability, measure
+from vendorfuse.lowering.fused_op import Input, Probe
+from vendorfuse.lowering.targets.base import Target
+
+
+def speed_up(match: Match, target: Target, options: Options) -> float | str:
+    """As measured, or 1 if it is forced. Otherwise the reason why it is not chosen."""
+    device = match.result.tensor.device
+    can_race = compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time(device.type)
+    if not (options.force or can_race):
+        with compat.fake_mode_of(match.result.tensor):
+            unfit = match.variant.why_slow(target, match.tensors)
+        return unfit or f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
+    if not options.dry_run and (fault := availability.why_dropped(target, match.variant, match.tensors, match.trains)):
+        return fault
+    if options.force:
+        return 1.0
+    found = measure.speed_up(_probe(match), target.name, device)
+    return (
+        found if found >= measure.MARGIN else f"on this card it ran at {found:.2f} times the speed of the BLAS's route"
+    )
+
+
+def can_time(device_type: str) -> bool:
+    return device_type != "cpu" and not availability.interpreting()
+
+
+def _probe(match: Match) -> Probe:
+    def described(arg: Any) -> Any:
+        if not isinstance(arg, Value):
+            return compat.hint(arg)
+        return Input(tuple(map(compat.hint, arg.shape)), arg.dtype, trained=match.trains and arg.requires_grad)
+
+    return Probe(match.variant, tuple(map(described, match.args)))

@@ -1,0 +1,60 @@
+"""Layers of many rows, or in training, as matches of the GEMM kernels."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from vendorfuse.compiler.patterns.linear.layer import Layer
+from vendorfuse.compiler.patterns.linear.product import Product, Products
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.values import Value
+from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.linear import Accumulation, Arguments, Linear
+from vendorfuse.torch_compat import allows_tf32, known
+
+
+def matches(layers: Sequence[Layer], products: Products) -> Iterator[Match]:
+    adds = {layer.first.anchor: layer for layer in layers if layer.residual}
+    readers = {product.source: product for product in products.by_result.values()}
+    for layer in layers:
+        match = _match(layer)
+        yield match
+        if layer.residual and not layer.first.bias and not layer.result.requires_grad and _dies(layer.residual, layer):
+            yield dataclasses.replace(match, variant=Accumulation(**vars(match.variant)))
+        down = readers.get(layer.result)
+        if layer.activation and layer.result.requires_grad and down and _follows(down, layer):
+            for last in filter(None, (Layer(down, down.result), adds.get(down.anchor))):
+                yield _match(layer, last)
+
+
+def _follows(down: Product, layer: Layer) -> bool:
+    width = layer.first.width // (1 if layer.gate_half is None else 2)
+    return down.dtype == layer.first.dtype and known(down.x.shape[-1] == width)
+
+
+def _dies(residual: Value, layer: Layer) -> bool:
+    """Whether its memory is free once the add has read it. If not, the op would start with a copy."""
+    is_own = residual.node.op.startswith("call") and not (residual.is_view and residual.names == [residual.node])
+    readers = (reader for reader in residual.readers if reader is not layer.result)
+    return is_own and all(reader.index < layer.first.anchor.index and not reader.is_view for reader in readers)
+
+
+def _match(layer: Layer, last: Layer | None = None) -> Match:
+    """`last` is the down projection."""
+    first, end = layer.first, last or layer
+    named = {"weight": first, "up": layer.up, "down": last and last.first}
+    products = {name: product for name, product in named.items() if product}
+    tensors = {name: product.weight for name, product in products.items()}
+    biases = {"bias" if name == "weight" else f"{name}_bias": product.bias for name, product in products.items()}
+    variant = Linear(
+        dtype_name(first.dtype), activation=layer.activation, gate_half=layer.gate_half,
+        transposed=tuple(name for name, product in products.items() if product.transposed),
+        tf32=first.dtype == torch.float32 and allows_tf32(),
+    )  # fmt: skip
+    return Match(
+        layer.patterns + (last.patterns if last else ()), variant,
+        Arguments(first.x, **tensors, **biases, residual=end.residual), first.anchor, end.result,
+        absorbed=tuple(product.anchor for product in products.values() if product is not first),
+        twins=(layer.up.x,) if layer.up else (), rounds_like_eager=layer.rounds_like_eager and end.rounds_like_eager,
+    )  # fmt: skip

@@ -1,0 +1,136 @@
+"""A matrix product read as a linear, in the forms of `F.linear`, `addmm` and `matmul`, under autocast too."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from vendorfuse.compiler.patterns.steps import constant
+from vendorfuse.compiler.values import FLOATS, Value, chain, onward, origin, same_shape, spans_columns
+from vendorfuse.torch_compat import Size, hint, known
+
+
+@dataclass(frozen=True)
+class Product:
+    x: Value
+    weight: Value
+    transposed: bool  # the weight is [in, out]
+    bias: Value | None
+    anchor: Value
+    result: Value
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.anchor.dtype
+
+    @property
+    def width(self) -> Size:
+        return self.anchor.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(map(hint, self.x.shape[:-1]))
+
+    @property
+    def source(self) -> Value:
+        """What x is a reshape of."""
+        return origin(self.x, lambda v: v.is_reshape)
+
+    def is_beside(self, other: "Product") -> bool:
+        """Whether the two multiply the same rows."""
+        return (
+            self.source is other.source and self.dtype == other.dtype and known(self.x.shape[-1] == other.x.shape[-1])
+        )
+
+
+class Products:
+    """Those of a graph."""
+
+    def __init__(self, values: Iterable[Value]) -> None:
+        found = (_read(value) for value in values if value.op in ("mm", "addmm", "bmm"))
+        self.by_result = {product.result: product for product in found if product}
+
+    def behind(self, value: Value) -> Product | None:
+        """The one whose result this is, but for reshapes and widening casts."""
+        steps = chain(value, lambda v: v not in self.by_result and (v.is_reshape or v.is_exact_cast))
+        return self.by_result.get(steps[-1])
+
+
+def is_sum(value: Value) -> bool:
+    """Of two tensors, in the dtype of both."""
+    return (
+        value.op == "add"
+        and len(value.operands) == 2
+        and constant(value.args["alpha"]) == 1
+        and all(term.dtype == value.dtype for term in value.operands)
+    )
+
+
+def _read(mm: Value) -> Product | None:
+    *biases, a, b = mm.operands
+    if mm.dtype not in FLOATS or mm.dtype != a.dtype or mm.args.get("out") or not hint(mm.tensor.numel() * a.shape[-1]):
+        return None
+    x, weight = _given(a), _weight(b)
+    if not (x and weight and x.shape and known(x.shape[-1] == a.shape[-1])):
+        return None
+    result = _named(mm)
+    bias = _given(biases[0]) if biases else None
+    if biases and not (bias and _is_bias(bias, mm) and constant(mm.args["alpha"]) == constant(mm.args["beta"]) == 1):
+        return None
+    product = Product(x, *weight, bias, mm, result)
+    product = product if bias else _with_added_bias(product)
+    return product if product.result.names else None
+
+
+def _named(value: Value) -> Value:
+    """The first reshape of it that a Dynamo node stands for."""
+    return next((step for step in onward(value, lambda v: v.is_reshape) if step.names), value)
+
+
+def _given(value: Value) -> Value | None:
+    """What the call was given, which it then reshaped, or cast under autocast."""
+    steps = chain(value, lambda v: not v.names and (v.is_reshape or v.is_cast))
+    return steps[-1] if steps[-1].names else None
+
+
+def _weight(b: Value) -> tuple[Value, bool] | None:
+    """The matrix behind any transposes, and whether it is [in, out] as `b` is."""
+
+    def flips(value: Value) -> bool:
+        return (value.op == "t" and len(value.shape) == 2) or value.permutation == (1, 0)
+
+    def keeps_matrix(value: Value) -> bool:
+        passes = not value.names and (value.is_cast or value.is_reshape or value.op == "expand")
+        return passes and same_shape(value.shape[-2:], value.operands[0].shape[-2:])
+
+    steps = chain(b, lambda v: flips(v) or keeps_matrix(v))
+    while steps and not steps[-1].names:
+        steps.pop()
+    if not steps or len(steps[-1].shape) != 2:
+        return None
+    return steps[-1], sum(map(flips, steps[:-1])) % 2 == 0
+
+
+def _is_bias(bias: Value, y: Value) -> bool:
+    return (
+        spans_columns(bias, y) and known(bias.tensor.numel() == y.shape[-1]) and bias.tensor.device == y.tensor.device
+    )
+
+
+def _with_added_bias(product: Product) -> Product:
+    """At one row a residual has the size of a bias, but also the rank of the sum."""
+    y = onward(product.anchor, lambda v: v.is_reshape)[-1]
+    if len(y.readers) != 1 or not is_sum(total := y.readers[0]) or not known(y.shape[-1] == product.width):
+        return product
+    term = next((term for term in total.operands if term is not y), None)
+    bias = term and _given(term)
+    if (
+        bias
+        and _is_bias(bias, y)
+        and same_shape(total.shape, y.shape)
+        and not (len(y.shape) > 1 and same_shape(bias.shape, y.shape))
+    ):
+        return dataclasses.replace(product, bias=bias, result=_named(total))
+    return product

@@ -1,0 +1,220 @@
+"""Linears of 1 to 16 rows, with the norm before them and the activation or the residual add after.
+
+The time goes into reading the weights, so every program repeats the norm for itself, from the cache.
+A program owns BLOCK columns of one result. Rows of x are a tile's first axis, and weights' rows likewise.
+"""
+
+import triton
+import triton.language as tl
+
+from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
+from vendorfuse.kernels.epilogue import as_stored, finish
+from vendorfuse.kernels.linear import dot
+from vendorfuse.kernels.norm_steps import (
+    AT_BRANCH,
+    AT_CENTRE,
+    AT_CENTRED,
+    AT_INPUT,
+    AT_NORMED,
+    AT_PRODUCT,
+    AT_RESULT,
+    AT_SQUARE,
+    AT_SUM,
+    inverse_rms,
+    load_columns,
+    normalise,
+)
+from vendorfuse.kernels.rounding import narrow, rounded, rounded_term, widen
+from vendorfuse.kernels.rows import load, masked, store, tile_columns, tile_of, turns
+
+
+@triton.jit
+def _summed(
+    x_rows, RESIDUAL, residual_at, BRANCH_W, live, k, branch_scale, K: tl.constexpr, ROUNDS: tl.constexpr,
+    FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
+):  # fmt: skip
+    """Columns k of what the norm reads."""
+    mask = live & (k < K)
+    h = load(x_rows + k, mask)
+    branch_w = load_columns(BRANCH_W, k, k < K)
+    if BRANCH_EPS is not None:
+        h = rounded_term(
+            normalise(h, branch_scale, BRANCH_W, branch_w, BRANCH_OFFSET, BRANCH_ROUNDS), BRANCH_ROUNDS, AT_RESULT
+        )
+    elif BRANCH_W is not None:
+        h *= widen(branch_w)
+    if RESIDUAL is not None:
+        h = rounded_term(h * FACTOR, ROUNDS, AT_BRANCH)
+        h = rounded(h + load(RESIDUAL + residual_at + k, mask), ROUNDS, AT_SUM)
+    return h
+
+
+@triton.jit
+def _centred(h, mean, CENTRED: tl.constexpr, ROUNDS: tl.constexpr):
+    h = rounded(h, ROUNDS, AT_INPUT)
+    if CENTRED:
+        h = rounded(h - rounded(mean, ROUNDS, AT_CENTRE), ROUNDS, AT_CENTRED)
+    return h
+
+
+@triton.jit
+def _load_weights(W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, dtype: tl.constexpr):
+    """Rounded here if autocast would have, so that no copy is made."""
+    k, col = tile_columns(start, DEPTH_BLOCK), cols.to(tl.int64)[:, None]
+    w = tl.load(W + col * w_row + k, (col < N) & (k < K), 0.0, eviction_policy="evict_first")
+    if w.dtype != dtype:
+        w = narrow(widen(w), dtype)
+    if K % DEPTH_BLOCK:  # Kunlunxin may ignore `other`
+        w = tl.where(k < K, w, tl.zeros_like(w))
+    return w
+
+
+@triton.jit
+def _accumulate(acc, x, w, TF32: tl.constexpr):
+    """One row keeps a sum for each column of the step, and adds those up at the end."""
+    if x.shape[0] == 1:
+        acc += widen(w) * widen(x)
+    else:
+        acc = dot(x, tl.trans(w), acc, TF32)
+    return acc
+
+
+@triton.jit
+def _product(acc, BIAS, cols, N, dtype: tl.constexpr, ROWS: tl.constexpr):
+    if ROWS == 1:
+        acc = tl.sum(acc, 1)[None, :]
+    if BIAS is not None:
+        acc += as_stored(load(BIAS + cols, cols < N), dtype)[None, :]
+    return as_stored(acc, dtype)
+
+
+@triton.jit
+def _project(
+    X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W, BIAS, UP, UP_BIAS, ADDEND, Y, NORMED, SUM,
+    tile, rows, eps, x_row, residual_row, w_row, up_row, N,
+    K: tl.constexpr, NORMS: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
+    FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
+    ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One tile of one linear, or of a gate and its UP."""
+    dtype: tl.constexpr = Y.dtype.element_ty
+    cols = tile * BLOCK + tl.arange(0, BLOCK)
+    if PDL and not PREFETCH:
+        wait_for_earlier()
+    first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, dtype)
+    first_up = first_w
+    if UP is not None:
+        first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, dtype)
+    if PDL:
+        if PREFETCH:
+            wait_for_earlier()
+        let_next_start()  # only now: the next kernel's prefetch counts on all before this one being done
+
+    row = tl.arange(0, ROWS).to(tl.int64)[:, None]
+    live, x_rows, residual_at = row < rows, X + row * x_row, row * residual_row
+    mean = tl.zeros([ROWS, 1], tl.float32)
+    branch_scale, scale = mean, mean
+    REFINES: tl.constexpr = dtype == tl.float32 and not AT_CENTRE * 3 & ROUNDS
+    # The branch's squares; the mean; what is left of it, which fp32 results show far from zero; the squares.
+    for PASS in tl.static_range(4 * NORMS):
+        if PASS == 3 or (BRANCH_EPS is not None if PASS == 0 else CENTRED and (PASS == 1 or REFINES)):
+            sums = tl.zeros([ROWS, DEPTH_BLOCK], tl.float32)
+            for start in range(0, K, DEPTH_BLOCK):
+                k = tile_columns(start, DEPTH_BLOCK)
+                if PASS == 0:
+                    x = load(x_rows + k, live & (k < K))
+                    terms = rounded(x * x, BRANCH_ROUNDS, AT_SQUARE)
+                else:
+                    terms = _summed(
+                        x_rows, RESIDUAL, residual_at, BRANCH_W, live, k, branch_scale, K, ROUNDS,
+                        FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
+                    )  # fmt: skip
+                    if PASS == 3:
+                        terms = _centred(terms, mean, CENTRED, ROUNDS)
+                        terms = rounded(terms * terms, ROUNDS, AT_SQUARE)
+                    else:
+                        terms = rounded(terms, ROUNDS, AT_INPUT) - mean
+                sums += masked(terms, live & (k < K))
+            average = tl.sum(sums, 1)[:, None] / K
+            if PASS == 0:
+                branch_scale = inverse_rms(average, BRANCH_EPS, BRANCH_ROUNDS)
+            elif PASS == 3:
+                scale = inverse_rms(average, eps, ROUNDS)
+            else:
+                mean += average
+
+    acc = tl.zeros([BLOCK, DEPTH_BLOCK] if ROWS == 1 else [ROWS, BLOCK], tl.float32)
+    up = acc
+    for LATER in tl.static_range(1 + (K > DEPTH_BLOCK)):  # the first step's weights are here already
+        for start in range(LATER * DEPTH_BLOCK, K if LATER else DEPTH_BLOCK, DEPTH_BLOCK):
+            k = tile_columns(start, DEPTH_BLOCK)
+            mask = live & (k < K)
+            x = _summed(
+                x_rows, RESIDUAL, residual_at, BRANCH_W, live, k, branch_scale, K, ROUNDS,
+                FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
+            )  # fmt: skip
+            if SUM is not None:
+                store(SUM + row * K + k, x, mask & (tile == 0))
+            if NORMS:
+                x = _centred(x, mean, CENTRED, ROUNDS)
+                x = normalise(x, scale, NORM_W, load_columns(NORM_W, k, k < K), OFFSET, ROUNDS)
+                if NORM_B is not None:
+                    x = rounded_term(x, ROUNDS, AT_PRODUCT) + widen(load_columns(NORM_B, k, k < K))
+                x = rounded(rounded(x, ROUNDS, AT_NORMED), ROUNDS, AT_RESULT)
+                if NORMED is not None:
+                    store(NORMED + row * K + k, x, mask & (tile == 0))
+            operand = narrow(masked(x, mask), dtype)
+            w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, dtype) if LATER else first_w
+            acc = _accumulate(acc, operand, w, TF32)
+            if UP is not None:
+                w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, dtype) if LATER else first_up
+                up = _accumulate(up, operand, w, TF32)
+
+    at, stored = row * N + cols[None, :], live & (cols < N)[None, :]
+    y = _product(acc, BIAS, cols, N, dtype, ROWS)
+    if ACTIVATION is not None:
+        y, _ = finish(y, _product(up, UP_BIAS, cols, N, dtype, ROWS), y, ACTIVATION, UP is not None, False)
+    if ADDEND is not None:
+        y += load(ADDEND + at, stored)
+    store(Y + at, y, stored)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_decode(
+    X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W0, W1, W2, UP, BIAS0, BIAS1, BIAS2, UP_BIAS, ADDEND, Y0, Y1, Y2, NORMED, SUM,
+    rows, eps, x_row, residual_row, w0_row, w1_row, w2_row, up_row, N0, N1, N2,
+    K: tl.constexpr, NORMS: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
+    FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
+    ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+):  # fmt: skip
+    """Up to three linears of one input. The activation, UP and ADDEND belong to the first, and NORMED and SUM are
+    stored by its first tile. An absent linear has an N of 0.
+
+    With PDL it may start while the kernel before it runs. With PREFETCH it then asks for weights before it waits.
+    """
+    second, third = tl.cdiv(N0, BLOCK), tl.cdiv(N0, BLOCK) + tl.cdiv(N1, BLOCK)
+    for turn in range(turns(third + tl.cdiv(N2, BLOCK), LOOPS)):
+        tile = tile_of(turn)
+        if W1 is None or tile < second:
+            _project(
+                X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W0, BIAS0, UP, UP_BIAS, ADDEND, Y0, NORMED, SUM,
+                tile, rows, eps, x_row, residual_row, w0_row, up_row, N0,
+                K, NORMS, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
+                ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK,
+            )  # fmt: skip
+        elif W2 is None or tile < third:
+            _project(
+                X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W1, BIAS1, None, None, None, Y1, None, None,
+                tile - second, rows, eps, x_row, residual_row, w1_row, 0, N1,
+                K, NORMS, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
+                None, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK,
+            )  # fmt: skip
+        else:
+            _project(
+                X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W2, BIAS2, None, None, None, Y2, None, None,
+                tile - third, rows, eps, x_row, residual_row, w2_row, 0, N2,
+                K, NORMS, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
+                None, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK,
+            )  # fmt: skip

@@ -1,0 +1,33 @@
+"""Gluon's private names and the differences between its releases, from 3.6 on."""
+
+import torch
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+_SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+
+
+def describer(like, block, transposed=False):
+    """A function from a tensor with these sizes and strides to its TMA descriptor. It checks them only once."""
+    fields = vars(TensorDescriptor.from_tensor(like.t() if transposed else like, list(block), _SWIZZLED)) | {
+        "base": None
+    }
+
+    def describe(tensor):
+        descriptor = object.__new__(TensorDescriptor)
+        vars(descriptor).update(fields, base=tensor)
+        return descriptor
+
+    return describe
+
+
+def descriptor_type(dtype, block):
+    from triton.runtime.jit import mangle_type
+
+    like = torch.empty(block, dtype=dtype)
+    return mangle_type(describer(like, block)(like))

@@ -1,0 +1,174 @@
+"""The GEMM of `kernels/linear.py` for sm90: persistent, with TMA and wgmma. docs/gemm.md walks through it.
+
+One warp fills a ring of operand tiles. Two teams of four warps take turns on the tensor cores, so that
+one's epilogue runs during the other's products. TMA pads loads with zeros and clips stores, so nothing is masked.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from vendorfuse.kernels.epilogue import as_stored, finish, tile_origin
+from vendorfuse.kernels.gluon.compat import barrier, tma_load, tma_store
+
+SIDE = gl.constexpr(128)  # of the accumulator, which takes 128 of a thread's 232 registers
+HALF = gl.constexpr(64)  # 128 bytes, the widest swizzle: the depth of a step, and the width of a store
+HALF_BYTES = gl.constexpr(128 * 64 * 2)
+
+
+@gluon.jit
+def _produce(A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr):
+    STAGES: gl.constexpr = a_ring.shape[0]
+    step = 0
+    for tile in range(gl.program_id(0), gl.cdiv(M, SIDE) * gl.cdiv(N, BLOCK), gl.num_programs(0)):
+        m, n = tile_origin(tile, M, N, SIDE, BLOCK)
+        for k in range(0, K, HALF):
+            slot = step % STAGES
+            mbarrier.wait(free.index(slot), (step // STAGES & 1) ^ 1)
+            mbarrier.expect(full.index(slot), 2 * HALF_BYTES)
+            tma_load(A, [m, k], full.index(slot), a_ring.index(slot))
+            if B_UP is not None:  # side by side, so that one product serves both
+                tma_load(B, [n, k], full.index(slot), b_ring.index(slot).slice(0, HALF))
+                tma_load(B_UP, [n, k], full.index(slot), b_ring.index(slot).slice(HALF, HALF))
+            elif BY_COLUMN:
+                tma_load(B, [k, n], full.index(slot), b_ring.index(slot))
+            else:
+                tma_load(B, [n, k], full.index(slot), b_ring.index(slot))
+            step += 1
+
+
+@gluon.jit
+def _multiply(a_ring, b_ring, full, free, next_turn, step, steps, BY_COLUMN: gl.constexpr):
+    """One tile's product, from the ring's `step` on, as its left and right halves."""
+    STAGES: gl.constexpr = a_ring.shape[0]
+    acc = gl.zeros([SIDE, SIDE], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIDE, 16]))
+    for k in range(steps):
+        slot = step % STAGES
+        mbarrier.wait(full.index(slot), step // STAGES & 1)
+        if BY_COLUMN:
+            b = b_ring.index(slot)
+        else:
+            b = b_ring.index(slot).permute((1, 0))
+        acc = warpgroup_mma(a_ring.index(slot), b, acc, is_async=True)
+        acc = warpgroup_mma_wait(1, (acc,))
+        barrier()  # one thread frees the slot before this one, for all four warps
+        mbarrier.arrive(free.index((step + STAGES - 1) % STAGES), pred=k > 0)
+        step += 1
+    mbarrier.arrive(next_turn)
+    acc = warpgroup_mma_wait(0, (acc,))
+    barrier()
+    mbarrier.arrive(free.index((step + STAGES - 1) % STAGES))
+
+    left, right = gl.split(acc.reshape(SIDE, 2, HALF).permute(0, 2, 1))
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 16])
+    return gl.convert_layout(left, layout, assert_trivial=True), gl.convert_layout(right, layout, assert_trivial=True)
+
+
+@gluon.jit
+def _with_bias(acc, BIAS, n, N, dtype: gl.constexpr):
+    if BIAS is not None:
+        cols = n + gl.arange(0, HALF, gl.SliceLayout(0, acc.type.layout))
+        acc += gl.load(BIAS + cols, cols < N, other=0.0).to(gl.float32)[None, :]
+    return as_stored(acc, dtype)
+
+
+@gluon.jit
+def _store(OUT, m, n, values, buffer):
+    if OUT is not None:
+        values = values.to(buffer.dtype)
+        tma.store_wait(0)
+        barrier()  # only the thread that started a store can wait for it
+        buffer.store(values)
+        fence_async_shared()
+        barrier()
+        tma_store(OUT, [m, n], buffer)
+
+
+@gluon.jit
+def _consume(
+    BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched, M, N, K,
+    TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr,
+):  # fmt: skip
+    """Each half of a tile has a buffer, or two in a gated backward. What is given arrives in them, and results leave."""
+    EACH: gl.constexpr = buffers.shape[0] // 4
+    OWN: gl.constexpr = 2 * EACH * TEAM
+    steps = gl.cdiv(K, HALF)
+    done = 0
+    programs = gl.num_programs(0)
+    for tile in range(gl.program_id(0) + TEAM * programs, gl.cdiv(M, SIDE) * gl.cdiv(N, BLOCK), 2 * programs):
+        m, n = tile_origin(tile, M, N, SIDE, BLOCK)
+        if GIVEN is not None:
+            tma.store_wait(0)
+            barrier()
+            mbarrier.expect(fetched, 2 * EACH * HALF_BYTES)
+            for part in gl.static_range(2):
+                tma_load(GIVEN, [m, n + part * HALF], fetched, buffers.index(OWN + part))
+                if GIVEN_UP is not None:
+                    tma_load(GIVEN_UP, [m, n + part * HALF], fetched, buffers.index(OWN + 2 + part))
+
+        mbarrier.wait(turns.index(TEAM), (done & 1) ^ (1 - TEAM))
+        halves = _multiply(
+            a_ring, b_ring, full, free, turns.index(1 - TEAM), (2 * done + TEAM) * steps, steps, BY_COLUMN
+        )
+        if GIVEN is not None:
+            mbarrier.wait(fetched, done & 1)
+
+        for part in gl.static_range(BLOCK // HALF):
+            start = n + part * HALF
+            product = _with_bias(halves[part], BIAS, start, N, OUT.dtype)
+            up, given = product, product
+            if BLOCK == HALF:
+                up = _with_bias(halves[1], BIAS_UP, start, N, OUT.dtype)
+            if GIVEN is not None:
+                given = buffers.index(OWN + part).load(product.type.layout).to(gl.float32)
+            if GIVEN_UP is not None:
+                up = buffers.index(OWN + 2 + part).load(product.type.layout).to(gl.float32)
+            first, second = finish(product, up, given, ACTIVATION, BLOCK == HALF or GIVEN_UP is not None, BACKWARD)
+            _store(OUT2, m, start, second, buffers.index(OWN + (2 + part if BACKWARD else 1 - part)))
+            _store(OUT, m, start, first, buffers.index(OWN + part))
+            _store(OUT3, m, start, up, buffers.index(OWN + 1))
+        done += 1
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["M", "N", "K"])
+def linear_hopper(
+    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, M, N, K,
+    ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr, STAGES: gl.constexpr,
+):  # fmt: skip
+    """All but the biases are TMA descriptors. B is K x N if BY_COLUMN. BLOCK is HALF with a B_UP, and else SIDE."""
+    a_ring = gl.allocate_shared_memory(A.dtype, [STAGES, SIDE, HALF], A.layout)
+    b_ring = gl.allocate_shared_memory(B.dtype, [STAGES, HALF, SIDE] if BY_COLUMN else [STAGES, SIDE, HALF], B.layout)
+    buffers = gl.allocate_shared_memory(OUT.dtype, [4 if GIVEN_UP is None else 8, SIDE, HALF], OUT.layout)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    fetched = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(STAGES):
+        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(free.index(slot), count=1)
+    for team in gl.static_range(2):
+        mbarrier.init(turns.index(team), count=1)
+        mbarrier.init(fetched.index(team), count=1)
+    fence_async_shared()
+
+    gl.warp_specialize(
+        [
+            (_consume, (
+                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
+                fetched.index(0), M, N, K, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
+            )),
+            (_consume, (
+                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
+                fetched.index(1), M, N, K, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
+            )),
+            (_produce, (A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK, BY_COLUMN)),
+        ],
+        [4, 1], [232, 40],  # the warps and registers of the second team and of the producer
+    )  # fmt: skip

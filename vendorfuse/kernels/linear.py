@@ -1,0 +1,79 @@
+"""A GEMM with an epilogue, in plain Triton. The Gluon ones in `gluon/` take the same operands."""
+
+import triton
+import triton.language as tl
+
+from vendorfuse.kernels.compat import INTERPRETED
+from vendorfuse.kernels.epilogue import as_stored, finish, tile_origin
+from vendorfuse.kernels.rounding import widen
+from vendorfuse.kernels.rows import load, store, tile_of, turns
+
+
+@triton.jit
+def load_operand(pointers, mask, RAGGED: tl.constexpr):
+    """Past the end of a RAGGED depth it is zero, even where a masked load ignores `other`."""
+    values = tl.load(pointers, mask, other=0.0)
+    if RAGGED:
+        values = tl.where(mask, values, tl.zeros_like(values))
+    return values
+
+
+@triton.jit
+def dot(a, b, acc, TF32: tl.constexpr):
+    if INTERPRETED:  # its bf16 products are garbage
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, acc, input_precision="tf32" if TF32 else "ieee")
+
+
+@triton.jit
+def with_bias(acc, BIAS, cols, mask, dtype: tl.constexpr):
+    if BIAS is not None:
+        acc += load(BIAS + cols, mask)
+    return as_stored(acc, dtype)
+
+
+@triton.jit(do_not_specialize=["M"])
+def linear_plain(
+    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3,
+    M, N, K, a_row, b_row, b_step,
+    ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, TF32: tl.constexpr, RAGGED: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+):  # fmt: skip
+    """The epilogue of A @ B.T + BIAS, for A of M x K and B of N x K. From GIVEN on, all are M x N and contiguous.
+
+    Forward, B_UP makes it gated, and OUT2 and OUT3 may keep the two products.
+    Backward, GIVEN and GIVEN_UP are those, and OUT and OUT2 their gradients.
+    """
+    dtype: tl.constexpr = A.dtype.element_ty
+    for turn in range(turns(tl.cdiv(M, ROWS) * tl.cdiv(N, BLOCK), LOOPS)):
+        m, n = tile_origin(tile_of(turn), M, N, ROWS, BLOCK)
+        row = (m + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        cols = (n + tl.arange(0, BLOCK)).to(tl.int64)[None, :]
+        acc = tl.zeros([ROWS, BLOCK], tl.float32)
+        up = acc
+        for start in range(0, K, DEPTH_BLOCK):
+            k = start + tl.arange(0, DEPTH_BLOCK)
+            a_mask, b_mask = row < M, cols < N
+            if RAGGED:
+                a_mask, b_mask = a_mask & (k < K)[None, :], b_mask & (k < K)[:, None]
+            a = load_operand(A + row * a_row + k[None, :], a_mask, RAGGED)
+            b_at = cols * b_row + k.to(tl.int64)[:, None] * b_step
+            acc = dot(a, load_operand(B + b_at, b_mask, RAGGED), acc, TF32)
+            if B_UP is not None:
+                up = dot(a, load_operand(B_UP + b_at, b_mask, RAGGED), up, TF32)
+
+        at, mask = row * N + cols, (row < M) & (cols < N)
+        acc = with_bias(acc, BIAS, cols, cols < N, dtype)
+        if GIVEN_UP is None:
+            up = with_bias(up, BIAS_UP, cols, cols < N, dtype)
+        else:
+            up = load(GIVEN_UP + at, mask)
+        given = acc
+        if GIVEN is not None:
+            given = load(GIVEN + at, mask)
+        first, second = finish(acc, up, given, ACTIVATION, B_UP is not None or GIVEN_UP is not None, BACKWARD)
+        store(OUT + at, first, mask)
+        if OUT2 is not None:
+            store(OUT2 + at, second, mask)
+        if OUT3 is not None:
+            store(OUT3 + at, up, mask)

@@ -1,0 +1,125 @@
+"""Linears of a few rows in plain PyTorch: their meaning, their fallback and their test oracle."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vendorfuse.lowering import rms_norm
+from vendorfuse.lowering.fused_op import Input, Probe, named_dtype
+from vendorfuse.lowering.linear.definition import activated
+from vendorfuse.lowering.measure import Contender
+from vendorfuse.lowering.rms_norm import RMSNorm
+from vendorfuse.torch_compat import hint
+
+MOST_ROWS = 16
+MOST_LINEARS = 3
+
+
+class Arguments(NamedTuple):
+    """Of the op, and in the kernel's order: tensors or, in a match, the values that stand for them."""
+
+    x: Any
+    residual: Any = None
+    norm_weight: Any = None
+    norm_bias: Any = None
+    branch_weight: Any = None
+    weight0: Any = None
+    weight1: Any = None
+    weight2: Any = None
+    up: Any = None
+    bias0: Any = None
+    bias1: Any = None
+    bias2: Any = None
+    up_bias: Any = None
+    addend: Any = None
+    after: Any = None  # is not read. The result of an earlier such op, if weights may be read as soon as that has begun
+    eps: Any = 0.0
+
+    @property
+    def linears(self) -> list[tuple[Any, Any]]:
+        """(weight, bias) of each."""
+        pairs = (self.weight0, self.bias0), (self.weight1, self.bias1), (self.weight2, self.bias2)
+        return [pair for pair in pairs if pair[0] is not None]
+
+
+SCHEMA = ", ".join(["Tensor x", *(f"Tensor? {name}" for name in Arguments._fields[1:-1]), "float eps"])
+
+
+@dataclass(frozen=True)
+class Decode(Contender):
+    """Each linear of norm(x + residual), in `dtype`. The first may go on as activation(y) * up, or as y + addend.
+
+    After those it returns the norm's result and the sum, if they are wanted. It has no gradient.
+    """
+
+    op = "decode"
+    kernel = "linear_decode"
+
+    norm: RMSNorm | None = None
+    keeps_normed: bool = False
+    activation: str | None = None
+    gate_half: int | None = None  # if the first weight holds `up` too, which half of it is the activation's
+    tf32: bool = False
+
+    def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
+        """The depth stays, as the kernel is built for it."""
+        x = tensors[0]
+        rows, depth = 1 if hint(math.prod(x.shape[:-1])) == 1 else 3, hint(x.shape[-1])
+        widths = 20 * (1 if self.gate_half is None else 2), 12, 36, 20
+        shapes = [(rows, depth)] * 2 + [(depth,)] * 3 + [(n, depth) for n in widths] + [(n,) for n in widths]
+        shapes += [(rows, 20), (1,)]
+        inputs = [None if t is None else Input(shape, t.dtype, trained=False) for t, shape in zip(tensors, shapes)]
+        return [Probe(replace(self, tf32=False), (*inputs, 1e-6))]
+
+    def rival(self, build: str, *args: Any) -> list[Tensor]:
+        """Our norm kernel, the BLAS, and one launch for the activation. The next norm would take the add."""
+        given = self.with_up(Arguments(*args))
+        dtype = named_dtype(self.dtype, given.x.dtype)
+        x = normed(given, self, build)[0].to(dtype)
+        ys = [
+            F.linear(x, weight.to(dtype))
+            for weight in (given.weight0, given.weight1, given.weight2, given.up)
+            if weight is not None
+        ]
+        return [ys[0] * ys[-1] if given.up is not None else ys[0].relu()] if self.activation else ys
+
+    def with_up(self, args: Arguments) -> Arguments:
+        """With a weight that holds both the gate and `up` cut in two."""
+        if self.gate_half is None:
+            return args
+        gate, weights = self.gate_half, args.weight0.chunk(2)
+        biases = (None, None) if args.bias0 is None else args.bias0.flatten().chunk(2)
+        return args._replace(weight0=weights[gate], up=weights[1 - gate], bias0=biases[gate], up_bias=biases[1 - gate])
+
+
+def normed(args: Arguments, variant: Decode, build: str) -> list[Tensor]:
+    """The linears' input, then the sum if it is wanted. By the row kernel, where that applies."""
+    if variant.norm is None:
+        return [args.x]
+    own = rms_norm.Arguments(
+        args.x, args.residual, weight=args.norm_weight, bias=args.norm_bias, branch_weight=args.branch_weight,
+        eps=args.eps,
+    )  # fmt: skip
+    return torch.ops.vendorfuse.rms_norm(*own, variant.norm.encode(), build)
+
+
+def forward(args: Arguments, variant: Decode, build: str) -> list[Tensor]:
+    """For matrices, and separate weights. It is also the path of more than `MOST_ROWS` rows."""
+    dtype = named_dtype(variant.dtype, args.x.dtype)
+    y, *total = normed(args, variant, build)
+    x = y.to(dtype)
+
+    def linear(weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
+
+    first, *others = (linear(*pair) for pair in args.linears)
+    if variant.activation:
+        first = activated(first, None if args.up is None else linear(args.up, args.up_bias), variant.activation)
+    if args.addend is not None:
+        first = first + args.addend
+    return [result.contiguous() for result in (first, *others, *[y] * variant.keeps_normed, *total)]

@@ -1,0 +1,56 @@
+"""Launch the Gluon GEMM of sm90. Needs Triton."""
+
+from typing import Any
+
+from torch import Tensor
+
+from vendorfuse.lowering.direct import Call
+from vendorfuse.lowering.launches import Tiled
+from vendorfuse.lowering.layout import cdiv, is_aligned
+from vendorfuse.lowering.linear.variant import Epilogue, Operands
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat import hint
+
+SIDE, HALF = 128, 64  # as in the kernel
+BUFFER_BYTES = SIDE * HALF * 2
+
+
+def why_unfit(operands: Operands) -> str | None:
+    a, b, b_up, _, _, *given = operands
+    if _by_column(b) and b_up is not None:
+        return "the gated Gluon GEMM needs weights of [out, in]"
+    matrices = [a, b.t() if _by_column(b) else b, b_up, *given]
+    if hint(b.shape[0]) % 8 or not all(_is_addressable(matrix) for matrix in matrices if matrix is not None):
+        return "TMA cannot address it: every row of its matrices must start at a multiple of 16 bytes"
+    return None
+
+
+def _by_column(b: Tensor) -> bool:
+    return hint(b.stride(1)) != 1
+
+
+def _is_addressable(matrix: Tensor) -> bool:
+    pitch, step = map(hint, matrix.stride())
+    return is_aligned(matrix) and step == 1 and pitch % 8 == 0 and hint(matrix.shape[1]) <= pitch < 2**39
+
+
+def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue) -> Call:
+    from vendorfuse.kernels.gluon.hopper import linear_hopper
+
+    a, b, b_up, bias, bias_up, given, given_up = operands
+    (rows, depth), width = a.shape, b.shape[0]
+    block = SIDE if b_up is None else HALF
+
+    def tiled(matrix: Tensor | None, height: int = SIDE) -> Tiled | None:
+        return None if matrix is None else Tiled(matrix, (height, HALF))
+
+    b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if _by_column(b) else tiled(b, block)
+    arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (given, given_up, *outputs)))
+    buffers = 4 if given_up is None else 8
+    constants = {
+        "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": _by_column(b), "BLOCK": block,
+        "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // 2,  # all that is left
+    }  # fmt: skip
+    programs = min(hint(cdiv(rows, SIDE) * cdiv(width, block)), target.cores)
+    options = {"num_warps": 4, "maxnreg": 168}  # an SM's registers over twelve warps, before the roles share them out
+    return Call(linear_hopper, programs, options, (*arguments, rows, width, depth), constants)

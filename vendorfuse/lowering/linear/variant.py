@@ -1,0 +1,140 @@
+"""The options of a fused linear, and of each GEMM that it launches."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vendorfuse.lowering.fused_op import Encodable, Input, Probe, named_dtype
+from vendorfuse.lowering.measure import Contender
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat import hint
+
+
+class Arguments(NamedTuple):
+    """Of the op: tensors or, in a match, the values that stand for them."""
+
+    x: Any
+    weight: Any
+    bias: Any = None
+    up: Any = None
+    up_bias: Any = None
+    down: Any = None
+    down_bias: Any = None
+    residual: Any = None
+
+
+class Operands(NamedTuple):
+    """Of a GEMM, as `kernels/linear.py` names them."""
+
+    a: Any
+    b: Any
+    b_up: Any = None
+    bias: Any = None
+    bias_up: Any = None
+    given: Any = None
+    given_up: Any = None
+
+
+@dataclass(frozen=True)
+class Epilogue(Encodable):
+    activation: str | None = None
+    backward: bool = False
+    keeps: bool = False  # the products, for the backward
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Linear(Contender):
+    """y = down(activation(linear(x)) * up(x)) + residual, all in `dtype`.
+
+    It has an activation, a residual or both, and with both it has `down`. That is here for training, where
+    the activation's gradient rides in the epilogue of its backward GEMM.
+    """
+
+    op = "linear"
+    kernel = "linear"
+
+    activation: str | None = None  # "quick_gelu", "silu", "gelu" or "gelu_tanh"
+    gate_half: int | None = None  # if the weight holds `up` too, which half of it is the activation's
+    transposed: tuple[str, ...] = ()  # the weights that are given as [in, out]
+    tf32: bool = False
+
+    def matrices(self, args: Arguments) -> Arguments:
+        """In one dtype, with x and the residual as matrices, and with separate weights of [out, in]."""
+        dtype = named_dtype(self.dtype, args.x.dtype)
+        found = {name: t.to(dtype) for name, t in args._asdict().items() if t is not None}
+        found |= {name: found[name].t() for name in self.transposed}
+        found |= {name: t.flatten() for name, t in found.items() if name.endswith("bias")}
+        for name, other in (("weight", "up"), ("bias", "up_bias")):
+            if self.gate_half is not None and name in found:
+                halves = found[name].chunk(2)
+                found[name], found[other] = halves[self.gate_half], halves[1 - self.gate_half]
+        found["x"] = as_matrix(found["x"])
+        if "residual" in found:
+            found["residual"] = found["residual"].reshape(
+                found["x"].shape[0], found.get("down", found["weight"]).shape[0]
+            )
+        return Arguments(**found)
+
+    def why_slow(self, target: Target, tensors: Sequence[Any]) -> str | None:
+        from vendorfuse.lowering.linear import gluon
+
+        args = self.matrices(Arguments(*tensors))
+        return gluon.why_unfit(target, Operands(args.x, args.weight, args.up))
+
+    def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
+        sizes = [hint(size) for t in tensors if t is not None for size in (math.prod(t.shape[:-1]), t.shape[-1])]
+        return "a side of a matrix does not fit in 32 bits" if max(sizes) >= 2**31 - 1024 else None
+
+    def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
+        """Ragged along every axis."""
+        rows, depth, width = 141, 200, 136
+        first = width * (1 if self.gate_half is None else 2)
+        shapes = Arguments(
+            (rows, depth), (first, depth), (first,), (width, depth), (width,), (width, width), (width,), (rows, width)
+        )
+        inputs = [
+            None if t is None else Input(shape[::-1] if name in self.transposed else shape, t.dtype)
+            for name, t, shape in zip(Arguments._fields, tensors, shapes)
+        ]
+        return [Probe(replace(self, order=None, tf32=False), tuple(inputs))]
+
+    def rival(self, build: str, *tensors: Any) -> list[Tensor]:
+        """The BLAS, and one pass for the activation. A norm that takes the add costs a pass more than a bare one."""
+        args = self.matrices(Arguments(*tensors))
+        y = F.linear(args.x, args.weight, args.bias)
+        if self.activation:
+            y = y.relu() if args.up is None else y * F.linear(args.x, args.up, args.up_bias)
+        if args.down is not None:
+            y = F.linear(y, args.down, args.down_bias)
+        if args.residual is not None:
+            y.detach().neg()
+        return [y]
+
+
+@dataclass(frozen=True)
+class Accumulation(Linear):
+    """The vendor's BLAS adds the product into the residual's memory. For inference, where nothing reads that later."""
+
+    kernel = "blas_accumulate"
+    proven = True
+
+    def why_slow(self, target: Target, tensors: Sequence[Any]) -> str | None:
+        return None
+
+    def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
+        return []
+
+    def ours(self, build: str, *tensors: Any) -> list[Tensor]:
+        args = self.matrices(Arguments(*tensors))
+        with torch.no_grad():
+            return [args.residual.addmm_(args.x, args.weight.t())]
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)

@@ -1,0 +1,91 @@
+"""Kernels that compete with the vendor's BLAS, and that no benchmark of ours has timed: race them on the user's card."""
+
+import concurrent.futures
+import contextlib
+import functools
+import hashlib
+import os
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vendorfuse.lowering.fused_op import Input, Probe, Variant, build_tag
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat import cache_folder
+
+MARGIN = 1.03  # a smaller gain is within the noise of so short a race
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Contender(Variant):
+    """Chosen only when it is forced, or when it wins its race."""
+
+    proven = False
+
+    def why_slow(self, target: Target, tensors: Sequence[Any]) -> str | None:
+        """The tensors are the op's, in its order, and may be None."""
+        return None
+
+    def ours(self, build: str, *args: Any) -> list[Tensor]:
+        """The work that the op does once Inductor has compiled it."""
+        return getattr(torch.ops.vendorfuse, self.op)(*args, self.encode(), build)
+
+    def rival(self, build: str, *args: Any) -> list[Tensor]:
+        """The least work that would be done in its place. The values do not matter."""
+        raise NotImplementedError
+
+
+@functools.cache
+def speed_up(probe: Probe, target: str, device: torch.device) -> float:
+    """Over the rival, with the backward if an input is trained. Kept beside Inductor's caches."""
+    import triton
+
+    card = torch.get_device_module(device).get_device_name(device)
+    key = repr((probe, build_tag(target), card, torch.__version__, triton.__version__))
+    path = Path(cache_folder(), "vendorfuse", hashlib.sha256(key.encode()).hexdigest())
+    with contextlib.suppress(OSError, ValueError):
+        return float(path.read_text())
+    # A new thread is outside the tracing, autocast and grad mode of the compile.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        result = pool.submit(_race, probe, target, device).result()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(repr(result))
+        os.replace(file.name, path)
+    return result
+
+
+def _race(probe: Probe, target: str, device: torch.device) -> float:
+    assert isinstance(probe.variant, Contender)
+    generator = torch.Generator(device).manual_seed(0)
+
+    def make(wanted: Input) -> Tensor:
+        """Not zeros, which draw less power and so run at a higher clock."""
+        return torch.randn(wanted.shape, generator=generator, dtype=wanted.dtype, device=device).div_(8)
+
+    args = probe.tensors(make, backward=True)
+    leaves = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
+
+    def step(work: Callable[..., list[Tensor]]) -> None:
+        if results := [result for result in work(build_tag(target), *args) if result.requires_grad]:
+            torch.autograd.grad(results, leaves, [result.detach() for result in results], allow_unused=True)
+
+    rival, ours = (functools.partial(step, work) for work in (probe.variant.rival, probe.variant.ours))
+    with torch.autograd.set_multithreading_enabled(False):  # the device's autograd thread may be the one compiling
+        return statistics.median(time_ms(rival, device) / time_ms(ours, device) for _ in range(ROUNDS))
+
+
+def time_ms(work: Callable[[], None], device: torch.device) -> float:
+    """With a cold L2 cache, as a model's weights find it."""
+    from triton.testing import do_bench
+
+    with torch.accelerator.device_index(device.index):
+        return float(do_bench(work, warmup=5, rep=25, return_mode="median"))
