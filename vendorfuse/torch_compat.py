@@ -40,6 +40,15 @@ def known(condition: bool | torch.SymBool) -> bool:
     return statically_known_true(condition)
 
 
+def may_hold(condition: bool | torch.SymBool) -> bool:
+    """Whether the condition holds, with a guard on the answer. True if that depends on data."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    return guard_or_true(condition)
+
+
 def hint(number: Any) -> Any:
     """A symbolic number's value in the example. Adds no guard.
 

@@ -8,6 +8,7 @@ import torch
 from vendorfuse.kernels.compat import INTERPRETED, interpreted_launch, launch_options
 from vendorfuse.lowering import launches, targets
 from vendorfuse.lowering.fused_op import target_name
+from vendorfuse.lowering.slack import slack_behind
 from vendorfuse.lowering.targets.plans import Tile
 from vendorfuse.torch_compat import Size, is_traced, known
 
@@ -39,20 +40,25 @@ def launch_tiles(kernel: Any, tiles: Size, tile: Tile, *args: Any, **constants: 
     launch(kernel, (torch.sym_min(tiles, tile.programs) if loops else tiles,), tile, *args, LOOPS=loops, **constants)
 
 
-def launch(kernel: Any, grid: tuple[Size, ...], tile: Tile, first: torch.Tensor, *args: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[Size, ...], tile: Tile, first: torch.Tensor, *args: Any,
+    writes: Sequence[torch.Tensor | None] = (), **constants: Any,
+) -> None:  # fmt: skip
+    """The kernel reads `first`. If the tile may have an overhang, `writes` must name the arguments that it writes."""
     constants |= {"ROWS": tile.rows, "BLOCK": tile.block}
     options = dict(tile.options) | ({} if tile.warps is None else {"num_warps": tile.warps})
     if launches.is_recording():
         launches.record(kernel, grid, options, (first, *args), constants)
     elif INTERPRETED:
         if not is_traced(first):
-            with interpreted_launch():
-                kernel[grid](first, *args, **constants)
+            with interpreted_launch(), slack_behind((first, *args), writes, tile.overhang) as padded:
+                kernel[grid](*padded, **constants)
     elif is_traced(first):
         torch.library.wrap_triton(kernel)[grid](first, *args, **_accepted(options), **constants)
     else:
-        with torch.get_device_module(first.device).device(first.device):  # Triton uses the current one
-            kernel[grid](first, *args, **_accepted(options), **constants)
+        on_device = torch.get_device_module(first.device).device(first.device)  # Triton uses the current one
+        with on_device, slack_behind((first, *args), writes, tile.overhang) as padded:
+            kernel[grid](*padded, **_accepted(options), **constants)
 
 
 def _accepted(options: dict[str, Any]) -> dict[str, Any]:

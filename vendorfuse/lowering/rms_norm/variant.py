@@ -12,7 +12,7 @@ from vendorfuse.lowering.layout import as_rows, cdiv, dim_order, permuted
 from vendorfuse.lowering.rms_norm.quant import Quant
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat import Size, hint
 
 MAX_READERS = 3
 MOST_COLUMN_BLOCKS = 65535  # the backward's second grid axis, on every device
@@ -109,23 +109,25 @@ class RMSNorm(Variant):
         return None
 
     def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
-        span = self._span(tensors)
+        rows, width = self._sizes(tensors)
+        span = hint(width)
         if span > MOST_COLUMN_BLOCKS:
             problem = Problem(self.groups, span // self.groups, True, True, loads=20, plain=False)
             if self.groups * cdiv(problem.width, target.norm_backward(problem).tile.block) > MOST_COLUMN_BLOCKS:
                 return f"a row of {span} needs more than {MOST_COLUMN_BLOCKS} programs"
-        return None
+        return target.why_too_many(rows, self.groups, width if self.quant and self.quant.group else 1)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         """The width stays, as the kernel is built for it, unless it is so small that the gradient is all rounding."""
-        span = min(max(self._span(tensors), 8 * self.groups), 2**15 * self.groups)
+        span = min(max(hint(self._sizes(tensors)[1]), 8 * self.groups), 2**15 * self.groups)
         shapes = [(few_rows(span), span)] * 3 + [(span,)] * 4 + [()]
         inputs = [None if t is None else Input(shape, t.dtype, not self.quant) for t, shape in zip(tensors, shapes)]
         return [Probe(replace(self, dims=1, axes=None, order=None), (*inputs, 1e-6))]
 
-    def _span(self, tensors: Sequence[Any]) -> int:
-        """Of a row with all its groups. The residual may be larger than x."""
+    def _sizes(self, tensors: Sequence[Any]) -> tuple[Size, Size]:
+        """How many rows, and how wide with all their groups. The residual may be larger than x."""
         shapes = [tensor.shape for tensor in tensors[:2] if tensor is not None]
         rank = max(map(len, shapes))
-        dims = [dim - rank for dim in self.rows_order(range(rank))[-self.dims :]]
-        return math.prod(max(hint(shape[dim]) for shape in shapes if -dim <= len(shape)) for dim in dims)
+        dims = [dim - rank for dim in self.rows_order(range(rank))]
+        sizes = [max((shape[dim] for shape in shapes if -dim <= len(shape)), key=hint) for dim in dims]
+        return math.prod(sizes[: -self.dims]), math.prod(sizes[-self.dims :])

@@ -1,6 +1,7 @@
 """A per-head RMSNorm and the rotary embedding in plain PyTorch: their meaning, fallback and test oracle."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,6 +36,10 @@ class Rope(Variant):
 
     def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
         return None if hint(tensors[0].stride(-1)) == 1 else "the normalised axis is not innermost in memory"
+
+    def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
+        *leading, width = tensors[0].shape
+        return target.why_too_many(math.prod(leading), held=width)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         x, weight, *tables = tensors[:4]

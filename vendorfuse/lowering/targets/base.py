@@ -15,6 +15,7 @@ from vendorfuse.lowering.targets.plans import (
     reduction_plan,
     reduction_tile,
 )
+from vendorfuse.torch_compat import Size
 
 
 class TritonTarget(NamedTuple):
@@ -52,6 +53,10 @@ class Target:
         found = torch.cuda.get_device_properties(device)
         shared_bytes = min(self.shared_bytes, getattr(found, "shared_memory_per_block_optin", self.shared_bytes))
         return dataclasses.replace(self, cores=found.multi_processor_count, shared_bytes=shared_bytes)
+
+    def why_too_many(self, rows: Size, groups: int = 1, held: Size = 1) -> str | None:
+        """Why it cannot reduce this many rows in each group, where a tile must hold `held` columns at once."""
+        return None
 
     def holds_whole(self, problem: Problem) -> bool:
         """Whether a program keeps whole rows in registers, at every size that the problem may take."""

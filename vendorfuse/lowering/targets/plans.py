@@ -23,13 +23,15 @@ class Problem:
     strided: bool = False  # neighbours in a row may lie apart in memory
     quantises: bool = False
     gated: bool = False
+    groups: int = 1  # the rows fall into this many sets of equal size, and no tile spans two
+    pieces: tuple[int, ...] = ()  # a row's parts, by width, if the kernel reduces in them as it goes
 
     @classmethod
     def of(cls, rows: Rows, *read: torch.Tensor | None) -> "Problem":
         return cls.sized(rows.count, rows.width, *read, strided=rows.is_strided)
 
     @classmethod
-    def sized(cls, rows: Size, width: Size, *read: torch.Tensor | None, **traits: bool) -> "Problem":
+    def sized(cls, rows: Size, width: Size, *read: torch.Tensor | None, **traits: Any) -> "Problem":
         loads = sum(tensor.element_size() for tensor in read if tensor is not None)
         return cls(hint(rows), hint(width), is_static(rows), is_static(width), loads, **traits)
 
@@ -45,6 +47,7 @@ class Tile:
     evict: str = ""  # cache policy of the loads or, where rows are read twice, of the stores
     programs: int | None = None  # if set, at most this many programs, which loop over the tiles
     options: tuple[tuple[str, Any], ...] = ()  # for the vendor's compiler; one that it does not know is left out
+    overhang: float = 0  # if set, masked-off lanes pass an axis's end by this share of it, and need memory there
 
     @property
     def spreads(self) -> bool:

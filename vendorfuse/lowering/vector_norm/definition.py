@@ -43,6 +43,9 @@ class VectorNorm(Variant):
             return "Inductor's two launches are faster for the 2-norm of a few long rows"
         return None
 
+    def why_too_large(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
+        return target.why_too_many(math.prod(n for dim, n in enumerate(tensors[0].shape) if dim not in self.dims))
+
     def miniatures(self, tensors: Sequence[Tensor]) -> list[Probe]:
         """Along rows, down columns, and one row that is long enough for two stages."""
         calls = ((9, 1000), 1), ((100, 72), 0), ((1, 41000), 1)
