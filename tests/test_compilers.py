@@ -24,6 +24,7 @@ KERNELS = {
 }  # fmt: skip
 # The largest tile of each size class. The widths are aligned.
 SIZES = [(64, 4096), (65536, 128), (8192, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (2048, 16384), (256, 65536)]
+UNEVEN = [(4096, 5120), (70001, 2080), (2**20 + 1, 128)]  # in blocks that divide, with overhangs, in taller tiles
 SAMPLE = {
     "add+layer_norm": (256, 65536),
     "add+rms_norm+quant (fp8)": (4096, 4096),
@@ -171,7 +172,10 @@ def reduces_in_a_loop(ir):
 @needs_foreign
 @pytest.mark.parametrize(
     ("name", "size"),
-    [pytest.param(name, size, marks=exhaustive if size else slow) for name in FORKS for size in [None, *SIZES]],
+    [
+        *(pytest.param(name, size, marks=exhaustive if size else slow) for name in FORKS for size in [None, *SIZES]),
+        *(pytest.param("kunlunxin", size, marks=exhaustive) for size in UNEVEN),
+    ],
     ids=str,
 )
 def test_triton_3_0_takes_the_kernels_and_only_kunlunxins_never_reduce_in_a_loop(name, size):

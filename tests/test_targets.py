@@ -180,6 +180,13 @@ def any_size(draw, most):
     return max(round(size) if draw.random() < 0.5 else 2 ** int(math.log2(size)) + draw.choice([-1, 0, 1]), 1)
 
 
+def may_outgrow_kunlunxin(entry, probe):
+    *leading, width = probe.arguments[0].shape
+    if "groups" in entry.name or "rope" in entry.name:
+        return width > 8192 or math.prod(leading) * width > 2**28
+    return math.prod(leading) * getattr(probe.variant, "groups", 1) > 2**28
+
+
 @pytest.mark.parametrize(("name", "seed"), sample(LIMITS, range(20), every=20))
 def test_any_launch_stays_inside_the_limits(name, seed):
     most_programs, most_warps, most_elements = LIMITS[name]
@@ -190,7 +197,7 @@ def test_any_launch_stays_inside_the_limits(name, seed):
         layout = draw.choice(["dense", "dense", "stepped", "dynamic"])
         probe = entry.probe(any_size(draw, min(2**33 // width, 2**30)) + 1, width, draw.choice([BF16, F16, F32]))
         launches = recorded(name, probe, layout)
-        assert launches, probe
+        assert launches or (name == "kunlunxin" and may_outgrow_kunlunxin(entry, probe)), probe
         for launch in launches:
             rows, block, warps = launch.constants["ROWS"], launch.constants["BLOCK"], launch.options.get("num_warps")
             assert min(launch.grid) >= 1 and math.prod(launch.grid) <= most_programs, launch
@@ -198,6 +205,8 @@ def test_any_launch_stays_inside_the_limits(name, seed):
             assert (rows * block).bit_count() == 1 and rows * block <= most_elements, launch
             assert warps is None if most_warps is None else warps.bit_count() == 1 and warps <= most_warps, launch
             assert block >= launch.constants.get("PEAK_GROUP", 0), launch
+            if name == "kunlunxin" and launch.kernel not in ("quick_gelu", "vector_norm_backward"):
+                assert layout == "dynamic" or not launch.constants.get("LOOPS"), launch  # it would reduce in that loop
 
 
 @pytest.mark.parametrize(("name", "programs"), [("gfx942", 304), ("ascend", 40), ("kunlunxin", 50000)])
@@ -211,6 +220,45 @@ def test_a_row_that_no_grid_covers_is_declined():
     assert recorded("sm90", probe) and not recorded("ascend", probe)
     report = vendorfuse.explain(rms_norm, "ascend")(*(torch.empty(2**27, device="meta") for _ in range(2)))
     assert "more than 65535 programs" in report.sites[0].reason
+
+
+@pytest.mark.parametrize(
+    ("pattern", "taken", "declined"),
+    [
+        ("rms_norm", (2**28, 64), (2**28 + 1, 64)),
+        ("gate+rms_norm", (2**27 - 1, 64), (2**27 + 1, 64)),
+        ("vector_norm (p=2, dim=1)", (2**28 - 1, 4096), (2**28 + 1, 4096)),
+        ("rms_norm+rope", (2**28 // 65, 65), (2**21 + 1, 128)),
+        ("rms_norm+quant (fp8, groups)", (2**28 // 4128, 4128), (2**16 + 1, 4096)),
+        ("rms_norm+quant (fp8, groups)", (2, 8192), (2, 8224)),
+    ],
+    ids=str,
+)
+def test_kunlunxin_declines_what_it_could_reduce_only_in_a_loop(pattern, taken, declined):
+    entry = next(entry for entry in catalogue.entries(targets.named("kunlunxin")) if entry.name == pattern)
+    forward, *_ = recorded("kunlunxin", entry.probe(*taken, BF16))
+    assert not forward.constants["LOOPS"] and not recorded("kunlunxin", entry.probe(*declined, BF16))
+
+
+def test_kunlunxin_decides_again_when_dynamic_rows_outgrow_its_grid(monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_TARGET", "kunlunxin")
+    monkeypatch.setattr(type(targets.named("kunlunxin")), "most_programs", 1)
+    compiled = without_inductor(rms_norm, dynamic=True)
+    with vendorfuse.record() as report:
+        for rows in (5, 4096, 4097):
+            check(rms_norm, rand(rows, 2), rand(2), compiled=compiled)
+    taken, declined = report.sites
+    assert taken.kernel and "reduce inside a loop" in declined.reason
+
+
+def test_kunlunxin_declines_a_row_count_that_depends_on_data(monkeypatch):
+    def fn(x, w):
+        return rms_norm(x[x[:, 0] > 0], w)
+
+    monkeypatch.setenv("VENDORFUSE_TARGET", "kunlunxin")
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), fusing() as report:
+        check(fn, rand(9, 64), rand(64), compiled=without_inductor(fn))
+    assert "may need more than 65536 programs" in report.sites[0].reason
 
 
 @pytest.mark.parametrize("name", ["sm80", "sm90", "sm100", "generic"])

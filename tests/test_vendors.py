@@ -1,8 +1,10 @@
 """Every target's kernels and tiling against the accuracy rule: interpreted with poisoned lanes, or on a GPU."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+import random
 
 import pytest
 import torch
@@ -14,10 +16,10 @@ import test_quant
 import test_rope
 from compare import BF16, DEVICE, F16, F32, FP8, INF, NAN, build, check, rand
 from formulas import add_rms_norm, gemma_norm, quick_gelu
-from hazards import poisoned_lanes
+from hazards import faulting_addresses, poisoned_lanes
 from observe import fusing, launches, sample, without_inductor
 from vendorfuse import ops
-from vendorfuse.lowering import targets
+from vendorfuse.lowering import catalogue, self_check, slack, targets
 from vendorfuse.torch_compat import inductor
 
 VENDORS = ["gfx942", "ascend", "metax", "kunlunxin"]  # one for each set of launch rules
@@ -28,8 +30,8 @@ interpreted = pytest.mark.skipif(DEVICE == "cuda", reason="needs the interpreter
 
 @pytest.fixture(autouse=True)
 def lanes():
-    with poisoned_lanes() as counted:
-        yield counted
+    with poisoned_lanes():
+        yield
 
 
 @pytest.fixture
@@ -37,14 +39,18 @@ def use(monkeypatch):
     """Choose a target. A crowded one has room for so few programs that they loop over small inputs too."""
 
     def choose(name, crowded=False):
+        if name == "kunlunxin":
+            stack.enter_context(faulting_addresses())
         if crowded:
+            programs = 7 if name == "kunlunxin" else 3  # its tiles grow instead, and it declines what outgrows them
             target, name = targets.named(name), f"crowded {name}"
-            kind = type("Crowded", (type(target),), {"most_programs": 3, "fitted_to": lambda self, _: self})
+            kind = type("Crowded", (type(target),), {"most_programs": programs, "fitted_to": lambda self, _: self})
             fields = dataclasses.asdict(target) | {"name": name, "cores": 2}
             monkeypatch.setitem(targets.installed(), name, kind(**fields))
         monkeypatch.setenv("VENDORFUSE_TARGET", name)
 
-    return choose
+    with contextlib.ExitStack() as stack:
+        yield choose
 
 
 def tiers(*values, default, slow):
@@ -99,10 +105,10 @@ SIZES = {"whole": (5, 1152), "crowded": (67, 384), "wide": (3, 8192), "streamed"
 
 
 def pattern_matrix():
-    """By default each case runs once, and in CI once for each vendor. Targets, sizes and dtypes take turns."""
+    """Each case runs once by default. CI runs it on each vendor, and a few on the rest. Sizes and dtypes take turns."""
     for (i, target), (j, case), (k, size) in itertools.product(*map(enumerate, (VENDORS + OTHERS, CASES, SIZES))):
         is_turn = k == (i + j) % len(SIZES)
-        turns = {"default": is_turn and i == j % 6, "slow": is_turn and target in VENDORS}
+        turns = {"default": is_turn and i == j % 6, "slow": is_turn and (target in VENDORS or i == 6 + j % 8)}
         yield tiers(target, case, size, DTYPES[(j + k) % 3], **turns)
 
 
@@ -145,7 +151,8 @@ def test_known_trap(target, name, use):
     ],
     ids=str,
 )
-def test_every_value_is_quantised_exactly(target, dtype, monkeypatch):
+def test_every_value_is_quantised_exactly(target, dtype, use, monkeypatch):
+    use(target)
     test_quant.test_every_value_rounds_to_nearest_and_saturates(dtype, target, monkeypatch)
 
 
@@ -196,19 +203,64 @@ def test_the_poison_finds_a_kernel_that_trusts_other(use, monkeypatch):
 
 
 @interpreted
-@pytest.mark.parametrize(("target", "reads_beyond"), [("kunlunxin", False), ("generic", True)])
-def test_kunlunxin_forms_no_address_beyond_the_last_row(target, reads_beyond, use, lanes):
-    use(target)
-    x, w = rand(13, 64).requires_grad_(), rand(64).requires_grad_()
-    for y in (
-        ops.rms_norm(x, w),
-        ops.vector_norm(x, 2, 0),
-        ops.vector_norm(x, 2, 1),
-        ops.vector_norm(rand(4104, 16), 2, 1),
-    ):
-        if y.requires_grad:
+@pytest.mark.parametrize(("kind", "spare_rows"), [("load", 0), ("store", 1)])
+def test_a_masked_off_address_is_found_where_there_is_no_slack(kind, spare_rows, use, monkeypatch):
+    use("kunlunxin")
+    x = rand(3 + spare_rows, 63)[:3]  # the last tile runs one element past the result, and x or its spare row
+    check(lambda x: torch.rms_norm(x, [63], eps=1e-6), x, compiled=ops.rms_norm)
+    monkeypatch.setattr(slack, "_with_room", lambda tensor, *_, **__: tensor)
+    with pytest.raises(Exception, match=f"a {kind} leaves its storage"):
+        ops.rms_norm(x)
+
+
+@pytest.mark.parametrize("width", [64, 1536, 5120])
+def test_kunlunxin_needs_no_copy_at_a_usual_width(width, use, monkeypatch):
+    use("kunlunxin")
+    monkeypatch.setattr(slack, "_with_room", lambda *_, **__: pytest.fail("a tile has an overhang"))
+    x, w = rand(3, width).requires_grad_(), rand(width).requires_grad_()
+    with launches() as ran:
+        for y in (ops.rms_norm(x, w), ops.quick_gelu(x), *(ops.vector_norm(x, 2, dim) for dim in (0, 1, None))):
             y.backward(torch.ones_like(y))
-    assert bool(lanes.masked_off) == reads_beyond
+    assert len(ran) == 7
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t[:, 3:, 1:], lambda t: t[..., ::2], lambda t: t.mT])
+def test_kunlunxin_writes_through_its_copies_and_nowhere_else(view, use):
+    def in_place(write):
+        return lambda t: (write(view(t)), t)[1]
+
+    use("kunlunxin")
+    with launches() as ran:
+        wanted, ours = in_place(lambda x: x.copy_(quick_gelu(x))), in_place(lambda x: ops.quick_gelu(x, out=x))
+        check(wanted, rand(3, 9, 39), compiled=ours)
+    assert ran["quick_gelu"] == 1
+
+
+LAYOUTS = {
+    "dense": lambda t: t,
+    "stepped": lambda t: t.repeat_interleave(2, -1)[..., 1::2],
+    "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    "expanded": lambda t: t[:1].clone().expand(t.shape),
+    "two strides": lambda t: torch.stack([t, -t, t.flip(0)], 1)[:, 1:],
+}
+
+
+@pytest.mark.parametrize("seed", [tiers(seed, default=seed == 0, slow=seed < 3) for seed in range(12)])
+def test_kunlunxin_stays_inside_the_storage_at_ragged_sizes(seed, use):
+    """Every pattern. Each tensor ends where its storage does, and a crowded grid leaves a ragged last tile of rows."""
+    draw = random.Random(seed)
+    use("kunlunxin", crowded=True)
+    for entry in catalogue.entries(targets.named("kunlunxin")):
+        width = draw.randint(5, 130) * 2 if "groups" not in entry.name else draw.randint(1, 9) * 32
+        probe = entry.probe(draw.randint(2, 20), width, F32)
+        lay_out = draw.choice(list(LAYOUTS.values()))
+        args = self_check.arguments(probe, torch.device(DEVICE), backward=True)
+        args = [lay_out(arg) if torch.is_tensor(arg) and arg.dim() > 1 else arg for arg in args]
+        with launches() as ran:
+            got = self_check.run(probe, "crowded kunlunxin", args)
+        assert ran[probe.variant.kernel], probe
+        for name, wanted in self_check.run(probe, "cpu", args).items():
+            assert not self_check._count_wrong(got[name].cpu(), wanted.cpu(), 1e-4), (probe, name)
 
 
 # Without Inductor

@@ -15,7 +15,7 @@ def _run(x: Tensor, dy: Tensor | None, out: Tensor, build: str) -> None:
     launch_tiles(
         quick_gelu, cdiv(rows.count, tile.rows) * cdiv(rows.width, tile.block), tile,
         rows.tensors[0], dy, out, rows.count, rows.width, rows.inner, *rows.strides[0], *rows.strides[1],
-        ALIGN=rows.align, EVICT=tile.evict,
+        writes=[out], ALIGN=rows.align, EVICT=tile.evict,
     )  # fmt: skip
 
 

@@ -18,7 +18,7 @@ from vendorfuse.lowering.rms_norm.quant import Quant
 from vendorfuse.lowering.rms_norm.variant import MAX_READERS, Arguments, RMSNorm
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import BackwardPlan, Problem
-from vendorfuse.torch_compat import Size
+from vendorfuse.torch_compat import Size, hint
 
 _OUTPUTS = ("y", "sum", "codes", "code_scale", "scale", "mean", "root", "branch_scale")  # in the kernel's order
 
@@ -59,8 +59,11 @@ def forward_into(
     rows, x, other, strides = _with_strides(args.x, other, target)
     width = rows.width // variant.groups
     traits = {"plain": variant.is_plain, "strided": rows.is_strided, "quantises": bool(variant.quant)}
-    problem = Problem.sized(rows.count * variant.groups, width, x, other, **traits)
     quant, branch = variant.quant, variant.branch or RMSNorm()
+    pieces = (hint(width),) if quant and quant.group else ()
+    problem = Problem.sized(
+        rows.count * variant.groups, width, x, other, groups=variant.groups, pieces=pieces, **traits
+    )
     tile = target.norm_forward(problem)
 
     whole = target.holds_whole(problem)
@@ -71,7 +74,7 @@ def forward_into(
     launch_tiles(
         rms_norm_forward, cdiv(rows.count, tile.rows) * variant.groups, tile,
         x, other, *columns, args.static_scale, *map(outputs.get, _OUTPUTS),
-        rows.count, width, args.eps, *strides, y_stride, sum_stride,
+        rows.count, width, args.eps, *strides, y_stride, sum_stride, writes=list(outputs.values()),
         WIDTH=problem.width if problem.fixed_width else 0, GROUPS=variant.groups,
         ALIGN=min(rows.align, alignment(width, y_stride or 0, sum_stride or 0)),
         PASSES=sum(passes[i] << i for i in range(len(PASS_NAMES))), EVICT=tile.evict, SPREADS=tile.spreads,
@@ -120,7 +123,7 @@ def backward(
     groups, width = variant.groups, rows.width // variant.groups
     plain = not (variant.centred or variant.gate or variant.has_root)
     traits = {"plain": plain, "strided": rows.is_strided, "gated": gate is not None}
-    problem = Problem.sized(rows.count * groups, width, h, gate, *dys, dsum, **traits)
+    problem = Problem.sized(rows.count * groups, width, h, gate, *dys, dsum, groups=groups, **traits)
     plan = target.norm_backward(problem)
     tile = plan.tile
     terms = (gate, contiguous(weight), scale, mean, *map(contiguous, [*dys, None, None][:MAX_READERS]))
@@ -134,7 +137,7 @@ def backward(
     if plan.dots:
         dots, sums = torch.empty_like(scale), None if mean is None else torch.empty_like(scale)
         tiles = cdiv(rows.count, plan.dots.rows) * groups
-        launch_tiles(rms_norm_dots, tiles, plan.dots, h, *terms, dots, sums, *sizes, **constants)
+        launch_tiles(rms_norm_dots, tiles, plan.dots, h, *terms, dots, sums, *sizes, writes=[dots, sums], **constants)
 
     dtypes = dx_dtype, dresidual_dtype, gate.dtype if gate is not None and needs_dgate else None
     grads = [None if dtype is None else h.new_empty(h.shape, dtype=dtype) for dtype in dtypes]
@@ -149,7 +152,7 @@ def backward(
     launch(
         rms_norm_backward, (programs + (cdiv(width, dw_tile.block) if dw_tile else 0), blocks * groups), tile,
         h, *terms, contiguous(bias), root, contiguous(dsum), dots, sums, *grads, *shares, *sizes, eps,
-        WIDTH=problem.width if problem.fixed_width else 0, STAGES=plan.stages,
+        writes=grads + shares, WIDTH=problem.width if problem.fixed_width else 0, STAGES=plan.stages,
         DW_ROWS=dw_tile.rows if dw_tile else 0, DW_BLOCK=dw_tile.block if dw_tile else 0, DIVISOR=variant.divisor,
         POWER=variant.power, SUBGRADIENT=variant.subgradient, FACTOR=variant.branch_factor, **constants,
     )  # fmt: skip
@@ -171,7 +174,7 @@ def sum_shares(shares: Sequence[Tensor | None], parameters: Sequence[Tensor | No
         pointers = [tensor for pair in zip(_present(shares), totals) for tensor in pair]
         launch_tiles(
             sum_rows, cdiv(rows.width, tile.block), tile, *[*pointers, None, None][:4], rows.count, rows.width,
-            ALIGN=rows.align,
+            writes=totals, ALIGN=rows.align,
         )  # fmt: skip
     return totals
 

@@ -17,7 +17,7 @@ from vendorfuse.lowering.rms_norm.launch import sharing_programs, sum_shares
 from vendorfuse.lowering.rope.definition import Rope
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem, Tile, power_of_two
-from vendorfuse.torch_compat import Size, known
+from vendorfuse.torch_compat import Size, hint, known
 
 
 def _as_heads(*tensors: Tensor) -> tuple[list[Tensor], list[Size], list[Size]]:
@@ -40,6 +40,12 @@ def _constants(x: Tensor, cos: Tensor, variant: Rope, strides: list[Size], targe
     }  # fmt: skip
 
 
+def _problem(rows: Size, variant: Rope, x: Tensor, *read: Tensor) -> Problem:
+    rest = hint(x.shape[-1]) - 2 * variant.half
+    pieces = (variant.half, variant.half, rest) if rest else (variant.half, variant.half)
+    return Problem.sized(rows, x.shape[-1], x, *read, pieces=pieces)
+
+
 def _fitted(tile: Tile, variant: Rope) -> Tile:
     return dataclasses.replace(tile, block=power_of_two(variant.half))
 
@@ -50,11 +56,11 @@ def forward(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: flo
     variant, target = Rope.decode(encoded), target_for(build, x)
     (x, cos, sin), sizes, strides = _as_heads(x, cos, sin)
     rows = math.prod(sizes)
-    tile = _fitted(target.rope_forward(Problem.sized(rows, x.shape[-1], x)), variant)
+    tile = _fitted(target.rope_forward(_problem(rows, variant, x)), variant)
     y = x.new_empty(x.shape, dtype=named_dtype(variant.dtype, x.dtype))
     launch_tiles(
         rope_forward, cdiv(rows, tile.rows), tile,
-        x, contiguous(weight), cos, sin, y, rows, eps, *sizes[1:], *strides[:6],
+        x, contiguous(weight), cos, sin, y, rows, eps, *sizes[1:], *strides[:6], writes=[y],
         ROUNDS=pack_roundings(POINTS, variant.roundings), SPREADS=tile.spreads,
         **_constants(x, cos, variant, strides, target),
     )  # fmt: skip
@@ -70,7 +76,7 @@ def backward(
     variant, target = Rope.decode(encoded), target_for(build, x)
     (x, dy, cos, sin), sizes, strides = _as_heads(x, dy, cos, sin)
     rows = math.prod(sizes)
-    problem = Problem.sized(rows, x.shape[-1], x, dy, cos, sin)
+    problem = _problem(rows, variant, x, dy, cos, sin)
     plan = target.rope_backward(problem)
     programs = sharing_programs(plan, problem)
     loops = plan.tile.programs is None or not known(cdiv(rows, plan.tile.rows) <= programs)
@@ -78,7 +84,7 @@ def backward(
     shares = x.new_empty((programs, x.shape[-1]), dtype=torch.float32) if needs_dw else None
     launch(
         rope_backward, (programs,), _fitted(plan.tile, variant),
-        x, contiguous(weight), cos, sin, dy, dx, shares, rows, eps, *sizes[1:], *strides[:9],
+        x, contiguous(weight), cos, sin, dy, dx, shares, rows, eps, *sizes[1:], *strides[:9], writes=[dx, shares],
         STAGES=plan.stages, LOOPS=loops, **_constants(x, cos, variant, strides, target),
     )  # fmt: skip
     return [dx, *sum_shares([shares], [weight if needs_dw else None], target)]

@@ -2,8 +2,9 @@
 
 The settings avoid the faults that FlagGems notes in its kernels for this device:
 - A reduction inside a loop may be miscompiled. So a program takes one tile, and the backward gets its
-  row sums from a launch of their own.
-- A masked-off address may still fault. So a tile's extent along the outer axis divides the tensor's.
+  row sums from a launch of their own. What no such grid covers is declined.
+- A masked-off address may still fault. So a tile divides the tensor or, if it would be too small for that,
+  states its overhang, and the launch puts memory there. Ops run one by one here, so the sizes are the real ones.
 """
 
 import dataclasses
@@ -15,12 +16,24 @@ import torch
 from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.budgeted import Budgeted, Work
-from vendorfuse.lowering.targets.plans import BackwardPlan, Problem, Tile, power_of_two
+from vendorfuse.lowering.targets.plans import BackwardPlan, Problem, ReductionPlan, Tile, power_of_two
+from vendorfuse.torch_compat import Size, may_hold
 
 OPTIONS = (
     ("buffer_size_limit", 2048),  # what FlagGems gives its reductions and its pointwise kernels
     ("isOpenCmpNan", True),  # the kernels find a NaN by comparing
 )
+
+
+def _dividing(size: int, most: int, across: int = 1) -> int:
+    """A tile's extent along an axis: one that divides it, unless that leaves the tile too small to beat a copy."""
+    covering = min(power_of_two(size), most)
+    dividing = math.gcd(size, covering)
+    return dividing if dividing * across >= max(covering * across // 32, 16) else covering
+
+
+def _overhang(size: int, extent: int) -> float:
+    return -size % extent / size
 
 
 class Kunlunxin(Budgeted):
@@ -43,26 +56,75 @@ class Kunlunxin(Budgeted):
         """Its compiler shares a grid out among the clusters, and has no warps."""
         return Tile(rows, block, warps=None, programs=self.most_programs, options=OPTIONS)
 
+    def why_too_many(self, rows: Size, groups: int = 1, held: Size = 1) -> str | None:
+        """Unlike the settings, this guards dynamic sizes. A tile that holds `held` columns is over half full."""
+        if may_hold(held > self.widest_row):
+            return f"a row wider than {self.widest_row} would be reduced inside a loop"
+        if may_hold(rows * held > self.most_programs // groups * self.widest_row // 2):
+            return f"its rows may need more than {self.most_programs} programs, which would reduce inside a loop"
+        return None
+
     def rows_in_tile(self, problem: Problem, block: int, most: int) -> int:
-        """As in FlagGems, one, unless they are short and many. Or as many as keep the grid from looping."""
-        wanted = math.gcd(problem.rows, most) if block <= 256 and problem.rows >= 4096 else 1
-        return min(max(wanted, power_of_two(cdiv(problem.rows, self.most_programs))), most)
+        """As in FlagGems, one, unless they are short and many."""
+        return math.gcd(problem.rows // problem.groups, most) if block <= 256 and problem.rows >= 4096 else 1
+
+    def holds_whole(self, problem: Problem) -> bool:
+        return problem.fixed_width and problem.width <= self.norm_forward(problem).block
+
+    def pointwise(self, problem: Problem) -> Tile:
+        return self._over(problem, *self._shape(problem))
+
+    def norm_forward(self, problem: Problem) -> Tile:
+        return self._one_each(problem, *self._shape(problem))
 
     def norm_backward(self, problem: Problem) -> BackwardPlan:
-        plan = super().norm_backward(problem)
-        return dataclasses.replace(plan, dots=plan.tile)
+        tile = self.norm_forward(problem)
+        return BackwardPlan(tile, max(self.cores // cdiv(problem.width, tile.block), 1), dots=tile)
+
+    def rope_forward(self, problem: Problem) -> Tile:
+        whole = self.norm_forward(problem)
+        return dataclasses.replace(whole, block=max(whole.block // 2, 1))
 
     def rope_backward(self, problem: Problem) -> BackwardPlan:
-        return dataclasses.replace(super().rope_backward(problem), programs=self.most_programs)
+        return BackwardPlan(self.rope_forward(problem), self.most_programs)
+
+    def reduction(self, problem: Problem, by_columns: bool) -> ReductionPlan:
+        """The partial results are few, so any tile that divides them will do."""
+        plan = super().reduction(problem, by_columns)
+        totals = dataclasses.replace(problem, width=plan.splits)
+        finish = self._one_each(totals, math.gcd(problem.rows, 64), math.gcd(plan.splits, 16))
+        return dataclasses.replace(plan, finish=finish)
 
     def reduction_backward(self, problem: Problem, by_columns: bool) -> Tile:
-        tile = super().reduction_backward(problem, by_columns)
-        if by_columns:
-            return self.tile(tile.rows, math.gcd(problem.width, tile.block))
-        return self.tile(self.rows_in_tile(problem, tile.block, tile.rows), tile.block)
+        if not by_columns:
+            return self.norm_forward(problem)
+        covering = super().reduction_backward(problem, by_columns)
+        rows = _dividing(problem.rows, covering.rows)
+        return self._one_each(problem, rows, _dividing(problem.width, covering.block, across=rows))
 
     def column_sums(self, problem: Problem) -> Tile:
-        return self.tile(math.gcd(problem.rows, 8), min(power_of_two(problem.width), self.widest_row // 8))
+        """A reduction with the axes exchanged."""
+        columns, rows = dataclasses.replace(problem, rows=problem.width, width=problem.rows), math.gcd(problem.rows, 8)
+        tile = self._one_each(columns, _dividing(problem.width, self.widest_row // rows), rows)
+        return dataclasses.replace(tile, rows=tile.block, block=tile.rows)
+
+    def _shape(self, problem: Problem) -> tuple[int, int]:
+        """Rows and columns, for a tile that runs along the rows."""
+        covering = min(power_of_two(problem.width), self.widest_row)
+        block = covering if problem.pieces else _dividing(problem.width, covering)
+        return self.rows_in_tile(problem, block, self.widest_row // block), block
+
+    def _one_each(self, problem: Problem, rows: int, block: int) -> Tile:
+        """That shape, or one so much taller and narrower that the grid has a program for each tile."""
+        needed = cdiv(problem.rows // problem.groups, max(self.most_programs // problem.groups, 1))
+        tallest = self.widest_row // block if problem.pieces else self.widest_row
+        rows = min(max(rows, power_of_two(needed)), tallest)
+        return self._over(problem, rows, min(block, self.widest_row // rows))
+
+    def _over(self, problem: Problem, rows: int, block: int) -> Tile:
+        along = [_overhang(piece, power_of_two(piece)) for piece in problem.pieces] or [_overhang(problem.width, block)]
+        overhang = max(_overhang(problem.rows // problem.groups, rows), *along)
+        return dataclasses.replace(self.tile(rows, block), overhang=overhang)
 
 
 TARGETS = (Kunlunxin("kunlunxin", cores=12),)  # clusters, of 64 cores each (FlagTree)

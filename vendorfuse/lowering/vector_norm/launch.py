@@ -46,7 +46,7 @@ def forward(x: Tensor, training: bool, encoded: str, build: str) -> list[Tensor]
             vector_norm_forward, cdiv(axes.rows.count, tile.rows) * splits, tile,
             source, *others, axes.rows.count, axes.cols.count, splits, *axes.rows.addressing, *axes.cols.addressing,
             ROUNDS=pack_roundings(POINTS, variant.roundings), OF_TOTALS=source is not x, UNROLL=unroll,
-            EVICT=tile.evict, **_order(variant.p), **axes.aligns,
+            EVICT=tile.evict, writes=others[1:], **_order(variant.p), **axes.aligns,
         )  # fmt: skip
 
     results = [y, *statistics(*y.shape, wanted=training)]
@@ -74,7 +74,7 @@ def backward(x: Tensor, dy: Tensor, statistics: list[Tensor], encoded: str, buil
     launch_tiles(
         vector_norm_backward, cdiv(axes.rows.count, tile.rows) * cdiv(axes.cols.count, tile.block), tile,
         x, dy.contiguous(), *[*statistics, None][:2], dense,
-        axes.rows.count, axes.cols.count, *axes.rows.addressing, *axes.cols.addressing,
+        axes.rows.count, axes.cols.count, *axes.rows.addressing, *axes.cols.addressing, writes=[dense],
         BY_HAND=variant.by_hand, BY_COLUMNS=axes.by_columns, EVICT=tile.evict, **_order(variant.p), **axes.aligns,
     )  # fmt: skip
     return dx
