@@ -136,6 +136,12 @@ def test_check_prints_the_machine_and_each_result(capsys):
     assert ("interpreter" in out, "eager us" in out) == (DEVICE == "cpu", DEVICE == "cuda")
 
 
+def test_check_narrows_a_row_that_the_target_declines():
+    with launches() as ran:
+        assert main(["check", "--target", "kunlunxin", "--only", "groups"]) == 0
+    assert ran["rms_norm_forward"] == 3
+
+
 def test_check_fails_on_a_wrong_result(plant, capsys):
     plant("rms_norm_backward", OFFSET=0.9)
     assert main(["check", "--json", "--only", "add+rms_norm (Gemma)"]) == 1

@@ -118,6 +118,9 @@ def _check(entry: catalogue.Entry, target: Target, device: torch.device) -> Iter
     for shape, dtype in ((usual, torch.bfloat16), (RAGGED, torch.float16), (WIDE, torch.float32)):
         shape = shape[0], min(shape[1], entry.widest)
         probe = entry.probe(*shape, dtype)
+        if probe.variant.why_too_large(target, probe.arguments):  # its definition would be compared with itself
+            shape = shape[0], target.widest_row
+            probe = entry.probe(*shape, dtype)
         fault = self_check.compare(probe, target.name, device, backward=True)
         is_timed = is_real and shape == usual and not fault
         times = [_time_us(probe, name, device) for name in (target.name, "cpu")] if is_timed else []
