@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bench import formulas
+from bench.linears import LINEARS
 
 Call = Callable[..., Any]
 Shape = tuple[int, ...]
@@ -82,6 +83,10 @@ class Case:
     dtype: torch.dtype
 
     @property
+    def fn(self) -> Call:
+        return OPERATORS[self.operator].fn
+
+    @property
     def bytes_moved(self) -> int:
         """The least possible."""
         operator = OPERATORS[self.operator]
@@ -105,17 +110,46 @@ class Case:
         return [(args, [random(*result.shape, grad=False) for result in results]) for args in sets]
 
 
+class LinearCase(Case):
+    @property
+    def fn(self) -> Call:
+        return LINEARS[self.operator].fn
+
+    @property
+    def bytes_moved(self) -> int:
+        """Of the arguments and the first product."""
+        return (sum(map(math.prod, self._shapes)) + math.prod(self.shape[:2])) * self.dtype.itemsize
+
+    @property
+    def _shapes(self) -> list[Shape]:
+        sizes = dict(zip("mnk", self.shape))
+        return [tuple(map(sizes.__getitem__, dims)) for dims in LINEARS[self.operator].arguments.split()]
+
+    def input_sets(self, count: int, device: str = "cuda") -> list[tuple[list[Tensor], list[Tensor]]]:
+        """Each has weights of its own, as each layer of a model has. Products come out near 1."""
+
+        def random(shape: Shape) -> Tensor:
+            return torch.randn(shape, dtype=self.dtype, device=device)
+
+        def arguments() -> list[Tensor]:
+            x, *rest = map(random, self._shapes)
+            return [t.requires_grad_(self.train) for t in (x, *(t * t.shape[-1] ** -0.5 for t in rest))]
+
+        return [(arguments(), [random(self._shapes[0])] if self.train else []) for _ in range(count)]
+
+
 def as_list(results: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
     return [results] if isinstance(results, Tensor) else list(results)
 
 
 def select(names: list[str], shapes: list[Shape] | None, dtype: torch.dtype) -> list[Case]:
     """A name also stands for those that go on with a colon. Of `shapes`, an operator takes those of its rank."""
-    cases = []
-    for name, operator in OPERATORS.items():
+    cases: list[Case] = []
+    for name, operator in (*OPERATORS.items(), *LINEARS.items()):
         own = parse_shapes(operator.shapes)
         wanted = [shape for shape in shapes or own if len(shape) == len(own[0])]
         if name in names or name.partition(":")[0] in names:
             passes = (False, True) if operator.backward else (False,)
-            cases += [Case(name, train, shape, dtype) for train in passes for shape in wanted]
+            kind = LinearCase if name in LINEARS else Case
+            cases += [kind(name, train, shape, dtype) for train in passes for shape in wanted]
     return cases

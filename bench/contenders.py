@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from bench import ceiling
-from bench.cases import OPERATORS, Call, Case, as_list
+from bench.cases import OPERATORS, Call, Case, LinearCase, as_list
 from bench.formulas import EPS
+from bench.linears import LINEARS
 
 
 def step(fn: Call, args: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
@@ -44,7 +45,7 @@ def _flag_gems(case: Case) -> Call | None:
     row = list(case.shape[-1:])
     if case.operator == "rms_norm":
         return lambda x, weight: flag_gems.rms_norm(x, row, weight, EPS)
-    if case.train:  # the others have no backward
+    if case.train or isinstance(case, LinearCase):  # the others have no backward, and it has no epilogues
         return None
     if case.operator == "add_rms_norm":  # in place
         return lambda x, residual, weight: flag_gems.fused_add_rms_norm(x, residual, row, weight, EPS)
@@ -54,9 +55,10 @@ def _flag_gems(case: Case) -> Call | None:
 
 
 def contenders(case: Case, max_autotune: bool) -> dict[str, Call]:
-    fn = OPERATORS[case.operator].fn
+    fn = case.fn
+    options = {"vendorfuse.strict": True, "vendorfuse.force": isinstance(case, LinearCase) or None}
     fns = {
-        "vendorfuse": compiled(fn, backend="vendorfuse", options={"vendorfuse.strict": True}),
+        "vendorfuse": compiled(fn, backend="vendorfuse", options=options),
         "eager": fn,
         "inductor": compiled(fn),
         "max-autotune": compiled(fn, mode="max-autotune-no-cudagraphs") if max_autotune else None,
@@ -68,6 +70,8 @@ def contenders(case: Case, max_autotune: bool) -> dict[str, Call]:
 
 def ceilings(case: Case) -> list[Call]:
     """Where an operator only reads a tensor, the ceiling reads one half of it and writes as much."""
+    if isinstance(case, LinearCase):
+        return [functools.partial(step, LINEARS[case.operator].bare)]
     operator = OPERATORS[case.operator]
 
     def call(block: int, warps: int, args: list[Tensor], grads: list[Tensor]) -> list[Tensor]:

@@ -23,6 +23,7 @@ import vendorfuse
 from bench import tables, timing
 from bench.cases import OPERATORS, Call, Case, Shape, parse_shapes, select
 from bench.contenders import ceilings, contenders, step
+from bench.linears import LINEARS
 
 SCHEMA_VERSION = 1
 # On the relative error's norm, by the result's bytes: catches a wrong result, while the tests judge accuracy.
@@ -56,7 +57,7 @@ def _prepare(case: Case, max_autotune: bool, card: Any) -> tuple[dict[str, Call]
     with card:
         ((args, grads),) = case.input_sets(1)
         wide = [arg.detach().float().requires_grad_(arg.requires_grad) for arg in args]
-        expected = step(OPERATORS[case.operator].fn, wide, [grad.float() for grad in grads])
+        expected = step(case.fn, wide, [grad.float() for grad in grads])
         torch.cuda.synchronize()
     calls, notes = contenders(case, max_autotune), {}
     with vendorfuse.record() as report:
@@ -71,9 +72,9 @@ def _prepare(case: Case, max_autotune: bool, card: Any) -> tuple[dict[str, Call]
                     raise
                 notes[name] = f"{type(error).__name__}: {error}"[:200]
                 del calls[name]
-    (site,) = report.sites
-    if not site.kernel:
-        notes["vendorfuse"] = f"left to Inductor: {site.reason}"
+    assert report.sites
+    if reasons := [site.reason for site in report.sites if site.reason]:
+        notes["vendorfuse"] = f"left to Inductor: {reasons[0]}"
     for call in ceilings(case):
         call(args, grads)
     return calls, notes
@@ -154,7 +155,8 @@ def _shapes(text: str) -> list[Shape]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.operators", description=__doc__)
-    parser.add_argument("--operators", nargs="+", choices=[*OPERATORS, "vector_norm"], default=list(OPERATORS))
+    names = [*OPERATORS, *LINEARS]
+    parser.add_argument("--operators", nargs="+", choices=[*names, "vector_norm"], default=names)
     parser.add_argument("--shapes", type=_shapes, help="such as ROWSxWIDTH, comma-separated; each operator has its own")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--no-max-autotune", action="store_true", help="skip the slowest compiles")

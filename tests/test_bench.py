@@ -9,6 +9,7 @@ import vendorfuse
 from bench import ceiling, rmsnorm2d
 from bench.cases import OPERATORS, Case, parse_shapes, select
 from bench.contenders import ceilings
+from bench.linears import LINEARS
 from bench.tables import render
 from compare import BF16, DEVICE
 from observe import launches, lowered, sample
@@ -40,6 +41,16 @@ def test_each_operator_is_one_site_that_pays_and_its_ceiling_moves_its_bytes(nam
     monkeypatch.setattr(ceiling, "move", move)
     ceilings(case)[0](args, grads)
     assert sum(tensor.nbytes for tensor in moved) == case.bytes_moved
+
+
+@pytest.mark.parametrize("name", LINEARS)
+def test_each_linear_is_fused_and_its_ceiling_runs(name):
+    *_, case = select([name], [(32, 48, 40)], BF16)
+    ((args, grads),) = case.input_sets(1, DEVICE)
+    report = vendorfuse.explain(case.fn, "sm90")(*args)
+    assert report.sites[0].kernel == "linear" and len(lowered(report)) == len(report.sites)
+    (bare,) = ceilings(case)
+    assert len(bare(args, grads)) > len(args) * case.train and case.bytes_moved > sum(arg.nbytes for arg in args)
 
 
 def test_the_summary_is_a_geometric_mean_over_large_shapes():

@@ -22,6 +22,7 @@ KERNELS = {
     "rms_norm_forward", "rms_norm_dots", "rms_norm_backward", "sum_rows", "rope_forward", "rope_backward",
     "quick_gelu", "vector_norm_forward", "vector_norm_backward",
 }  # fmt: skip
+CONTENDERS = {"linear_plain", "linear_hopper", "linear_cdna", "linear_decode", "rope_pair"}
 # The largest tile of each size class. The widths are aligned.
 SIZES = [(64, 4096), (65536, 128), (8192, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (2048, 16384), (256, 65536)]
 UNEVEN = [(4096, 5120), (70001, 2080), (2**20 + 1, 128)]  # in blocks that divide, with overhangs, in taller tiles

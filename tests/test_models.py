@@ -14,6 +14,11 @@ from models import KINDS, MODELS, OTHER_MODELS, count_calls, inputs
 from observe import fusing, launches, lowered, rest_in_eager, sample
 
 
+@pytest.fixture
+def norms_only(monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
+
+
 @pytest.mark.parametrize(("name", "dtype"), sample(MODELS | OTHER_MODELS, [BF16, F32, F16], every=4))
 def test_every_norm_and_quick_gelu_is_found(name, dtype):
     model, kwargs = (MODELS | OTHER_MODELS)[name]().to(dtype).eval(), inputs(name, "cpu", dtype)
@@ -22,6 +27,40 @@ def test_every_norm_and_quick_gelu_is_found(name, dtype):
         model, kwargs
     )
     assert len(lowered(report)) == len(report.sites) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "per_layer"),
+    [
+        ("llama", {"linear_decode": 4}),
+        ("gemma3", {"linear_decode": 4, "rope_pair": 1}),
+        pytest.param("qwen3", {"linear_decode": 4, "rope_pair": 1}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_decoder_layer_comes_to_four_launches(name, per_layer):
+    model, ids = MODELS[name]().to(DEVICE, BF16), torch.randint(3, 96, (8, 1)).to(DEVICE)
+    with torch.no_grad():
+        with vendorfuse.record() as report, launches() as ran:
+            got = torch.compile(model, backend=rest_in_eager, fullgraph=True)(ids).logits
+        eager = model(ids).logits
+        with _InFloat64():
+            assert_matches("logits", got, eager, model.double()(ids).logits)
+    assert ran == Counter(per_layer) + Counter(per_layer) + Counter(linear_decode=1)  # and the head
+    prefetching = [site.launches[0].constants["PREFETCH"] for site in report.sites if site.kernel == "linear_decode"]
+    assert prefetching == [False] + [True] * 8
+
+
+@pytest.mark.slow
+def test_generate_with_a_static_cache_goes_through_the_decode_kernels():
+    model, ids = MODELS["llama"]().to(DEVICE), torch.randint(3, 96, (2, 5)).to(DEVICE)
+    settings = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "use_cache": True}
+    expected = model.generate(ids, **settings)
+    config = hf.CompileConfig(backend="vendorfuse", fullgraph=True)
+    config._compile_all_devices = True  # else it compiles only on a GPU
+    with fusing("rms_norm+linear", "linear+add"):
+        assert torch.equal(
+            model.generate(ids, **settings, cache_implementation="static", compile_config=config), expected
+        )
 
 
 @pytest.mark.usefixtures("unforced")
@@ -79,7 +118,8 @@ class Trial:
         normalised = sum("vector_norm" in site.patterns for site in report.sites)
         assert ran["rms_norm_forward"] == sites["rms_norm_forward"] and ran["rope_forward"] == sites["rope_forward"]
         assert ran["rms_norm_backward"] + ran["rope_backward"] == calls["rms_norm"] + calls["layer_norm"] + normalised
-        assert ran["quick_gelu"] == 2 * calls["quick_gelu"]
+        assert ran["quick_gelu"] == 2 * sites["quick_gelu"] and ran["linear"] >= sites["linear"]
+        assert sum("quick_gelu" in site.patterns for site in report.sites if site.kernel) == calls["quick_gelu"]
         return results
 
 
@@ -91,6 +131,7 @@ NORM_MODELS = [name for name in MODELS if name != "clip"]
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("norms_only")
 @pytest.mark.parametrize(("name", "dtype"), sample(NORM_MODELS, [BF16, F32], every=2))
 def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
     """The output and the norms' own gradients, with the rest run eagerly. See docs/numerics.md for why."""
@@ -117,7 +158,7 @@ def test_clip_with_everything_fused_is_as_accurate_as_eager():
 
 @pytest.mark.slow
 def test_clip_with_its_quick_gelus_fused_meets_the_accuracy_rule(monkeypatch):
-    monkeypatch.setenv("VENDORFUSE_DISABLE", "layer_norm,vector_norm")
+    monkeypatch.setenv("VENDORFUSE_DISABLE", "layer_norm,vector_norm,linear")
     trial = Trial("clip", BF16)
     stock = functools.cache(lambda: trial.compiled("inductor"))
     with fusing("quick_gelu", backward=True):
@@ -141,7 +182,8 @@ def test_a_whole_compiled_model_is_as_accurate_as_eager(name):
         ("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, "translate English to German: The house is wonderful."),
     ],
 )
-def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt):
+def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt, monkeypatch):
+    """T5 goes through the norm kernels, and SmolLM2 through the decode kernels."""
     model = loader.from_pretrained(checkpoint, dtype=F32).to(DEVICE)
     ids = hf.AutoTokenizer.from_pretrained(checkpoint)(prompt, return_tensors="pt").to(DEVICE)
     settings = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
@@ -153,9 +195,16 @@ def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt):
     model.forward = torch.compile(model.forward, backend="vendorfuse", dynamic=True)
     if model.config.is_encoder_decoder:
         model.encoder.forward = torch.compile(model.encoder.forward, backend="vendorfuse")
-    with fusing("rms_norm", "add+rms_norm"), launches() as ran:
+        monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
+        kinds, kernels = ("rms_norm", "add+rms_norm"), {"rms_norm_forward": 13 + 4 * 19}
+    else:  # the prompt's last row is cut out between its last norm and the head
+        kinds, kernels = (
+            ("rms_norm+linear", "linear+add", "rms_norm"),
+            {"linear_decode": 4 * 121 - 1, "rms_norm_forward": 1},
+        )
+    with fusing(*kinds), launches() as ran:
         assert torch.equal(model.generate(**ids, **settings), expected)
-    assert ran["rms_norm_forward"] == (13 + 4 * 19 if model.config.is_encoder_decoder else 4 * 61)
+    assert ran == kernels
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 import vendorfuse
 from compare import BF16, F16, F32, check, rand, without_recompiling
 from formulas import gemma_norm, rms_norm, rotate, unit
-from observe import check_fused, fusing, lowered, sample, share_of_other_bits, without_inductor
+from observe import check_fused, fusing, launches, lowered, sample, share_of_other_bits, without_inductor
 
 HEADS = 3
 
@@ -130,3 +130,14 @@ def norm_read_twice(x, w, cos, sin):
 def test_only_the_norm_is_fused(fn, grad):
     with fusing("rms_norm"):
         check(fn, *arguments(dtype=F32), grad=grad, compiled=without_inductor(fn))
+
+
+@pytest.mark.parametrize(("fn", "tokens", "dtype"), sample([qwen, gemma, partial], [1, 5], [BF16, F32], every=5))
+def test_q_and_k_of_a_few_tokens_share_a_launch(fn, tokens, dtype):
+    def both(q, q_weight, cos, sin, k, k_weight):
+        return fn(q, q_weight, cos, sin), fn(k, k_weight, cos, sin)
+
+    args = *arguments(2, tokens, dtype=dtype), rand(2, tokens, 64, dtype=dtype), rand(64, dtype=dtype)
+    with launches() as ran, fusing("rms_norm+rope+rms_norm+rope"):
+        check(both, *args, compiled=without_inductor(both))
+    assert ran == {"rope_pair": 1}

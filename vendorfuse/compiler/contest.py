@@ -3,6 +3,7 @@
 from typing import Any
 
 from vendorfuse import torch_compat as compat
+from vendorfuse.compiler import profit
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import Value
@@ -14,6 +15,8 @@ from vendorfuse.lowering.targets.base import Target
 def speed_up(match: Match, target: Target, options: Options) -> float | str:
     """As measured, or 1 if it is forced. Otherwise the reason why it is not chosen."""
     device = match.result.tensor.device
+    if not options.force and _ends_in_activation(match) and (reason := profit.why_fused_later(match)):
+        return reason  # so the pass that the race would charge the rival for would remain
     can_race = compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time(device.type)
     if not (options.force or can_race):
         with compat.fake_mode_of(match.result.tensor):
@@ -27,6 +30,10 @@ def speed_up(match: Match, target: Target, options: Options) -> float | str:
     return (
         found if found >= measure.MARGIN else f"on this card it ran at {found:.2f} times the speed of the BLAS's route"
     )
+
+
+def _ends_in_activation(match: Match) -> bool:
+    return bool(getattr(match.variant, "activation", None)) and not getattr(match.args, "down", None)
 
 
 def can_time(device_type: str) -> bool:

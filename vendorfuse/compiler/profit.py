@@ -35,6 +35,10 @@ def why_slower(match: Match, target: Target, stored: Collection[Value], disabled
         is_switched_off = source.op == "add" and add.NAME in disabled
         if source not in stored and not is_switched_off and _blocks_producer(match, source):
             return f"Inductor would fuse it with the `{source.op}` before it"
+    return why_fused_later(match) or match.variant.why_slow(target, [value.tensor for value in match.streams])
+
+
+def why_fused_later(match: Match) -> str | None:
     readers = list(_real_readers(match.result))
     serves_cast = match.variant.dtype != dtype_name(match.result.dtype)
     is_stored_anyway = any(feeds_matmul(reader) and (serves_cast or not reader.is_cast) for reader in readers)
@@ -42,7 +46,7 @@ def why_slower(match: Match, target: Target, stored: Collection[Value], disabled
     if not is_stored_anyway and rope.NAME not in match.patterns:
         for reader in filter(_is_fusible, readers):
             return f"Inductor would fuse it with the `{reader.op}` after it"
-    return match.variant.why_slow(target, [value.tensor for value in match.streams])
+    return None
 
 
 def _is_fusible(value: Value) -> bool:

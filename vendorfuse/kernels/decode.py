@@ -75,14 +75,13 @@ def _accumulate(acc, x, w, TF32: tl.constexpr):
     if x.shape[0] == 1:
         acc += widen(w) * widen(x)
     else:
-        acc = dot(x, tl.trans(w), acc, TF32)
+        acc = dot(w, tl.trans(x), acc, TF32)  # the tensor cores' shorter side is the second
     return acc
 
 
 @triton.jit
 def _product(acc, BIAS, cols, N, dtype: tl.constexpr, ROWS: tl.constexpr):
-    if ROWS == 1:
-        acc = tl.sum(acc, 1)[None, :]
+    acc = tl.sum(acc, 1)[None, :] if ROWS == 1 else tl.trans(acc)
     if BIAS is not None:
         acc += as_stored(load(BIAS + cols, cols < N), dtype)[None, :]
     return as_stored(acc, dtype)
@@ -144,7 +143,7 @@ def _project(
             else:
                 mean += average
 
-    acc = tl.zeros([BLOCK, DEPTH_BLOCK] if ROWS == 1 else [ROWS, BLOCK], tl.float32)
+    acc = tl.zeros([BLOCK, DEPTH_BLOCK if ROWS == 1 else ROWS], tl.float32)
     up = acc
     for LATER in tl.static_range(1 + (K > DEPTH_BLOCK)):  # the first step's weights are here already
         for start in range(LATER * DEPTH_BLOCK, K if LATER else DEPTH_BLOCK, DEPTH_BLOCK):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vendorfuse.lowering import decode, linear
 from vendorfuse.lowering.fused_op import Input, Probe, dtype_name
 from vendorfuse.lowering.quick_gelu import QuickGELU
 from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
 from vendorfuse.lowering.rms_norm.quant import to_nearest
-from vendorfuse.lowering.rope import WIDEST_HEAD, Rope
+from vendorfuse.lowering.rope import WIDEST_HEAD, Rope, RopePair
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.vector_norm import VectorNorm
 
@@ -41,6 +42,30 @@ def _rope(turning: float, rows: int, width: int, dtype: torch.dtype) -> Probe:
     table = Input((rows // heads, 1, 2 * half), dtype, trained=False)
     x = Input((rows // heads, heads, width), dtype)
     return Probe(Rope(half=half), (x, Input((width,), dtype), table, table, 1e-6))
+
+
+def _rope_pair(rows: int, width: int, dtype: torch.dtype) -> Probe:
+    q = _rope(1.0, 8 * min(rows, 16), width, dtype)
+    assert isinstance(q.variant, Rope)
+    fewer_heads = Input((min(rows, 16), 2, width), dtype)
+    return Probe(RopePair(q=q.variant, k=q.variant), (*q.arguments[:2], fewer_heads, *q.arguments[1:])).untrained()
+
+
+def _linear(tensors: str, activation: str, rows: int, width: int, dtype: torch.dtype) -> Probe:
+    """With x, a square weight and the tensors named."""
+    rows = min(rows, 2**24)
+    shapes = {"x": (rows, width), "residual": (rows, width), "bias": (width,), "down_bias": (width,)}
+    inputs = {name: Input(shapes.get(name, (width, width)), dtype) for name in ("x", "weight", *tensors.split())}
+    return Probe(linear.Linear(activation=activation), linear.Arguments(**inputs))
+
+
+def _decode(tensors: str, most_rows: int, rows: int, width: int, dtype: torch.dtype, **options: Any) -> Probe:
+    """With x, a weight of 96 rows and the tensors named."""
+    rows = min(rows, most_rows)
+    shapes = {"x": (rows, width), "residual": (rows, width), "addend": (rows, 96), "bias0": (96,), "after": (1,)}
+    shapes |= dict.fromkeys(("weight0", "weight1", "weight2", "up"), (96, width))
+    inputs = {name: Input(shapes.get(name, (width,)), dtype) for name in ("x", "weight0", *tensors.split())}
+    return Probe(decode.Decode(**options), decode.Arguments(**inputs, eps=1e-6)).untrained()
 
 
 def _quick_gelu(rows: int, width: int, dtype: torch.dtype) -> Probe:
@@ -76,3 +101,22 @@ def entries(target: Target) -> Iterator[Entry]:
     finite = (2, rows), (2, whole), (1, columns), (0, rows), (1.7, rows), (-2, rows)
     for p, dims in (*finite, (math.inf, whole), (-math.inf, columns)):
         yield Entry(f"vector_norm (p={p}, dim={','.join(map(str, dims))})", partial(_vector_norm, float(p), dims))
+    if target.masks_safely:
+        yield from _contenders()
+
+
+def _contenders() -> Iterator[Entry]:
+    yield Entry("linear+quick_gelu+linear", partial(_linear, "bias down down_bias", "quick_gelu"), 512, 1024)
+    yield Entry("linear+linear+add (gated)", partial(_linear, "up down residual", "silu"), 512, 1024)
+    summed, gemma = RMSNorm(sum_dtype="bfloat16"), RMSNorm(offset=1.0, branch=RMSNorm(), branch_eps=1e-6)
+    few_rows: dict[str, tuple[str, int, dict[str, Any]]] = {
+        "add+rms_norm+linear (1 row)": ("residual norm_weight weight1 weight2 bias0", 1, {"norm": summed}),
+        "rms_norm+add+rms_norm+linear (16 rows, gated)": (
+            "residual norm_weight branch_weight up after", 16, {"norm": gemma, "activation": "gelu_tanh"},
+        ),
+        "layer_norm+linear (16 rows)": ("norm_weight norm_bias", 16, {"norm": RMSNorm(centred=True)}),
+        "linear+add (1 row)": ("addend after", 1, {}),
+    }  # fmt: skip
+    for name, (tensors, most_rows, options) in few_rows.items():
+        yield Entry(name, partial(_decode, tensors, most_rows, **options), widest=2**16)
+    yield Entry("rms_norm+rope (q and k)", _rope_pair, 128, WIDEST_HEAD)

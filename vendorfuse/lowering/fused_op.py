@@ -89,6 +89,10 @@ class Probe:
     def tensors(self, make: Callable[[Input], torch.Tensor], backward: bool) -> list[Any]:
         return [make(a).requires_grad_(backward and a.trained) if isinstance(a, Input) else a for a in self.arguments]
 
+    def untrained(self) -> "Probe":
+        arguments = (a._replace(trained=False) if isinstance(a, Input) else a for a in self.arguments)
+        return Probe(self.variant, tuple(arguments))
+
     def call(self, target: str, *args: Any) -> list[torch.Tensor]:
         return getattr(torch.ops.vendorfuse, self.variant.op)(*args, self.variant.encode(), build_tag(target))
 

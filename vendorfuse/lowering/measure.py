@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import hashlib
+import math
 import os
 import statistics
 import tempfile
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from vendorfuse.lowering.fused_op import Input, Probe, Variant, build_tag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import cache_folder
+from vendorfuse.torch_compat import cache_folder, hint
 
 MARGIN = 1.03  # a smaller gain is within the noise of so short a race
 ROUNDS = 3
@@ -33,6 +34,12 @@ class Contender(Variant):
         """The tensors are the op's, in its order, and may be None."""
         return None
 
+    def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
+        if not target.masks_safely:
+            return f"its tiles reach past the tensors, and on {target.name} even a masked-off address may fault"
+        sizes = [hint(size) for t in tensors if t is not None for size in (math.prod(t.shape[:-1]), *t.shape[-1:])]
+        return "a side of a matrix does not fit in 32 bits" if max(sizes) >= 2**31 - 1024 else None
+
     def ours(self, build: str, *args: Any) -> list[Tensor]:
         """The work that the op does once Inductor has compiled it."""
         return getattr(torch.ops.vendorfuse, self.op)(*args, self.encode(), build)
@@ -47,8 +54,7 @@ def speed_up(probe: Probe, target: str, device: torch.device) -> float:
     """Over the rival, with the backward if an input is trained. Kept beside Inductor's caches."""
     import triton
 
-    card = torch.get_device_module(device).get_device_name(device)
-    key = repr((probe, build_tag(target), card, torch.__version__, triton.__version__))
+    key = repr((probe, build_tag(target), card_name(device), torch.__version__, triton.__version__))
     path = Path(cache_folder(), "vendorfuse", hashlib.sha256(key.encode()).hexdigest())
     with contextlib.suppress(OSError, ValueError):
         return float(path.read_text())
@@ -81,6 +87,10 @@ def _race(probe: Probe, target: str, device: torch.device) -> float:
     rival, ours = (functools.partial(step, work) for work in (probe.variant.rival, probe.variant.ours))
     with torch.autograd.set_multithreading_enabled(False):  # the device's autograd thread may be the one compiling
         return statistics.median(time_ms(rival, device) / time_ms(ours, device) for _ in range(ROUNDS))
+
+
+def card_name(device: torch.device) -> str:
+    return str(torch.get_device_module(device).get_device_name(device))
 
 
 def time_ms(work: Callable[[], None], device: torch.device) -> float:

@@ -14,6 +14,7 @@ from vendorfuse.compiler.patterns import (
     quick_gelu,
     rms_norm,
     rope,
+    rope_pair,
     vector_norm,
 )
 from vendorfuse.compiler.patterns.match import Match, Miss, Norm
@@ -28,8 +29,9 @@ def find(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Mi
     """For each anchor, its near misses or its matches, a bare one first."""
     places = list(_at_anchors(view, disabled))
     yield from places
+    others = [found for place in places for found in (place if isinstance(place, list) else [place])]
+    yield from rope_pair.find(others)
     if linear.NAME not in disabled:
-        others = [found for place in places for found in (place if isinstance(place, list) else [place])]
         yield from linear.find(view, others, disabled)
 
 

@@ -76,7 +76,7 @@ def _columns(value: Value, known: dict[Value, Columns]) -> Columns | None:
         if not is_table or any(len(terms) > 1 or terms[0].table for terms in given[0]):
             return None
         earlier = (terms[0].table for columns in known.values() for terms in columns[:1])
-        table = next((table for table in earlier if table and _is_same_view(table, uncast(other))), uncast(other))
+        table = next((table for table in earlier if table and is_same_view(table, uncast(other))), uncast(other))
         return [(term._replace(table=table, table_column=i),) for i, (term,) in enumerate(given[0])]
     if len(given) != len(value.operands):
         return None
@@ -96,12 +96,12 @@ def _columns(value: Value, known: dict[Value, Columns]) -> Columns | None:
     return given[0][hint(start) :][:width]
 
 
-def _is_same_view(a: Value, b: Value) -> bool:
+def is_same_view(a: Value, b: Value) -> bool:
     """As when `cos.unsqueeze(1)` is written once for each half."""
     if a is b or not (a.is_view and a.op == b.op and a.output == b.output and len(a.operands) == len(b.operands) == 1):
         return a is b
     settings = [{name: str(arg) for name, arg in v.args.items() if not isinstance(arg, Value)} for v in (a, b)]
-    return settings[0] == settings[1] and _is_same_view(uncast(a.operands[0]), uncast(b.operands[0]))
+    return settings[0] == settings[1] and is_same_view(uncast(a.operands[0]), uncast(b.operands[0]))
 
 
 def _negated(columns: Columns) -> Columns:

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from vendorfuse.kernels.epilogue import as_stored, finish, tile_origin
+from vendorfuse.kernels.epilogue import finish, tile_origin
 from vendorfuse.kernels.gluon.compat import barrier, tma_load, tma_store
 
 SIDE = gl.constexpr(128)  # of the accumulator, which takes 128 of a thread's 232 registers
@@ -75,7 +75,7 @@ def _with_bias(acc, BIAS, n, N, dtype: gl.constexpr):
     if BIAS is not None:
         cols = n + gl.arange(0, HALF, gl.SliceLayout(0, acc.type.layout))
         acc += gl.load(BIAS + cols, cols < N, other=0.0).to(gl.float32)[None, :]
-    return as_stored(acc, dtype)
+    return acc.to(dtype)  # as a GEMM would have left it, and in half the registers
 
 
 @gluon.jit
@@ -113,26 +113,29 @@ def _consume(
                     tma_load(GIVEN_UP, [m, n + part * HALF], fetched, buffers.index(OWN + 2 + part))
 
         mbarrier.wait(turns.index(TEAM), (done & 1) ^ (1 - TEAM))
-        halves = _multiply(
+        left, right = _multiply(
             a_ring, b_ring, full, free, turns.index(1 - TEAM), (2 * done + TEAM) * steps, steps, BY_COLUMN
         )
+        left = _with_bias(left, BIAS, n, N, OUT.dtype)
+        if BLOCK == HALF:
+            right = _with_bias(right, BIAS_UP, n, N, OUT.dtype)
+        else:
+            right = _with_bias(right, BIAS, n + HALF, N, OUT.dtype)
         if GIVEN is not None:
             mbarrier.wait(fetched, done & 1)
 
         for part in gl.static_range(BLOCK // HALF):
             start = n + part * HALF
-            product = _with_bias(halves[part], BIAS, start, N, OUT.dtype)
-            up, given = product, product
-            if BLOCK == HALF:
-                up = _with_bias(halves[1], BIAS_UP, start, N, OUT.dtype)
+            product = (right if part else left).to(gl.float32)
+            up, given = right.to(gl.float32), product
             if GIVEN is not None:
                 given = buffers.index(OWN + part).load(product.type.layout).to(gl.float32)
             if GIVEN_UP is not None:
                 up = buffers.index(OWN + 2 + part).load(product.type.layout).to(gl.float32)
             first, second = finish(product, up, given, ACTIVATION, BLOCK == HALF or GIVEN_UP is not None, BACKWARD)
-            _store(OUT2, m, start, second, buffers.index(OWN + (2 + part if BACKWARD else 1 - part)))
             _store(OUT, m, start, first, buffers.index(OWN + part))
-            _store(OUT3, m, start, up, buffers.index(OWN + 1))
+            _store(OUT2, m, start, second, buffers.index(OWN + (1 - part if GIVEN_UP is None else 2 + part)))
+            _store(OUT3, m, start, up, buffers.index(OWN))
         done += 1
     tma.store_wait(0)
 

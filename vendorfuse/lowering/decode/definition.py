@@ -73,8 +73,8 @@ class Decode(Contender):
         widths = 20 * (1 if self.gate_half is None else 2), 12, 36, 20
         shapes = [(rows, depth)] * 2 + [(depth,)] * 3 + [(n, depth) for n in widths] + [(n,) for n in widths]
         shapes += [(rows, 20), (1,)]
-        inputs = [None if t is None else Input(shape, t.dtype, trained=False) for t, shape in zip(tensors, shapes)]
-        return [Probe(replace(self, tf32=False), (*inputs, 1e-6))]
+        inputs = [None if t is None else Input(shape, t.dtype) for t, shape in zip(tensors, shapes)]
+        return [Probe(replace(self, tf32=False), (*inputs, 1e-6)).untrained()]
 
     def rival(self, build: str, *args: Any) -> list[Tensor]:
         """Our norm kernel, the BLAS, and one launch for the activation. The next norm would take the add."""

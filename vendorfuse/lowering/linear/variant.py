@@ -1,6 +1,5 @@
 """The options of a fused linear, and of each GEMM that it launches."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from torch import Tensor
 from vendorfuse.lowering.fused_op import Encodable, Input, Probe, named_dtype
 from vendorfuse.lowering.measure import Contender
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint
 
 
 class Arguments(NamedTuple):
@@ -87,10 +85,6 @@ class Linear(Contender):
         args = self.matrices(Arguments(*tensors))
         return gluon.why_unfit(target, Operands(args.x, args.weight, args.up))
 
-    def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
-        sizes = [hint(size) for t in tensors if t is not None for size in (math.prod(t.shape[:-1]), t.shape[-1])]
-        return "a side of a matrix does not fit in 32 bits" if max(sizes) >= 2**31 - 1024 else None
-
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         """Ragged along every axis."""
         rows, depth, width = 141, 200, 136
@@ -105,7 +99,7 @@ class Linear(Contender):
         return [Probe(replace(self, order=None, tf32=False), tuple(inputs))]
 
     def rival(self, build: str, *tensors: Any) -> list[Tensor]:
-        """The BLAS, and one pass for the activation. A norm that takes the add costs a pass more than a bare one."""
+        """The BLAS, and one pass for the activation. Whatever else took the add would read one tensor more."""
         args = self.matrices(Arguments(*tensors))
         y = F.linear(args.x, args.weight, args.bias)
         if self.activation:
@@ -113,7 +107,7 @@ class Linear(Contender):
         if args.down is not None:
             y = F.linear(y, args.down, args.down_bias)
         if args.residual is not None:
-            y.detach().neg()
+            y.detach()[: len(y) // 2].neg()
         return [y]
 
 

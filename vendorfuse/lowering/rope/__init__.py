@@ -2,5 +2,6 @@
 
 from vendorfuse.lowering.rope import definition, op
 from vendorfuse.lowering.rope.definition import WIDEST_HEAD, Rope
+from vendorfuse.lowering.rope.pair import RopePair
 
-__all__ = ["WIDEST_HEAD", "Rope", "definition", "op"]
+__all__ = ["WIDEST_HEAD", "Rope", "RopePair", "definition", "op"]

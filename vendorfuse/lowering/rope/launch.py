@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vendorfuse.kernels.norm_steps import POINTS
 from vendorfuse.kernels.rope import rope_backward, rope_forward
+from vendorfuse.kernels.rope_pair import rope_pair
 from vendorfuse.kernels.rounding import pack_roundings
 from vendorfuse.lowering.fused_op import named_dtype
 from vendorfuse.lowering.hosting import kernel_op, launch, launch_tiles, target_for
@@ -65,6 +66,31 @@ def forward(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: flo
         **_constants(x, cos, variant, strides, target),
     )  # fmt: skip
     return y
+
+
+@kernel_op("rope_pair_kernel")
+def pair(
+    q: Tensor, q_weight: Tensor | None, q_cos: Tensor, q_sin: Tensor,
+    k: Tensor, k_weight: Tensor | None, k_cos: Tensor, k_sin: Tensor, eps: float, encoded: str, build: str,
+) -> list[Tensor]:  # fmt: skip
+    """`forward` for each."""
+    variant, target = Rope.decode(encoded), target_for(build, q)
+    results, args, counts, all_strides = [], [], [], []
+    for x, weight, cos, sin in ((q, q_weight, q_cos, q_sin), (k, k_weight, k_cos, k_sin)):
+        (x, cos, sin), sizes, strides = _as_heads(x, cos, sin)
+        results.append(x.new_empty(x.shape, dtype=named_dtype(variant.dtype, x.dtype)))
+        counts.append(math.prod(sizes))
+        args += [x, contiguous(weight), cos, sin, results[-1], counts[-1], eps, *sizes[1:], *strides[:6]]
+        all_strides += strides
+    rows = torch.sym_max(*counts)
+    tile = _fitted(target.rope_forward(_problem(rows, variant, q)), variant)
+    tiles, most = cdiv(rows, tile.rows), tile.programs and max(tile.programs // 2, 1)
+    launch(
+        rope_pair, (torch.sym_min(tiles, most) if most else tiles, 2), tile, *args, LOOPS=bool(most),
+        ROUNDS=pack_roundings(POINTS, variant.roundings), SPREADS=tile.spreads,
+        **_constants(q, q_cos, variant, all_strides, target),
+    )  # fmt: skip
+    return results
 
 
 @kernel_op("rope_backward")

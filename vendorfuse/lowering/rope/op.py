@@ -16,7 +16,7 @@ from vendorfuse.lowering.rope.definition import Rope
 MAX_HEADS = 2**31  # the kernels count them in 32 bits
 
 
-def _heads_last(order: Sequence[int]) -> list[int]:
+def heads_last(order: Sequence[int]) -> list[int]:
     return [dim for dim in order if dim != len(order) - 1] + [len(order) - 1]
 
 
@@ -29,7 +29,7 @@ class _Kernels(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, cos, sin)
         ctx.settings = eps, variant, build
-        order = _heads_last(variant.order or layout.dim_order(x))
+        order = heads_last(variant.order or layout.dim_order(x))
         x, cos, sin = (layout.permuted(tensor, order) for tensor in (x, cos, sin))
         y = torch.ops.vendorfuse.rope_forward(x, weight, cos, sin, eps, variant.encode(), build)
         return layout.unpermuted(y, order)
@@ -43,7 +43,7 @@ class _Kernels(torch.autograd.Function):
                 lambda x, weight: [definition.forward(x, weight, cos, sin, eps, variant)], [x, weight], [dy]
             )
         else:
-            order = _heads_last(layout.dim_order(x))
+            order = heads_last(layout.dim_order(x))
             x, cos, sin, dy = (layout.permuted(tensor, order) for tensor in (x, cos, sin, dy))
             needs_dw = ctx.needs_input_grad[1]
             results = torch.ops.vendorfuse.rope_backward(

@@ -44,6 +44,7 @@ class Target:
     byte_run: ClassVar[int] = 0  # if set, the most columns that it casts to int8 at once
     divides_unsigned: ClassVar[bool] = True
     norms_strided_rows: ClassVar[bool] = True  # else rows whose elements lie apart are copied first
+    masks_safely: ClassVar[bool] = True  # a masked-off address never faults
     has_inductor: ClassVar[bool] = True
 
     def owns(self, device: torch.device) -> bool:

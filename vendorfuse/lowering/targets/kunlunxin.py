@@ -40,6 +40,7 @@ class Kunlunxin(Budgeted):
     widest_row = 8192  # FlagGems' largest block, and the longest `tl.sum` that it trusts with any options
     most_programs = 65536  # FlagGems keeps to this; the true limit is not published
     programs_per_core = 1
+    masks_safely = False
     has_inductor = False
 
     def owns(self, device: torch.device) -> bool:

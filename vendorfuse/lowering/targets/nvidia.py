@@ -126,13 +126,15 @@ class Nvidia(Target):
         return ProductPlan(Tile(128, 64 if product.gated else 128, 8, options=(("num_stages", 3),)), 64)
 
     def few_rows(self, product: Product) -> ProductPlan:
-        """Not tuned. For one row, a program asks for all its weights at once: 16 to 32 KiB."""
+        """Not tuned. For one row, a program asks for 16 KiB of each weight at once."""
         options = (("launch_pdl", True),) * (self.name != "sm80")
-        if product.rows > 1:
-            return ProductPlan(Tile(16, 16, 4, options=(*options, ("num_stages", 3))), 512 // product.itemsize)
-        depth = min(power_of_two(product.depth), 4096)
-        columns = max(min(16384 // product.itemsize // depth, 16), 1)
-        return ProductPlan(Tile(1, columns, 8, options=options), depth)
+        if product.rows == 1:
+            depth = min(power_of_two(product.depth), 4096)
+            return ProductPlan(Tile(1, min(16384 // product.itemsize // depth, 16), 8, options=options), depth)
+        # Each program repeats the norm for all rows, so there are few programs.
+        columns = min(max(power_of_two(product.width // (2 * self.cores)), 16), 64)
+        tile = Tile(max(power_of_two(product.rows), 8), columns, 8, options=(*options, ("num_stages", 3)))
+        return ProductPlan(tile, (512 if columns <= 32 else 256) // product.itemsize)
 
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64

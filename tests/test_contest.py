@@ -1,0 +1,164 @@
+"""The kernels that compete with the vendor's BLAS are chosen when forced, or when they win on the user's card."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import test_decode
+import test_linear
+import vendorfuse
+from compare import BF16, F32, check, needs_gpu, rand
+from formulas import quick_gelu, rms_norm
+from observe import launches, lowered, rest_in_eager
+from vendorfuse.compiler import contest
+from vendorfuse.lowering import measure
+from vendorfuse.lowering.linear import Accumulation
+
+pytestmark = pytest.mark.usefixtures("unforced")
+
+
+def activated(*args):
+    return quick_gelu(F.linear(*args))
+
+
+def swiglu(x, w, u):
+    return F.silu(F.linear(x, w)) * F.linear(x, u)
+
+
+def block(x, w, gain):
+    total = x.cumsum(0) + F.linear(x, w)
+    return rms_norm(total, gain), total
+
+
+def test_by_default_the_other_patterns_keep_their_place():
+    assert lowered(vendorfuse.explain(activated, "sm90")(*test_linear.operands())) == ["quick_gelu"]
+    args = rand(70, 64), rand(64, 64), rand(64)
+    assert [site.patterns for site in vendorfuse.explain(block, "sm90")(*args).sites] == [("add", "rms_norm")]
+
+
+@pytest.mark.parametrize(
+    ("target", "depth", "dtype", "reason"),
+    [
+        ("sm90", 64, BF16, "has not been timed on sm90"),
+        ("sm90", 60, BF16, "TMA cannot address it"),
+        ("sm90", 64, F32, "does not take float32"),
+        ("metax", 60, F32, "has not been timed on metax"),
+        ("kunlunxin", 64, BF16, "masked-off address may fault"),
+    ],
+)
+def test_the_report_says_why_not(target, depth, dtype, reason):
+    (site,) = vendorfuse.explain(swiglu, target)(*(rand(32, depth, dtype=dtype) for _ in range(3))).sites
+    assert site.patterns == ("linear",) and site.kernel is None and reason in site.reason
+
+
+def test_emulated_casts_allow_only_what_rounds_as_eager_does():
+    options = {"vendorfuse.force": True, "emulate_precision_casts": True}
+    args = test_linear.operands()
+    assert lowered(vendorfuse.explain(lambda *args: F.gelu(F.linear(*args)), "sm90", options)(*args)) == ["linear"]
+    assert not lowered(vendorfuse.explain(activated, "sm90", options)(*args))
+
+
+@pytest.fixture
+def race(monkeypatch, tmp_path):
+    """Max-autotune, with a clock on which a run takes what `costs` says for its kernel, and else 1."""
+    costs, runs = {}, []
+
+    def time_ms(work, device):
+        with launches() as ran:
+            work()
+        ours = work.args[0]
+        runs.append(ran)
+        return costs.get(ours.__self__.kernel, 1.0) if ours.__name__ == "ours" else 1.0
+
+    monkeypatch.setattr(measure, "time_ms", time_ms)
+    monkeypatch.setattr(measure, "ROUNDS", 1)
+    monkeypatch.setattr(measure, "card_name", lambda _: "a card")
+    monkeypatch.setattr(measure, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(contest, "can_time", lambda _: True)
+    measure.speed_up.cache_clear()
+    with torch._inductor.config.patch(max_autotune_gemm=True):
+        yield costs, runs
+    measure.speed_up.cache_clear()
+
+
+def sites_after_a_race(fn, *args, grad=False):
+    torch.compiler.reset()
+    with vendorfuse.record() as report:
+        check(fn, *args, grad=grad, compiled=torch.compile(fn, backend=rest_in_eager))
+    return [("+".join(site.patterns), site.kernel or site.reason) for site in report.sites]
+
+
+@pytest.mark.parametrize(
+    ("cost", "expected"), [(0.8, ("linear+quick_gelu", "linear")), (0.99, ("quick_gelu", "quick_gelu"))]
+)
+@pytest.mark.parametrize("grad", [False, True])
+def test_only_a_clear_winner_is_chosen(cost, expected, grad, race):
+    costs, runs = race
+    costs["linear"] = cost
+    assert sites_after_a_race(activated, *test_linear.operands(), grad=grad) == [expected]
+    assert [ran["linear"] for ran in runs] == [0, 1]
+
+
+def test_a_race_is_run_once_and_a_damaged_record_only_costs_another(race, tmp_path):
+    costs, runs = race
+    costs["linear"] = 2.0
+    args = rand(32, 64), rand(40, 64), rand(40, 64)
+    for damaged, races in ((False, 1), (False, 1), (True, 2)):
+        measure.speed_up.cache_clear()
+        for record in list(tmp_path.rglob("vendorfuse/*")) * damaged:
+            record.write_bytes(b"\xff")
+        ((_, reason),) = sites_after_a_race(swiglu, *args)
+        assert "0.50 times" in reason and len(runs) == 2 * races
+
+
+@pytest.mark.parametrize(("ours", "blas", "kernel"), [(0.8, 0.9, "linear"), (0.9, 0.8, "blas_accumulate")])
+def test_the_add_goes_to_the_faster_of_our_kernel_and_the_blas(ours, blas, kernel, race):
+    race[0].update(linear=ours, blas_accumulate=blas)
+    sites = sites_after_a_race(block, rand(70, 64), rand(64, 64, scale=0.1), rand(64))
+    assert sites == [("linear+add", kernel), ("rms_norm", "rms_norm_forward")]
+
+
+def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
+    from torch._inductor.utils import run_and_get_code
+
+    def only_the_blas(match, *_):
+        return 2.0 if isinstance(match.variant, Accumulation) else "it lost"
+
+    monkeypatch.setattr(contest, "speed_up", only_the_blas)
+    args = rand(2, 35, 64), rand(64, 64, scale=0.1), rand(64)
+    compiled = torch.compile(block, backend="vendorfuse")
+    _, (code,) = run_and_get_code(compiled, *args)
+    assert "blas_accumulate" in code and "clone" not in code.partition("def call")[2]
+    check(block, *args, compiled=compiled)
+
+    def still_needed(x, w, gain):
+        return (residual := x.cumsum(0)) + F.linear(x, w), residual
+
+    for fn in (still_needed, lambda x, w, gain: x + F.linear(x, w)):
+        assert not lowered(vendorfuse.explain(fn, "sm90")(*args))
+
+
+@pytest.mark.parametrize("fn", [test_decode.gemma, test_decode.halves, test_decode.projection])
+def test_decode_races_too(fn, race):
+    race[0]["linear_decode"] = 0.5
+    assert sites_after_a_race(fn, *test_decode.arguments(2, BF16)) == [(test_decode.CASES[fn], "linear_decode")]
+
+
+@pytest.mark.parametrize(
+    ("fn", "args"), [(activated, test_linear.operands), (test_decode.gemma, lambda: test_decode.arguments(2, BF16))]
+)
+def test_a_forced_kernel_is_checked_before_its_first_use_even_on_sm90(fn, args, monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_FORCE", "1")
+    monkeypatch.delenv("VENDORFUSE_SELF_CHECK")
+    with launches() as ran:
+        ((_, kernel),) = sites_after_a_race(fn, *args())
+    assert ran[kernel] >= 2
+
+
+@needs_gpu
+def test_a_real_race():
+    args = rand(8192, 1024, dtype=BF16), rand(4096, 1024, dtype=BF16, scale=0.03), rand(4096, dtype=BF16)
+    compiled = torch.compile(activated, backend="vendorfuse", mode="max-autotune-no-cudagraphs")
+    with vendorfuse.record() as report:
+        check(activated, *args, compiled=compiled)
+    assert measure.speed_up.cache_info().currsize and len(lowered(report)) == 1

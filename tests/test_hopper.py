@@ -1,0 +1,168 @@
+"""The Gluon GEMM of sm90: on a model of the card, through the compiler, and on the card itself."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+
+import hopper_model
+from compare import BF16, DEVICE, F16, assert_matches
+from observe import launches, run_python, sample
+from vendorfuse.kernels.compat import VERSION
+from vendorfuse.lowering import offline, targets
+from vendorfuse.lowering.availability import triton_problem
+from vendorfuse.lowering.fused_op import build_tag
+from vendorfuse.lowering.launches import launches_of
+from vendorfuse.lowering.linear import definition, gluon
+from vendorfuse.lowering.linear.variant import Epilogue, Operands
+
+SM90 = targets.named("sm90")
+needs_gluon = pytest.mark.skipif(VERSION < (3, 6), reason="needs Triton 3.6")
+needs_hopper = pytest.mark.skipif(targets.detect(torch.device(DEVICE)).name != "sm90", reason="needs an sm90 card")
+
+EPILOGUES = {
+    "bias, quick_gelu": ("bias", Epilogue("quick_gelu")),
+    "gelu, kept": ("bias", Epilogue("gelu", keeps=True)),
+    "gated": ("b_up", Epilogue("silu")),
+    "gated, kept": ("b_up bias bias_up", Epilogue("gelu_tanh", keeps=True)),
+    "residual": ("bias given", Epilogue()),
+    "backward": ("given", Epilogue("gelu", backward=True)),
+    "gated backward": ("given given_up", Epilogue("silu", backward=True)),
+}
+
+
+def operands(name, m, n, k, dtype=BF16, device="cpu"):
+    tensors, epilogue = EPILOGUES[name]
+    shapes = Operands((m, k), (n, k), (n, k), (n,), (n,), (m, n), (m, n))._asdict()
+    found = {key: torch.randn(shapes[key], device=device).to(dtype) for key in ("a", "b", *tensors.split())}
+    found["a"] *= k**-0.5
+    return Operands(**found | ({"b": found["b"].t().contiguous().t()} if epilogue.backward else {})), epilogue
+
+
+def assert_right(results, given, epilogue):
+    wide = Operands(*(None if t is None else t.double() for t in given))
+    for got, *references in zip(
+        results, definition.gemm(given, epilogue), definition.gemm(wide, epilogue), strict=True
+    ):
+        assert_matches("result", got, *references)
+
+
+def gemm(epilogue, *tensors):
+    assert triton_problem() is None
+    return torch.ops.vendorfuse.gemm(*tensors, epilogue.encode(), build_tag("sm90"))
+
+
+# On the model
+
+
+def modelled(name, size, seed, dtype=BF16, model=hopper_model.Program):
+    """With two programs, so that each team of each takes several tiles."""
+    given, epilogue = operands(name, *size, dtype)
+    assert gluon.why_unfit(SM90, given) is None
+    results = [torch.full_like(result, torch.nan) for result in definition.gemm(given, epilogue)]
+    call = gluon.call(dataclasses.replace(SM90, cores=2), given, [*results, None, None][:3], epilogue)
+    hopper_model.run(call, seed, model)
+    assert_right(results, given, epilogue)
+
+
+SIZES = [(300, 392, 200), (1100, 136, 8), (5, 8, 456), (130, 520, 392)]
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    ("name", "size", "seeds"), sample(EPILOGUES, SIZES, [range(2), range(2, 40)], every=6), ids=str
+)
+def test_in_any_order_of_events(name, size, seeds):
+    for seed in seeds:
+        modelled(name, size, seed, (BF16, F16)[seed % 2])
+
+
+class ForgetsStores(hopper_model.Program):
+    def store_wait(self, pending):
+        super().store_wait(pending + 2)
+
+
+class ForgetsProducts(hopper_model.Program):
+    def warpgroup_mma_wait(self, pending, accs):
+        return super().warpgroup_mma_wait(3 * pending, accs)
+
+
+class MistakesPhases(hopper_model.Program):
+    def wait(self, barrier, parity):
+        super().wait(barrier, 0)
+
+
+@needs_gluon
+@pytest.mark.parametrize("model", [ForgetsStores, ForgetsProducts, MistakesPhases])
+def test_the_model_finds_a_wrong_wait(model):
+    with pytest.raises((AssertionError, hopper_model.DeadlockError)):
+        for seed in range(10):
+            modelled("gated, kept", SIZES[-1], seed, model=model)
+
+
+# Through the compiler
+
+
+def recorded(name, *size, dtype=BF16):
+    given, epilogue = operands(name, *size, dtype, "meta")
+    (launch,) = launches_of(functools.partial(gemm, epilogue), *given)
+    return launch
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.exhaustive if i else [pytest.mark.smoke, pytest.mark.slow]) for i, name in enumerate(EPILOGUES)]
+)  # fmt: skip
+def test_it_compiles_without_spills(name):
+    (binary,) = offline.build([recorded(name, 4096, 4096, 1024)], SM90.offline)
+    assert isinstance(binary, offline.Binary), binary
+    assert binary.spilled_bytes <= 16 * (name == "gated backward")  # four registers, once a tile
+    assert binary.shared_bytes <= SM90.shared_bytes
+    assert "wgmma.mma_async" in binary.assembly and "cp.async.bulk.tensor" in binary.assembly
+
+
+@pytest.mark.smoke
+def test_the_plain_kernel_stands_in_where_gluon_or_tma_cannot_serve():
+    assert recorded("residual", 70, 72, 40).kernel == ("linear_hopper" if VERSION >= (3, 6) else "linear_plain")
+    for launch in (
+        recorded("residual", 70, 73, 40),
+        recorded("residual", 70, 72, 41),
+        recorded("gated", 70, 72, 40, dtype=torch.float32),
+    ):
+        assert launch.kernel == "linear_plain"
+
+
+@needs_gluon
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE == "cuda", reason="the card itself is tested")
+def test_a_replay_gives_the_driver_what_triton_would():
+    assert "replayed" in run_python("tests/replay.py")[0]
+
+
+# On the card
+
+
+@needs_hopper
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize("size", [*SIZES, (8200, 4104, 1032)], ids=str)
+def test_on_the_card(name, size):
+    given, epilogue = operands(name, *size, BF16 if size[0] % 100 else F16, "cuda")
+    with launches() as ran:
+        results = gemm(epilogue, *given)
+    assert ran["linear_hopper"] == 1
+    assert_right(results, given, epilogue)
+
+
+@needs_hopper
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_thousands_of_launches_give_the_same_bits(name):
+    given, epilogue = operands(name, 4100, 2056, 328, device="cuda")
+    expected = gemm(epilogue, *given)
+    assert_right(expected, given, epilogue)
+    wrong = torch.zeros((), dtype=torch.bool, device="cuda")
+    for _ in range(5000):
+        for got, wanted in zip(gemm(epilogue, *given), expected):
+            wrong |= (got != wanted).any()
+            got.fill_(torch.nan)  # the next launch gets this memory
+    assert not wrong
