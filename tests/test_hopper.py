@@ -21,6 +21,8 @@ SM90 = targets.named("sm90")
 needs_gluon = pytest.mark.skipif(VERSION < (3, 6), reason="needs Triton 3.6")
 needs_hopper = pytest.mark.skipif(targets.detect(torch.device(DEVICE)).name != "sm90", reason="needs an sm90 card")
 
+IN_CI = [pytest.mark.smoke, pytest.mark.slow]
+
 EPILOGUES = {
     "bias, quick_gelu": ("bias", Epilogue("quick_gelu")),
     "gelu, kept": ("bias", Epilogue("gelu", keeps=True)),
@@ -112,8 +114,8 @@ def recorded(name, *size, dtype=BF16):
 
 @needs_gluon
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.exhaustive if i else [pytest.mark.smoke, pytest.mark.slow]) for i, name in enumerate(EPILOGUES)]
-)  # fmt: skip
+    "name", [pytest.param(name, marks=IN_CI if name == "residual" else pytest.mark.exhaustive) for name in EPILOGUES]
+)
 def test_it_compiles_without_spills(name):
     (binary,) = offline.build([recorded(name, 4096, 4096, 1024)], SM90.offline)
     assert isinstance(binary, offline.Binary), binary

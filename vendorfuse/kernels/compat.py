@@ -24,7 +24,7 @@ INTERPRETED = tl.constexpr(not isinstance(_probe, JITFunction))
 IMPORTED_IN_ANOTHER_MODE = isinstance(tl.cdiv, JITFunction) != isinstance(_probe, JITFunction)
 
 
-# Programmatic dependent launch, on sm90 and later. Triton's own functions for it are in NVIDIA's extras, which forks lack.
+# Programmatic dependent launch, on sm90 and later. Triton has these only among NVIDIA's extras, which forks lack.
 
 
 @triton.jit

@@ -181,8 +181,8 @@ def _project(
 
 @triton.jit(do_not_specialize=["rows"])
 def linear_decode(
-    X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W0, W1, W2, UP, BIAS0, BIAS1, BIAS2, UP_BIAS, ADDEND, Y0, Y1, Y2, NORMED, SUM,
-    rows, eps, x_row, residual_row, w0_row, w1_row, w2_row, up_row, N0, N1, N2,
+    X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W0, W1, W2, UP, BIAS0, BIAS1, BIAS2, UP_BIAS, ADDEND,
+    Y0, Y1, Y2, NORMED, SUM, rows, eps, x_row, residual_row, w0_row, w1_row, w2_row, up_row, N0, N1, N2,
     K: tl.constexpr, NORMS: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,

@@ -1,4 +1,4 @@
-"""Kernels that compete with the vendor's BLAS, and that no benchmark of ours has timed: race them on the user's card."""
+"""Kernels that compete with the vendor's BLAS, and that no benchmark of ours has timed: they race on the card."""
 
 import concurrent.futures
 import contextlib

@@ -95,7 +95,7 @@ def _consume(
     BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched, M, N, K,
     TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr,
 ):  # fmt: skip
-    """Each half of a tile has a buffer, or two in a gated backward. What is given arrives in them, and results leave."""
+    """Each half of a tile has a buffer, or two in a gated backward. Given tiles arrive and results leave there."""
     EACH: gl.constexpr = buffers.shape[0] // 4
     OWN: gl.constexpr = 2 * EACH * TEAM
     steps = gl.cdiv(K, HALF)
@@ -143,7 +143,8 @@ def _consume(
 @gluon.jit(do_not_specialize=["M", "N", "K"])
 def linear_hopper(
     A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, M, N, K,
-    ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr, STAGES: gl.constexpr,
+    ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr,
+    STAGES: gl.constexpr,
 ):  # fmt: skip
     """All but the biases are TMA descriptors. B is K x N if BY_COLUMN. BLOCK is HALF with a B_UP, and else SIDE."""
     a_ring = gl.allocate_shared_memory(A.dtype, [STAGES, SIDE, HALF], A.layout)

@@ -73,7 +73,8 @@ def _match(layers: Sequence[Layer], norm: Norm | None = None) -> Match:
         tf32=first.dtype == torch.float32 and allows_tf32(),
     )  # fmt: skip
     match = Match(
-        lead.patterns, variant, args, first.anchor, lead.result, side_results=tuple(layer.result for layer in layers[1:]),
+        lead.patterns, variant, args, first.anchor, lead.result,
+        side_results=tuple(layer.result for layer in layers[1:]),
         absorbed=tuple(product.anchor for product in products[1:]), twins=tuple(product.x for product in products[1:]),
         rounds_like_eager=all(layer.rounds_like_eager for layer in layers),
     )  # fmt: skip
