@@ -74,7 +74,7 @@ def race(monkeypatch, tmp_path):
     monkeypatch.setattr(measure, "ROUNDS", 1)
     monkeypatch.setattr(measure, "card_name", lambda _: "a card")
     monkeypatch.setattr(measure, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(contest, "can_time", lambda _: True)
+    monkeypatch.setattr(contest, "can_time", lambda: True)
     measure.speed_up.cache_clear()
     with torch._inductor.config.patch(max_autotune_gemm=True):
         yield costs, runs
@@ -124,6 +124,7 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
     def only_the_blas(match, *_):
         return 2.0 if isinstance(match.variant, Accumulation) else "it lost"
 
+    monkeypatch.setattr(contest, "is_open", lambda _: True)
     monkeypatch.setattr(contest, "speed_up", only_the_blas)
     args = rand(2, 35, 64), rand(64, 64, scale=0.1), rand(64)
     compiled = torch.compile(block, backend="vendorfuse")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import profit
 from vendorfuse.compiler.options import Options
@@ -12,32 +14,38 @@ from vendorfuse.lowering.fused_op import Input, Probe
 from vendorfuse.lowering.targets.base import Target
 
 
+def is_open(options: Options) -> bool:
+    return options.force or (compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time())
+
+
+def can_time() -> bool:
+    return not availability.interpreting()
+
+
+def why_not_entered(match: Match, target: Target) -> str:
+    """Where the contest is not open."""
+    with compat.rehearsing(match.result.tensor):
+        unfit = availability.triton_problem() or match.variant.why_slow(target, match.tensors)
+    return unfit or f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
+
+
 def speed_up(match: Match, target: Target, options: Options) -> float | str:
     """As measured, or 1 if it is forced. Otherwise the reason why it is not chosen."""
-    device = match.result.tensor.device
     if not options.force and _ends_in_activation(match) and (reason := profit.why_fused_later(match)):
         return reason  # so the pass that the race would charge the rival for would remain
-    can_race = compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time(device.type)
-    if not (options.force or can_race):
-        with compat.fake_mode_of(match.result.tensor):
-            unfit = match.variant.why_slow(target, match.tensors)
-        return unfit or f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
     if not options.dry_run and (fault := availability.why_dropped(target, match.variant, match.tensors, match.trains)):
         return fault
     if options.force:
         return 1.0
-    found = measure.speed_up(_probe(match), target.name, device)
-    return (
-        found if found >= measure.MARGIN else f"on this card it ran at {found:.2f} times the speed of the BLAS's route"
-    )
+    try:
+        found = measure.speed_up(_probe(match), target.name, match.result.tensor.device)
+    except torch.OutOfMemoryError:
+        return "the card had no room to measure it"
+    return found if found >= measure.MARGIN else f"on this card it ran at {found:.2f} times its rival's speed"
 
 
 def _ends_in_activation(match: Match) -> bool:
     return bool(getattr(match.variant, "activation", None)) and not getattr(match.args, "down", None)
-
-
-def can_time(device_type: str) -> bool:
-    return device_type != "cpu" and not availability.interpreting()
 
 
 def _probe(match: Match) -> Probe:

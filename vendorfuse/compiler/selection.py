@@ -24,14 +24,17 @@ class Decision:
 
 def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[Decision]:
     matches = [match for place in places for match in _usable(view, place, options)]
-    contests = {id(match): _contest(view, match, options) for match in matches if isinstance(match.variant, Contender)}
+    entrants = [match for match in matches if isinstance(match.variant, Contender) and contest.is_open(options)]
+    outcomes = {
+        id(match): _why_not(view, match, options) or contest.speed_up(match, _target(match, options), options)
+        for match in entrants
+    }
     decisions = []
     stored: set[Value] = set()
     last_decode = None
-    for match in _without_overlaps(sorted(matches, key=lambda match: _rank(match, contests.get(id(match))))):
-        if id(match) in contests:
-            outcome = contests[id(match)]
-            decision = Decision(match, _target(match, options), outcome if isinstance(outcome, str) else None)
+    for match in _without_overlaps(sorted(matches, key=lambda match: _rank(match, outcomes.get(id(match))))):
+        if isinstance(match.variant, Contender):
+            decision = _after_contest(view, match, options, outcomes.get(id(match)))
         else:
             decision = _against_inductor(view, match, options, stored)
         if decision.reason is None:
@@ -42,8 +45,11 @@ def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[
     return decisions
 
 
-def _contest(view: AtenView, match: Match, options: Options) -> float | str:
-    return _why_not(view, match, options) or contest.speed_up(match, _target(match, options), options)
+def _after_contest(view: AtenView, match: Match, options: Options, outcome: float | str | None) -> Decision:
+    target = _target(match, options)
+    if outcome is None:
+        outcome = _why_not(view, match, options) or contest.why_not_entered(match, target)
+    return Decision(match, target, outcome if isinstance(outcome, str) else None)
 
 
 def _against_inductor(view: AtenView, match: Match, options: Options, stored: set[Value]) -> Decision:
@@ -61,6 +67,8 @@ def _against_inductor(view: AtenView, match: Match, options: Options, stored: se
 
 def _usable(view: AtenView, matches: list[Match], options: Options) -> list[Match]:
     """Those of one place that a kernel could take or, failing that, those worth reporting."""
+    if len(matches) == 1:
+        return matches
     possible = [match for match in matches if not _why_not(view, match, options)]
     return possible or [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[:1]
 
@@ -71,7 +79,7 @@ def _rank(match: Match, outcome: float | str | None) -> tuple[float, ...]:
     """
     if isinstance(outcome, float):
         return 0 if match.patterns[-1] == add.NAME else 1, -len(match.interior), -outcome
-    return 2 if outcome is None else 3, -len(match.interior)
+    return 3 if isinstance(match.variant, Contender) else 2, -len(match.interior)
 
 
 def _without_overlaps(ranked: list[Match]) -> list[Match]:

@@ -75,7 +75,8 @@ def pair(
 ) -> list[Tensor]:  # fmt: skip
     """`forward` for each."""
     variant, target = Rope.decode(encoded), target_for(build, q)
-    results, args, counts, all_strides = [], [], [], []
+    args: list[Any] = []
+    results, counts, all_strides = [], [], []
     for x, weight, cos, sin in ((q, q_weight, q_cos, q_sin), (k, k_weight, k_cos, k_sin)):
         (x, cos, sin), sizes, strides = _as_heads(x, cos, sin)
         results.append(x.new_empty(x.shape, dtype=named_dtype(variant.dtype, x.dtype)))

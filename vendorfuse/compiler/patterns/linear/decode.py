@@ -41,7 +41,7 @@ def matches(layers: Sequence[Layer], products: Products, norms: Sequence[Norm]) 
         ]
         for lead in (*(layer for product in own for layer in activated[product.anchor]), None):
             plain = [Layer(p, p.result) for p in own if not lead or p not in lead.products]
-            if group := ([lead] * bool(lead) + plain)[:MOST_LINEARS]:
+            if group := ([lead, *plain] if lead else plain)[:MOST_LINEARS]:
                 yield _match(group, norm)
         if norm.args.residual and (branch := products.behind(norm.args.x)) and takes(branch):
             branches[branch.anchor] = branch

@@ -37,7 +37,7 @@ class Layer:
         results = [product.result for product in self.products]
         after = between([*results, self.residual], self.result) - {self.result}
         has_own_add = any(product.bias and product.anchor.op != "addmm" for product in self.products)
-        return self.first.dtype.itemsize > 2 or not (has_own_add or any(_rounds(value) for value in after))
+        return not (has_own_add and self.first.dtype.itemsize == 2) and not any(map(_rounds, after))
 
 
 def _rounds(value: Value) -> bool:
