@@ -246,6 +246,31 @@ def throwaway_compiles() -> Iterator[None]:
                 eval_frame.reset_code(code)
 
 
+# AOTAutograd's graphs
+
+
+def graph_behind(tensor: torch.Tensor) -> torch.fx.Graph | None:
+    """The graph into which AOTAutograd is tracing the ops on this tensor, if it is."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode() if isinstance(tensor, FunctionalTensor) else None
+    return mode.tracer.graph if mode else None
+
+
+def node_of(tensor: Any) -> Any:
+    """In that graph. A constant has none, and is returned."""
+    from torch.fx.experimental import proxy_tensor
+
+    mode: Any = proxy_tensor.get_proxy_mode()
+    inner = tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+    slot = proxy_tensor.get_proxy_slot(inner, mode.tracer, None)
+    return tensor if slot is None else slot.proxy.node
+
+
+def is_hosted_launch(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "triton_kernel_wrapper_functional"
+
+
 # Dynamo's logs
 
 
@@ -298,6 +323,23 @@ def trace_artifact(name: str, encoding: str, payload: Callable[[], str]) -> None
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     """The callable that `torch.compile` uses for this mode and these options."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def inductor_through(wrapper: Any, each_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """`wrapper`, but AOTAutograd's graphs go to `each_graph(build, gm, is_backward)`, where `build()` compiles gm."""
+    from torch._inductor import compile_fx
+
+    def inner(gm: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        return each_graph(lambda: compile_fx.compile_fx_inner(gm, inputs, **kwargs), gm, kwargs.get("is_backward"))
+
+    return functools.partial(compile_fx.compile_fx, inner_compile=inner, config_patches=wrapper.config)
+
+
+def uncached() -> contextlib.AbstractContextManager[None]:
+    """Neither Inductor nor AOTAutograd stores a graph that is compiled inside the block."""
+    from torch._inductor import config
+
+    return config.patch(fx_graph_cache=False, fx_graph_remote_cache=False)
 
 
 def mode_options(mode: str) -> dict[str, Any]:
