@@ -80,11 +80,14 @@ def stays_whole_without_inductor():
     assert "isOpenCmpNan" not in run.call_args.kwargs
 
 
-def main():
+def pretend_there_is_a_gpu():
     triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     availability.why_dropped = lambda *_: None
     availability.why_not_runnable = lambda *_: availability.triton_problem()
 
+
+def main():
+    pretend_there_is_a_gpu()
     guards = trace(lambda x, w: norm_and_gelu(x, x.cumsum(0), w, w), (6, 256), (256,), dynamic=True)
     guards += trace(lambda x: x.norm(2, (0, 2)), (300, 2000, 50), dynamic=True)
     guards = [guard for guard in guards if not (guard.is_Equality and guard.lhs.is_Symbol and guard.rhs.is_Symbol)]

@@ -1,7 +1,5 @@
 """What works under Inductor works here: modes, options, dynamic shapes, autocast and checkpointing."""
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import vendorfuse
 from compare import BF16, DEVICE, build, check, needs_gpu, rand, without_recompiling
 from formulas import add_rms_norm, quick_gelu, rms_norm
-from observe import fusing, launches, lowered
-from vendorfuse.compiler import rewrite
+from observe import fusing, launches
 
 
 def arguments(rows=6, width=64, dtype=torch.float32):
@@ -269,27 +266,3 @@ def test_torch_func_goes_to_inductor_with_a_reason():
     with fusing() as report:
         check(lambda x, r, w: torch.vmap(lambda row: rms_norm(row, w))(x), *arguments())
     assert "torch.func" in report.fallbacks[0]
-
-
-@pytest.mark.smoke
-@pytest.mark.parametrize("stage", ["rewrite", "inductor"])
-def test_a_failure_falls_back_unless_strict(stage, monkeypatch):
-    apply = rewrite.apply
-
-    def broken(graph, *args):
-        apply(graph, *args)
-        if stage == "rewrite":
-            raise RuntimeError("injected")
-        for node in graph.find_nodes(op="call_function", target=torch.ops.vendorfuse.rms_norm.default):
-            node.update_arg(len(node.args) - 1, "injected@0")
-
-    monkeypatch.setattr(rewrite, "apply", broken)
-    with pytest.raises(Exception, match="injected"):
-        build(block)(*arguments())
-
-    torch.compiler.reset()
-    with fusing() as report, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        check(block, *arguments(), grad=True, compiled=build(block, options={"vendorfuse.strict": False}))
-    assert ["injected" in str(w.message) for w in caught if "vendorfuse" in str(w.message)] == [True]
-    assert "injected" in report.fallbacks[0] and not lowered(report)

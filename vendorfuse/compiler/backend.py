@@ -1,18 +1,19 @@
 """`torch.compile(backend="vendorfuse")`: our pass, then Inductor."""
 
-import warnings
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import dump
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.report import Report, publish
-from vendorfuse.lowering import availability, targets
+from vendorfuse.lowering import availability, faults, targets, unhosting
+from vendorfuse.lowering.fused_op import build_tag
 
 
 class Backend:
@@ -34,17 +35,21 @@ class Backend:
 
         restore = compat.snapshot(gm)
         change = dump.Change(gm) if ours.dump else None
-        report = None
+        report, untouched = Report(), False
         try:
             report = fuse(gm, ours, change)
-            compiled = inductor(gm, inputs)
+            untouched = not _fused_ops(gm)
+            _retag(gm, lambda build: faults.marked(build, ours.strict))
+            compiled = (inductor if untouched else _watched(inductor, ours.strict))(gm, inputs)
         except Exception as error:
-            untouched = report is not None and not any(site.kernel for site in report.sites)
             if ours.strict or untouched or compat.is_dynamo_signal(error):
                 raise
             restore()
+            _retag(gm, lambda _: build_tag("cpu"))  # direct ops then trace to their definitions
             compiled = inductor(gm, inputs)  # if this raises too, the fault was not ours
-            report = _after_failure(report or Report(), error)
+            reason = faults.reason("vendorfuse", error)
+            faults.warn(reason, "The graph went to Inductor")
+            report = report.fallen_back(reason)
         compat.forget_specialised_floats()
         publish(report)
         if change:
@@ -67,13 +72,48 @@ class Backend:
             self._inductors.pop().reset()
 
 
-def _after_failure(report: Report, error: Exception) -> Report:
-    reason = f"vendorfuse failed with {type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
-    warnings.warn(
-        f"{reason}. The graph went to Inductor. Please report the traceback that VENDORFUSE_STRICT=1 gives.",
-        stacklevel=2,
-    )
-    return report.fallen_back(reason)
+def _graphs(gm: GraphModule) -> list[GraphModule]:
+    return [module for module in gm.modules() if isinstance(module, GraphModule)]
+
+
+def _fused_ops(gm: GraphModule) -> list[Node]:
+    """Those that the pass put in, and direct ones."""
+    calls = (node for module in _graphs(gm) for node in module.graph.nodes if node.op == "call_function")
+    return [node for node in calls if str(node.target).startswith("vendorfuse.")]
+
+
+def _retag(gm: GraphModule, change: Callable[[str], str]) -> None:
+    stale = [node for node in _fused_ops(gm) if change(str(node.args[-1])) != node.args[-1]]
+    for node in stale:
+        node.update_arg(len(node.args) - 1, change(str(node.args[-1])))
+    for module in _graphs(gm) if stale else ():
+        module.recompile()
+
+
+def _watched(inductor: Callable[..., Any], strict: bool) -> Callable[..., Any]:
+    """Inductor builds a backward at its first use, long after the backend has returned."""
+    if inductor is compat.aot_eager:
+        return inductor
+    return compat.inductor_through(inductor, functools.partial(_build, strict))
+
+
+def _build(strict: bool, build: Callable[[], Any], gm: GraphModule, is_backward: bool) -> Any:
+    if strict or not is_backward or not any(unhosting.has_launches(module.graph) for module in _graphs(gm)):
+        return build()
+    restore = compat.snapshot(gm)
+    try:
+        return build()
+    except Exception as error:
+        if compat.is_dynamo_signal(error):
+            raise
+        restore()
+        for module in _graphs(gm):
+            unhosting.unhost(module.graph)
+            module.recompile()
+        with compat.uncached():  # or later runs would be slow, with no warning
+            compiled = build()  # if this raises too, the fault was not ours
+        faults.tell(faults.reason("building a backward", error), "PyTorch definitions run in place of its kernels")
+        return compiled
 
 
 backend = Backend()

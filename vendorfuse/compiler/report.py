@@ -10,6 +10,7 @@ from typing import Any
 
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import tables
+from vendorfuse.lowering import faults
 from vendorfuse.lowering.launches import Launch
 
 SCHEMA_VERSION = 1
@@ -56,6 +57,7 @@ class Report:
     near_misses: list[NearMiss] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)  # why whole graphs went to Inductor
     graph_breaks: list[GraphBreak] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # of kernels, when it was too late to hand their graph to Inductor
 
     def to_dict(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
@@ -94,6 +96,7 @@ def merge(report: Report, into: Report) -> None:
     into.sites += report.sites
     into.near_misses += report.near_misses
     into.fallbacks += report.fallbacks
+    into.faults += report.faults
     # Dynamo meets a break again in each function on the way to it.
     into.graph_breaks = list(dict.fromkeys([*into.graph_breaks, *report.graph_breaks]))
 
@@ -106,6 +109,10 @@ def is_collected() -> bool:
 def publish(report: Report) -> None:
     for recording in list(_recording):
         merge(report, recording)
-    _log.log(logging.INFO if report.sites or report.near_misses or report.fallbacks else logging.DEBUG, "%s", report)
+    has_news = report.sites or report.near_misses or report.fallbacks or report.faults
+    _log.log(logging.INFO if has_news else logging.DEBUG, "%s", report)
     compat.trace_artifact("vendorfuse_report", "json", lambda: json.dumps(report.to_dict()))
     compat.trace_artifact("vendorfuse_table", "string", lambda: tables.text(report, detailed=True))
+
+
+faults.listeners.append(lambda fault: publish(Report(faults=[fault])))

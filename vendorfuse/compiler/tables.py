@@ -26,6 +26,7 @@ def text(report: "Report", detailed: bool = False) -> str:
     parts = [f"vendorfuse: {summary(report)}"]
     parts += [tabulate(table.rows, table.headers, disable_numparse=True) for table in of(report, detailed)]
     parts += [f"A graph went to Inductor whole: {reason}" for reason in report.fallbacks]
+    parts += [f"A fault: {fault}" for fault in report.faults]
     return "\n\n".join(parts)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vendorfuse.lowering import launches, self_check, targets
+from vendorfuse.lowering import faults, launches, self_check, targets
 from vendorfuse.lowering.fused_op import Variant, dtype_name, target_name
 from vendorfuse.torch_compat import hint, inductor_knows, is_plain
 
@@ -76,12 +76,17 @@ def has_inductor(target: targets.Target, device: torch.device) -> bool:
 
 
 def why_dropped(target: targets.Target, variant: Variant, tensors: Sequence[Any], backward: bool) -> str | None:
-    """On a target that has never run on its own hardware, what is wrong with the kernels for this call."""
+    """What is known to be wrong with the kernels for this call."""
+    return faults.why_dropped(variant.op) or _failed_check(target, variant, tensors, backward)
+
+
+def _failed_check(target: targets.Target, variant: Variant, tensors: Sequence[Any], backward: bool) -> str | None:
+    """Only a target that has never run on its own hardware is checked."""
     if target.proven or not self_check.is_on():
         return None
     probes = variant.miniatures(tensors)
-    faults = (self_check.fault(probe, target.name, tensors[0].device, backward) for probe in probes)
-    return next(filter(None, faults), None)
+    found = (self_check.fault(probe, target.name, tensors[0].device, backward) for probe in probes)
+    return next(filter(None, found), None)
 
 
 def kernels_apply(variant: Variant, build: str, *tensors: torch.Tensor | None) -> bool:
@@ -94,7 +99,7 @@ def kernels_apply(variant: Variant, build: str, *tensors: torch.Tensor | None) -
         return not triton_problem()
     if _switched_off.get() or why_not_runnable(target, given[0].device):
         return False
-    return not why_dropped(target, variant, tensors, torch.is_grad_enabled() and any(t.requires_grad for t in given))
+    return not _failed_check(target, variant, tensors, torch.is_grad_enabled() and any(t.requires_grad for t in given))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Gradients from an op's PyTorch definition, where a backward kernel cannot serve."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -29,6 +30,19 @@ def by_definition(
         torch.autograd.grad(results, [t for t in own if t is not None], sent, create_graph=again, allow_unused=True)
     )
     return [None if t is None else next(found) for t in own]
+
+
+@contextlib.contextmanager
+def inside_op() -> Iterator[None]:
+    """For `by_definition` in a kernel op's fallback. Torch switches autograd off in an op, and this undoes that."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def dense(result: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    """A fallback's result as a kernel gives it: contiguous, and in memory of its own."""
+    assert result is not None
+    return result.new_empty(result.shape, dtype=dtype).copy_(result)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -1,30 +1,47 @@
 """Launching Triton kernels from ops, in a way that Inductor can take over. Needs Triton."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from vendorfuse.kernels.compat import INTERPRETED, interpreted_launch, launch_options
-from vendorfuse.lowering import launches, targets
+from vendorfuse.lowering import faults, launches, targets, unhosting
 from vendorfuse.lowering.fused_op import target_name
 from vendorfuse.lowering.targets.plans import Tile
 from vendorfuse.torch_compat import Size, is_traced, known
 
 
-def kernel_op(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
-    """Register a function that allocates tensors and calls `launch`.
+def kernel_op(
+    name: str, fallback: Callable[..., Any], mutates: Sequence[str] = ()
+) -> Callable[[Callable[..., Any]], Any]:
+    """Register a function that allocates tensors and calls `launch`. `faults.guarded` says what a fallback is.
 
     Inductor traces into it, then allocates and launches by itself. It cannot launch an interpreted
     kernel, so under the interpreter the op stays opaque.
     """
 
     def register(fn: Callable[..., Any]) -> Any:
-        if not INTERPRETED:
-            return torch.library.triton_op(f"vendorfuse::{name}", fn, mutates_args=mutates)
-        op = torch.library.custom_op(f"vendorfuse::{name}", fn, mutates_args=mutates)
-        op.register_fake(fn)
-        return op
+        def opaque(name: str, body: Callable[..., Any]) -> Any:
+            schema = torch.library.infer_schema(fn, mutates_args=mutates)
+            op = torch.library.custom_op(f"vendorfuse::{name}", body, mutates_args=mutates, schema=schema)
+            op.register_fake(fn)
+            return op
+
+        @functools.cache
+        def fallback_op() -> Any:
+            opaque(f"{name}_fallback", fallback)
+            return getattr(torch.ops.vendorfuse, f"{name}_fallback").default
+
+        @functools.wraps(fn)
+        def hosted(*args: Any) -> Any:
+            return unhosting.traced(fn, fallback_op, args) if is_traced(args[0]) or args[0].is_meta else run(*args)
+
+        run = faults.guarded(name, fn, fallback)
+        if INTERPRETED:
+            return opaque(name, run)
+        return torch.library.triton_op(f"vendorfuse::{name}", hosted, mutates_args=mutates)
 
     return register
 

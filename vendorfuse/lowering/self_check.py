@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vendorfuse.lowering import faults
 from vendorfuse.lowering.fused_op import Input, Probe, dtype_name
 from vendorfuse.lowering.offline import root_cause
 
@@ -27,10 +28,11 @@ def is_on() -> bool:
 
 @contextlib.contextmanager
 def switched_off() -> Iterator[None]:
-    """Kernels run unchecked inside the block."""
+    """Kernels run unchecked inside the block, and one that fails raises."""
     token = _switched_off.set(True)
     try:
-        yield
+        with faults.raising():
+            yield
     finally:
         _switched_off.reset(token)
 

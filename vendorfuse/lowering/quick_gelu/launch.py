@@ -6,6 +6,7 @@ from torch import Tensor
 from vendorfuse.kernels.quick_gelu import quick_gelu
 from vendorfuse.lowering.hosting import kernel_op, launch_tiles, target_for
 from vendorfuse.lowering.layout import as_rows_or_copy, cdiv
+from vendorfuse.lowering.quick_gelu import fallback
 from vendorfuse.lowering.targets.plans import Problem
 
 
@@ -19,7 +20,7 @@ def _run(x: Tensor, dy: Tensor | None, out: Tensor, build: str) -> None:
     )  # fmt: skip
 
 
-@kernel_op("quick_gelu_kernel")
+@kernel_op("quick_gelu_kernel", fallback.allocating)
 def allocating(x: Tensor, dy: Tensor | None, dtype: torch.dtype, build: str) -> Tensor:
     """quick_gelu(x) or, given dy, the gradient of x. Contiguous."""
     out = x.new_empty(x.shape, dtype=dtype)
@@ -27,7 +28,7 @@ def allocating(x: Tensor, dy: Tensor | None, dtype: torch.dtype, build: str) -> 
     return out
 
 
-@kernel_op("quick_gelu_into", mutates=["out"])
+@kernel_op("quick_gelu_into", fallback.into, mutates=["out"])
 def into(x: Tensor, out: Tensor, build: str) -> None:
     """`as_rows` must be able to describe x and out."""
     _run(x, None, out, build)

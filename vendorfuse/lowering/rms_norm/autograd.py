@@ -124,7 +124,13 @@ def _through_norm(
             dx_dtype, dresidual_dtype, *list(optional.values())[1:], variant.encode(), build,
         )  # fmt: skip
         return dict(zip(["x", *filter(optional.get, optional)], results))
+    return through_definition(tensors, dys, dsum, eps, variant)
 
+
+def through_definition(
+    tensors: Mapping[str, Tensor | None], dys: list[Tensor], dsum: Tensor | None, eps: float, variant: RMSNorm
+) -> Gradients:
+    """What the backward kernel gives, in the dtypes of the tensors."""
     found: Gradients = {}
     if dys:
         alone = dataclasses.replace(variant, branch=None, branch_factor=1.0, roundings=(), dtype="float32")

@@ -20,12 +20,14 @@ def results(args: Arguments, variant: RMSNorm) -> list[Tensor]:
 
 
 def forward(args: Arguments, variant: RMSNorm) -> dict[str, Tensor]:
-    """The results by name, over the last dim."""
+    """The results and the statistics by name, over the last dim."""
     at = functools.partial(rounded, variant.roundings)
     wide = torch.promote_types(args.x.dtype, torch.float32)
     h = args.x.to(wide)
+    statistics = {}
     if variant.branch:
-        h = forward(Arguments(h, weight=args.branch_weight, eps=variant.branch_eps), variant.branch)["y"]
+        branch = forward(Arguments(h, weight=args.branch_weight, eps=variant.branch_eps), variant.branch)
+        h, statistics["branch_scale"] = branch["y"], branch["scale"]
     elif args.branch_weight is not None:
         h = h * args.branch_weight.to(wide)
     h = at("branch", h if variant.branch_factor == 1 else h * variant.branch_factor)
@@ -38,12 +40,13 @@ def forward(args: Arguments, variant: RMSNorm) -> dict[str, Tensor]:
         mean = h.mean(-1, keepdim=True)
         mean = mean + (h - mean).mean(-1, keepdim=True)  # far from zero, the first sum loses its last bits
         h = at("centred", h - at("centre", mean))
-    scale = _scale(h, args.eps, variant)
+        statistics["mean"] = mean.squeeze(-1)
+    scale = _scale(h, args.eps, variant, statistics)
     y = _weighted(h, at("scale", scale), args.weight, variant).flatten(-2)
     y = at("normed", y if args.bias is None else y + args.bias.to(wide))
     y = at("result", y * activation if variant.gate and not variant.gate_first else y)
 
-    results = {
+    results = statistics | {
         "y": y.to(named_dtype(variant.dtype, args.x.dtype)),
         "scale": scale.squeeze(-1).to(named_dtype(variant.scale_dtype, wide)),
         "sum": total.to(named_dtype(variant.sum_dtype, wide)),
@@ -56,7 +59,7 @@ def forward(args: Arguments, variant: RMSNorm) -> dict[str, Tensor]:
     return results
 
 
-def _scale(h: Tensor, eps: float, variant: RMSNorm) -> Tensor:
+def _scale(h: Tensor, eps: float, variant: RMSNorm, statistics: dict[str, Tensor]) -> Tensor:
     at = functools.partial(rounded, variant.roundings)
     if variant.has_root:
         if variant.subgradient:
@@ -64,6 +67,7 @@ def _scale(h: Tensor, eps: float, variant: RMSNorm) -> Tensor:
         else:
             root = at("mean", at("square", h.abs() ** variant.power).sum(-1, keepdim=True)) ** (1 / variant.power)
         root = at("root", root)
+        statistics["root"] = root.squeeze(-1)
         return 1 / at("divisor", root.clamp_min(eps) if variant.divisor == "floored" else root + eps)
     reduce = torch.mean if variant.divisor == "rms" else torch.sum
     variance = at("variance", at("mean", reduce(at("square", h * h), -1, keepdim=True)) + eps)

@@ -14,6 +14,7 @@ from vendorfuse.kernels.rounding import pack_roundings
 from vendorfuse.lowering.fused_op import named_dtype
 from vendorfuse.lowering.hosting import kernel_op, launch, launch_tiles, target_for
 from vendorfuse.lowering.layout import Rows, alignment, as_rows_or_copy, cdiv, contiguous
+from vendorfuse.lowering.rms_norm import fallback
 from vendorfuse.lowering.rms_norm.quant import Quant
 from vendorfuse.lowering.rms_norm.variant import MAX_READERS, Arguments, RMSNorm
 from vendorfuse.lowering.targets.base import Target
@@ -23,7 +24,7 @@ from vendorfuse.torch_compat import Size
 _OUTPUTS = ("y", "sum", "codes", "code_scale", "scale", "mean", "root", "branch_scale")  # in the kernel's order
 
 
-@kernel_op("rms_norm_forward")
+@kernel_op("rms_norm_forward", fallback.forward)
 def forward(
     x: Tensor, residual: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     branch_weight: Tensor | None, smooth: Tensor | None, static_scale: Tensor | None, eps: float,
@@ -107,7 +108,7 @@ def _with_strides(
     return rows, rows.tensors[0], rows.tensors[1], (rows.inner, *rows.strides[0], *rows.strides[1])
 
 
-@kernel_op("rms_norm_backward")
+@kernel_op("rms_norm_backward", fallback.backward)
 def backward(
     h: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     scale: Tensor, mean: Tensor | None, root: Tensor | None, dys: list[Tensor], dsum: Tensor | None, eps: float,

@@ -14,6 +14,7 @@ from vendorfuse.lowering.fused_op import named_dtype
 from vendorfuse.lowering.hosting import kernel_op, launch, launch_tiles, target_for
 from vendorfuse.lowering.layout import alignment, cdiv, contiguous, merged_dims
 from vendorfuse.lowering.rms_norm.launch import sharing_programs, sum_shares
+from vendorfuse.lowering.rope import fallback
 from vendorfuse.lowering.rope.definition import Rope
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem, Tile, power_of_two
@@ -44,7 +45,7 @@ def _fitted(tile: Tile, variant: Rope) -> Tile:
     return dataclasses.replace(tile, block=power_of_two(variant.half))
 
 
-@kernel_op("rope_forward")
+@kernel_op("rope_forward", fallback.forward)
 def forward(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, encoded: str, build: str) -> Tensor:
     """The tables have x's leading dims, and equal strides. The result is contiguous."""
     variant, target = Rope.decode(encoded), target_for(build, x)
@@ -61,7 +62,7 @@ def forward(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: flo
     return y
 
 
-@kernel_op("rope_backward")
+@kernel_op("rope_backward", fallback.backward)
 def backward(
     x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, dy: Tensor,
     eps: float, needs_dw: bool, encoded: str, build: str,

@@ -12,6 +12,7 @@ from vendorfuse.lowering.fused_op import named_dtype
 from vendorfuse.lowering.hosting import kernel_op, launch_tiles, target_for
 from vendorfuse.lowering.layout import cdiv, dim_order, unpermuted
 from vendorfuse.lowering.targets.plans import Tile
+from vendorfuse.lowering.vector_norm import fallback
 from vendorfuse.lowering.vector_norm.axes import Axes, as_matrix
 from vendorfuse.lowering.vector_norm.definition import VectorNorm
 from vendorfuse.torch_compat import Size
@@ -28,7 +29,7 @@ def _described(x: Tensor, kept: int) -> tuple[Tensor, Axes]:
     return (x, axes) if axes else _described(as_matrix(x, kept), kept=1)
 
 
-@kernel_op("vector_norm_forward")
+@kernel_op("vector_norm_forward", fallback.forward)
 def forward(x: Tensor, training: bool, encoded: str, build: str) -> list[Tensor]:
     """The norm and, if training, its fp32 total and for an infinite order the count of ties. Contiguous."""
     variant = VectorNorm.decode(encoded)
@@ -59,7 +60,7 @@ def forward(x: Tensor, training: bool, encoded: str, build: str) -> list[Tensor]
     return [result for result in results if result is not None]
 
 
-@kernel_op("vector_norm_backward")
+@kernel_op("vector_norm_backward", fallback.backward)
 def backward(x: Tensor, dy: Tensor, statistics: list[Tensor], encoded: str, build: str) -> Tensor:
     """The gradient of x: dense, and in x's dim order unless x needs a copy."""
     variant = VectorNorm.decode(encoded)

@@ -1,0 +1,135 @@
+"""Without a GPU, the faults of kernels that Inductor hosts. A script, as `offline` is; its argument names a part."""
+
+import contextlib
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.utils import counters
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import compile_fx
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.utils.checkpoint import checkpoint
+from triton.runtime.errors import OutOfResources
+
+import offline
+from compare import BF16, build, check
+from formulas import add_rms_norm
+from test_faults import one_fault
+from vendorfuse import torch_compat as compat
+from vendorfuse.lowering import availability, catalogue, faults, self_check, targets, unhosting
+
+CPU = torch.device("cpu")
+ENTRIES = {entry.name: entry for entry in catalogue.entries(targets.named("sm90"))}
+
+
+def unhosted(gm, inputs):
+    assert unhosting.has_launches(gm.graph)
+    unhosting.unhost(gm.graph)
+    assert not any(map(compat.is_hosted_launch, gm.graph.nodes)), gm.graph
+    return boxed_nop(gm, inputs)
+
+
+def taken_back(name, rows, width, dynamic=False, around=lambda fn, *args: fn(*args), transposed=False):
+    """Trace a catalogue entry as for Inductor, take all its launches back, and compare with its definition."""
+    probe = ENTRIES[name].probe(rows, width, BF16)
+    op, encoded = getattr(torch.ops.vendorfuse, probe.variant.op), probe.variant.encode()
+    backend = aot_autograd(fw_compiler=unhosted, partition_fn=min_cut_rematerialization_partition)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: around(lambda *a: op(*a, encoded, "sm90@0"), *args), backend=backend)
+
+    args = self_check.arguments(probe, CPU, backward=True)
+    if transposed:
+        args[0] = args[0].detach().mT.contiguous().mT.requires_grad_()
+    for arg in args[: 2 * dynamic]:
+        torch._dynamo.maybe_mark_dynamic(arg, 0)
+    got = self_check.run(mock.Mock(call=lambda _, *args: compiled(*args)), "", args)
+    for key, wanted in self_check.run(probe, "cpu", args).items():
+        torch.testing.assert_close(got[key].float(), wanted.float(), rtol=0, atol=0.02 * wanted.float().abs().max())
+
+
+def every_entry():
+    for name in ENTRIES:
+        taken_back(name, 8, 64)
+
+
+def other_graphs():
+    taken_back("add+layer_norm", 600, 64, dynamic=True)  # the shares are summed by a second launch
+    taken_back("add+rms_norm", 2, 20000)  # a first pass
+    taken_back("vector_norm (p=2, dim=1)", 8, 64, transposed=True)  # the result is a permutation
+    taken_back("rms_norm+rope", 8, 64, transposed=True)  # the input is copied
+    taken_back("rms_norm", 8, 64, around=lambda fn, *args: checkpoint(fn, *args, use_reentrant=False))
+
+
+@contextlib.contextmanager
+def forward_builds():
+    """With no device, the forward can only run by its fallback. The backward is left to the backend."""
+    inner = compile_fx.compile_fx_inner
+
+    def compile_graph(gm, inputs, **kwargs):
+        if not kwargs.get("is_backward"):
+            unhosting.unhost(gm.graph)
+            gm.recompile()
+        return inner(gm, inputs, **kwargs)
+
+    with mock.patch.object(compile_fx, "compile_fx_inner", compile_graph):
+        yield
+
+
+def too_much_shared_memory():
+    error = OutOfResources(2**20, 2**17, "injected shared memory")
+    return mock.patch.object(CachingAutotuner, "_precompile_config", side_effect=error)
+
+
+@contextlib.contextmanager
+def backward_does_not_compile():
+    """Torch meets this while it traces, and takes the kernel to write all of its arguments."""
+    from vendorfuse.kernels.rms_norm_backward import rms_norm_backward
+
+    error = RuntimeError("injected")
+    with (
+        mock.patch.object(rms_norm_backward, "parse", side_effect=error),
+        mock.patch.object(CachingAutotuner, "_precompile_config", side_effect=error),
+    ):
+        yield
+
+
+def through_inductor():
+    def run(grad=True, **options):
+        torch.compiler.reset()
+        faults._warned.clear()
+        args = torch.randn(6, 64), torch.randn(6, 64), torch.randn(64)
+        compiled = build(add_rms_norm, options={"vendorfuse.target": "sm90", "vendorfuse.force": True, **options})
+        for _ in range(2):
+            check(add_rms_norm, *args, grad=grad, compiled=compiled)
+
+    with too_much_shared_memory(), one_fault() as report:
+        run()
+    assert report.fallbacks
+
+    with too_much_shared_memory(), forward_builds():
+        counters.clear()
+        with one_fault() as report:
+            run()
+        assert report.faults and not counters["aot_autograd"]["autograd_cache_saved"]
+        with pytest.raises(Exception, match="injected"):
+            run(**{"vendorfuse.strict": True})
+
+    with backward_does_not_compile(), forward_builds():
+        with one_fault("in-place operation") as report:  # on the weight
+            run()
+        assert report.fallbacks
+        with one_fault() as report:
+            run(grad=(0, 1))
+        assert report.faults
+
+
+if __name__ == "__main__":
+    offline.pretend_there_is_a_gpu()
+    assert availability.triton_problem() is None
+    for part in sys.argv[1:]:
+        globals()[part]()
+    print("done")
