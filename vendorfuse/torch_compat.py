@@ -335,6 +335,34 @@ def inductor_through(wrapper: Any, each_graph: Callable[..., Any]) -> Callable[.
     return functools.partial(compile_fx.compile_fx, inner_compile=inner, config_patches=wrapper.config)
 
 
+@contextlib.contextmanager
+def reading_each_kernel_once() -> Iterator[None]:
+    """To learn what a launch writes, torch builds the kernel's IR: three or four times a launch, at 0.1 s each.
+
+    Inside the block it does so once for each form of a kernel of ours. Torch's compile lock must be held.
+    """
+    from torch._higher_order_ops import triton_kernel_wrap
+
+    generate, built = triton_kernel_wrap.generate_ttir, {}
+
+    def once(kernel: Any, kwargs: dict[str, Any], *rest: Any, **named: Any) -> Any:
+        if not kernel.fn.__module__.startswith("vendorfuse."):
+            return generate(kernel, kwargs, *rest, **named)
+        # A launch with options arrives in an autotuner of its own, which has one config.
+        given = kwargs | next((config.kwargs for config in getattr(kernel, "configs", ())), {})
+        form = sorted((name, getattr(value, "dtype", value)) for name, value in given.items())
+        key = repr((kernel.fn.__module__, kernel.fn.__name__, form, rest, named))
+        if key not in built:
+            built[key] = generate(kernel, kwargs, *rest, **named)
+        return built[key]
+
+    triton_kernel_wrap.generate_ttir = once  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        triton_kernel_wrap.generate_ttir = generate
+
+
 def uncached() -> contextlib.AbstractContextManager[None]:
     """Neither Inductor nor AOTAutograd stores a graph that is compiled inside the block."""
     from torch._inductor import config
