@@ -3,6 +3,7 @@
 A script, because it needs a process without TRITON_INTERPRET.
 """
 
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,6 +19,7 @@ from formulas import add_rms_norm, quick_gelu
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options
 from vendorfuse.lowering import availability
+from vendorfuse.torch_compat import reading_each_kernel_once
 
 INPUTS = {
     "X", "OTHER", "W", "B", "BRANCH_W", "SMOOTH", "STATIC_SCALE", "H", "G", "DY", "DY2", "DY3", "DSUM", "PARTS",
@@ -41,7 +43,8 @@ def trace(fn, *shapes, dynamic=False, trained=4, target="sm90"):
     def backend(gm, inputs):
         fuse(gm, Options(target=target, force=True))
         try:
-            aot_autograd(fw_compiler=stop, partition_fn=stop)(gm, inputs)
+            with reading_each_kernel_once():
+                aot_autograd(fw_compiler=stop, partition_fn=stop)(gm, inputs)
         except TracedError:
             return lambda *args: [None] * len(gm.graph.output_node().args[0])
 
@@ -66,6 +69,15 @@ def rows_and_columns(rows, width):
     return (rows, width), (rows, width), (width,), (width,)
 
 
+def layers_that_are_alike_share_their_analysis():
+    source = triton.compiler.compiler.ASTSource
+    with mock.patch.object(
+        source, "make_ir", mock.create_autospec(source.make_ir, side_effect=source.make_ir)
+    ) as built:
+        trace(lambda x: quick_gelu(quick_gelu(quick_gelu(x))), (6, 256))
+    assert built.call_count == 2  # forward and backward
+
+
 def stays_whole_without_inductor():
     """Each op reaches its kernel at run time, with the options that this Triton knows."""
     x = torch.empty(6, 256, requires_grad=True)
@@ -82,7 +94,7 @@ def stays_whole_without_inductor():
 
 def pretend_there_is_a_gpu():
     triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
-    availability.why_dropped = lambda *_: None
+    os.environ["VENDORFUSE_SELF_CHECK"] = "0"
     availability.why_not_runnable = lambda *_: availability.triton_problem()
 
 
@@ -102,6 +114,7 @@ def main():
     for target in ("gfx942", "ascend"):  # their grids are capped
         guards = trace(norm_and_gelu, *rows_and_columns(6, 256), dynamic=True, target=target)
         assert all(guard.is_Equality for guard in guards), guards
+    layers_that_are_alike_share_their_analysis()
     stays_whole_without_inductor()
     print("traced")
 

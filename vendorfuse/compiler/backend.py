@@ -94,9 +94,10 @@ def _watched(inductor: Callable[..., Any], strict: bool) -> Callable[..., Any]:
     """Inductor builds a backward at its first use, long after the backend has returned."""
     if inductor is compat.aot_eager:
         return inductor
-    return compat.inductor_through(inductor, functools.partial(_build, strict))
+    return compat.reading_each_kernel_once()(compat.inductor_through(inductor, functools.partial(_build, strict)))
 
 
+@compat.reading_each_kernel_once()
 def _build(strict: bool, build: Callable[[], Any], gm: GraphModule, is_backward: bool) -> Any:
     if strict or not is_backward or not any(unhosting.has_launches(module.graph) for module in _graphs(gm)):
         return build()
