@@ -61,7 +61,7 @@ def one_fault(cause="injected"):
         warnings.simplefilter("always")
         yield report
     (warning,) = [str(w.message) for w in caught if w.filename.startswith(str(ROOT / "vendorfuse"))]
-    assert re.search(f"{cause}.*Please report.*VENDORFUSE_STRICT=1", warning), warning
+    assert re.search(f"({cause}).*Please report.*VENDORFUSE_STRICT=1", warning), warning
     (line,) = {*report.fallbacks, *report.faults}
     assert warning.startswith(line) and line in str(report)
 
@@ -230,7 +230,7 @@ def test_the_check_of_a_kernel_is_not_fooled_by_its_fallback():
 @pytest.mark.parametrize(
     "parts",
     [
-        pytest.param(["other_graphs", "through_inductor"], marks=pytest.mark.slow),
+        pytest.param(["other_graphs", "through_inductor"], marks=[pytest.mark.slow, pytest.mark.smoke]),
         pytest.param(["every_entry"], marks=pytest.mark.slow),
     ],
     ids="+".join,

@@ -356,7 +356,7 @@ def reading_each_kernel_once() -> Iterator[None]:
             built[key] = generate(kernel, kwargs, *rest, **named)
         return built[key]
 
-    triton_kernel_wrap.generate_ttir = once  # type: ignore[assignment]
+    triton_kernel_wrap.generate_ttir = once
     try:
         yield
     finally:

@@ -16,5 +16,5 @@ def backward(
     eps: float, needs_dw: bool, encoded: str, build: str,
 ) -> list[Tensor]:  # fmt: skip
     with gradients.inside_op():
-        grads = gradients.by_definition(lambda *t: [forward(*t, cos, sin, eps, encoded, build)], [x, weight], [dy])
+        grads = gradients.by_definition(lambda x, w: [forward(x, w, cos, sin, eps, encoded, build)], [x, weight], [dy])
     return list(map(gradients.dense, grads[: 1 + needs_dw]))
