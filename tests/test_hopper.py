@@ -52,7 +52,7 @@ def assert_right(results, given, epilogue):
 
 def gemm(epilogue, *tensors):
     assert triton_problem() is None
-    return torch.ops.vendorfuse.gemm(*tensors, epilogue.encode(), build_tag("sm90"))
+    return torch.ops.vendorfuse.linear_gemm(*tensors, epilogue.encode(), build_tag("sm90"))
 
 
 # On the model

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.kernels.compat import INTERPRETED, first_launch, launch_options
-from vendorfuse.lowering import launches
+from vendorfuse.lowering import faults, launches
 from vendorfuse.lowering.launches import Tiled
 from vendorfuse.lowering.targets.plans import Tile
 from vendorfuse.torch_compat import Size, without_dynamo
@@ -42,7 +42,7 @@ def direct_op(
     name: str, arguments: str, allocate: Callable[..., list[Tensor]], plan: Callable[..., Call | None],
     otherwise: Callable[..., list[Tensor]],
 ) -> None:  # fmt: skip
-    """Register an op. `plan` takes the results and then the arguments; if it gives no launch, `otherwise` serves."""
+    """Register an op. `plan` takes the results, then the arguments. `otherwise` serves if it gives none, or fails."""
     replays: dict[tuple[Any, ...], _Replay] = {}
 
     def run(*args: Any) -> list[Tensor]:
@@ -64,7 +64,7 @@ def direct_op(
         return results
 
     _LIBRARY.define(f"{name}({arguments}, str settings, str build) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
-    _LIBRARY.impl(name, without_dynamo(run), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, without_dynamo(faults.guarded(name, run, otherwise)), "CompositeExplicitAutograd")
     torch.library.register_fake(f"vendorfuse::{name}", rehearse, lib=_LIBRARY)
 
 

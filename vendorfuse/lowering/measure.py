@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vendorfuse.lowering import self_check
 from vendorfuse.lowering.fused_op import Input, Probe, Variant, build_tag
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat import cache_folder, hint
@@ -85,7 +86,8 @@ def _race(probe: Probe, target: str, device: torch.device) -> float:
             torch.autograd.grad(results, leaves, [result.detach() for result in results], allow_unused=True)
 
     rival, ours = (functools.partial(step, work) for work in (probe.variant.rival, probe.variant.ours))
-    with torch.autograd.set_multithreading_enabled(False):  # the device's autograd thread may be the one compiling
+    # The device's autograd thread may be the one that is compiling.
+    with self_check.switched_off(), torch.autograd.set_multithreading_enabled(False):
         return statistics.median(time_ms(rival, device) / time_ms(ours, device) for _ in range(ROUNDS))
 
 

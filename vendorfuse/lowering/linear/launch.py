@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vendorfuse.kernels.compat import INTERPRETED
 from vendorfuse.kernels.linear import linear_plain
-from vendorfuse.lowering import launches, targets
+from vendorfuse.lowering import gradients, launches, targets
 from vendorfuse.lowering.direct import Call, direct_op, options_of
 from vendorfuse.lowering.hosting import target_for
 from vendorfuse.lowering.layout import cdiv
@@ -57,7 +57,12 @@ def _plain(target: Target, operands: Operands, outputs: list[Any], epilogue: Epi
     return Call(linear_plain, tile.programs if tile.programs and loops else tiles, options_of(tile), arguments, constants)
 
 
+def _fallback(*args: Any) -> list[Tensor]:
+    with gradients.inside_op():
+        return list(map(gradients.dense, definition.gemm(*_parsed(args))))
+
+
 direct_op(
-    "gemm", ", ".join(f"Tensor{'?' * (i > 1)} {name}" for i, name in enumerate(Operands._fields)),
-    _allocate, _plan, lambda *args: definition.gemm(*_parsed(args)),
+    "linear_gemm", ", ".join(f"Tensor{'?' * (i > 1)} {name}" for i, name in enumerate(Operands._fields)),
+    _allocate, _plan, _fallback,
 )  # fmt: skip

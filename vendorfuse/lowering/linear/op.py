@@ -40,7 +40,7 @@ def _gemm(operands: Operands, variant: Linear, build: str, **settings: Any) -> l
         b, b_up = b.contiguous(), b_up.contiguous()
     a = a if known(a.stride(1) == 1) else a.contiguous()
     epilogue = Epilogue(tf32=variant.tf32, **settings)
-    return torch.ops.vendorfuse.gemm(a, b, b_up, *map(layout.contiguous, rest), epilogue.encode(), build)
+    return torch.ops.vendorfuse.linear_gemm(a, b, b_up, *map(layout.contiguous, rest), epilogue.encode(), build)
 
 
 def _forward(args: Arguments, variant: Linear, build: str, keeps: bool) -> tuple[Tensor, list[Tensor]]:
