@@ -251,9 +251,9 @@ def test_kunlunxin_decides_again_when_dynamic_rows_outgrow_its_grid(monkeypatch)
     assert taken.kernel and "reduce inside a loop" in declined.reason
 
 
-def test_kunlunxin_declines_a_row_count_that_depends_on_data(monkeypatch):
+def test_kunlunxin_declines_a_row_count_that_depends_on_data_and_has_no_bound(monkeypatch):
     def fn(x, w):
-        return rms_norm(x[x[:, 0] > 0], w)
+        return rms_norm(x.repeat_interleave((x[:, 0] > 0) + 1, 0), w)
 
     monkeypatch.setenv("VENDORFUSE_TARGET", "kunlunxin")
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), fusing() as report:

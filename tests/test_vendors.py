@@ -119,7 +119,8 @@ def test_pattern(target, case, size, dtype, use):
     x, *others = arguments(*SIZES[size], dtype=dtype)
     if size == "strided":
         x = x.repeat_interleave(2, -1)[..., ::2]
-    with fusing(patterns, backward=bool(grad)):
+    is_split = (target, case, size) == ("kunlunxin", "quant, groups", "streamed")  # or it would take peaks in a loop
+    with fusing(*(["add+rms_norm", "vector_norm"] if is_split else [patterns]), backward=bool(grad)):
         check(fn, x, *others, grad=grad, compiled=without_inductor(fn))
 
 
