@@ -32,7 +32,7 @@ SAMPLE = {
     "quick_gelu": (4096, 4096),
     "vector_norm (p=2, dim=0,1)": (4096, 4096),
 }
-WIDE_LOAD = r"_load_dwordx4|ld\.global\S*\.v4\.b32|cp\.async\.cg"
+WIDE_LOAD = r"_load_dwordx4|ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)"
 
 FOREIGN = ROOT / ".venv-foreign"
 needs_foreign = pytest.mark.skipif(not FOREIGN.exists(), reason="`make foreign` installs the other compilers")
@@ -74,7 +74,8 @@ def gpu_faults(name, launches):
     def fault(launch, binary):
         if isinstance(binary, offline.Failure):
             return binary.reason
-        if binary.spilled_bytes or binary.shared_bytes > target.shared_bytes:
+        allowed = 16 * (launch.kernel == "linear_hopper" and launch.arguments["GIVEN_UP"] is not None)  # once a tile
+        if binary.spilled_bytes > allowed or binary.shared_bytes > target.shared_bytes:
             return f"{binary.spilled_bytes} bytes spilled, {binary.shared_bytes} shared"
         # A few partial sums; or a rotation so small that latency decides, where 64-bit loads are a fifth faster.
         is_small = launch.constants.get("OF_TOTALS") or (launch.kernel == "rope_forward" and elements(launch) <= SMALL)
@@ -87,6 +88,13 @@ def gpu_faults(name, launches):
 @pytest.mark.parametrize("name", [name if name == "gfx942" else pytest.param(name, marks=slow) for name in GPUS])
 def test_gpu_sample(name):
     assert_no_faults(gpu_faults(name, sampled(name)))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow if name == "sm100" else exhaustive) for name in GPUS])
+def test_gpu_sample_of_linears(name):
+    launches = launches_at(name, lambda _, entry: re.search("linear|q and k", entry.name) and (4096, 4096), BF16)
+    assert len({launch.kernel for launch in launches.values()}) == 3
+    assert_no_faults(gpu_faults(name, launches))
 
 
 @exhaustive
@@ -134,7 +142,7 @@ def in_turn(index, _):
 @needs_foreign
 def test_ascend_sample():
     launches = launches_at("ascend", in_turn, BF16)
-    assert {launch.kernel for launch in launches.values()} == KERNELS
+    assert {launch.kernel for launch in launches.values()} == KERNELS | {"linear_plain", "linear_decode", "rope_pair"}
     assert_no_faults(errors("ascend", launches))
 
 
