@@ -40,6 +40,6 @@ def _instinct(name: str, **limits: Any) -> Amd:
 # The CUs of an MI210, an MI300X and an MI350X. They vary within an architecture, so a card is asked for its own.
 TARGETS = (
     _instinct("gfx90a", cores=104),
-    _instinct("gfx942", cores=304, converts_to=("float8_e4m3fnuz",), fp8=torch.float8_e4m3fnuz),
-    _instinct("gfx950", cores=256, shared_bytes=160 * 1024, converts_to=("float8_e4m3fn", "float8_e5m2")),
+    _instinct("gfx942", cores=304, converts_to=("float8_e4m3fnuz",), fp8=torch.float8_e4m3fnuz, gluon="cdna"),
+    _instinct("gfx950", cores=256, shared_bytes=160 * 1024, converts_to=("float8_e4m3fn", "float8_e5m2"), gluon="cdna"),
 )
