@@ -163,6 +163,7 @@ def interpreted(call, path=None):
     interpret(call, path)
 
 
+@slow
 @needs_interpreter
 @pytest.mark.parametrize(
     ("name", "card", "dtype", "by_column"), sample(EPILOGUES, CARDS, [F16, BF16], [False, True], every=7)
