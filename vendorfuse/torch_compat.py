@@ -9,7 +9,9 @@ import copy
 import functools
 import logging
 import math
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -20,6 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -81,6 +84,28 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Those that hold a subclass's data, however deeply they are wrapped. For any other tensor, itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+
+
+def dtensors() -> Any:
+    """`torch.distributed.tensor`, if the program has imported it. That takes a second, and some builds lack it."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, getattr(dtensors(), "DTensor", ()))
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """This rank's shard of a DTensor, outside autograd. For any other tensor, itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, (FakeTensor, FunctionalTensor))
 
@@ -88,6 +113,15 @@ def is_traced(tensor: torch.Tensor) -> bool:
 def inside_transform() -> bool:
     """Under torch.func or forward-mode AD."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def viewable(value: Any) -> Any:
+    """AOTAutograd fails on a view, in inference mode, of a tensor from before the graph entered that mode.
+
+    So such a tensor is copied, and Inductor drops the copy.
+    """
+    is_older = isinstance(value, FunctionalTensor) and "_inference_mode_base" not in vars(value)
+    return value.clone() if is_older and torch.is_inference_mode_enabled() else value
 
 
 def constant_when_compiled(fn: Function) -> Function:
@@ -176,6 +210,23 @@ def differentiates_inside(node: Node) -> bool:
     return node.target is torch.autograd.grad or name.endswith(("_increment_nesting", "_enter_dual_level"))
 
 
+def unseen_subclass(node: Node) -> type | None:
+    """The class of an input that Dynamo traces as a plain tensor, having inlined its `__torch_function__`.
+
+    The compiled graph is handed the subclass, on which a custom op then fails.
+    """
+    if not isinstance(node.meta.get("example_value"), FakeTensor) or "grapharg" not in node.meta:
+        return None
+    given = node.meta["grapharg"].example
+    is_seen = not isinstance(given, torch.Tensor) or isinstance(given, (torch.nn.Parameter, FakeTensor))
+    return None if is_seen or type(given) is torch.Tensor else type(given)
+
+
+def converts_dtensor(node: Node) -> bool:
+    """Whether the node makes, unwraps or redistributes one. Dynamo hides these calls in closures."""
+    return getattr(node.target, "__name__", "") in ("prim from_local", "prim_to_local", "prim_redistribute")
+
+
 def checkpointed_region(node: Node) -> GraphModule | None:
     if getattr(node.target, "__name__", "") in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
         body = node.args[0]
@@ -207,10 +258,14 @@ def is_dynamo_signal(error: BaseException) -> bool:
 
 
 def forget_specialised_floats() -> None:
-    """Dynamo would otherwise make a float that one compile guarded on a constant in all later ones."""
+    """Dynamo would otherwise make a float that one compile guarded on a constant in all later ones.
+
+    Not between the pieces into which DDP splits a graph: each would restart the compile for the others' floats.
+    """
     from torch._dynamo.symbolic_convert import TensorifyState
 
-    TensorifyState.clear()
+    if not torch.nn.parallel.DistributedDataParallel._get_active_ddp_module():
+        TensorifyState.clear()
 
 
 def is_recompiling_often() -> bool:
@@ -312,6 +367,20 @@ def cold_caches(folder: str) -> contextlib.AbstractContextManager[None]:
     from torch._inductor.utils import fresh_cache
 
     return fresh_cache(dir=folder, delete=False)
+
+
+@contextlib.contextmanager
+def spare_caches(folder: str) -> Iterator[None]:
+    """`cold_caches`, with a backward built at once rather than at its first use, when the block has ended."""
+    from torch._functorch import config as autograd
+    from torch._inductor import config
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Precompiled headers lie in the default folder, whichever is chosen.
+    is_default = os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir())
+    headers = config.patch(cpp_cache_precompile_headers=config.cpp_cache_precompile_headers and not is_default)
+    with headers, cold_caches(folder), autograd.patch(force_non_lazy_backward_lowering=True):
+        yield
 
 
 def room_for_backends(count: int) -> contextlib.AbstractContextManager[None]:

@@ -2,6 +2,7 @@
 
 Each node is run on fake tensors while its ATen calls are recorded, so `x.float()`, `x.to(...)` and an
 autocast all become one op. Patterns are found here; the edits are made in the Dynamo graph.
+A subclass, such as a DTensor, is seen as a plain tensor of its whole shape.
 """
 
 import contextlib
@@ -27,6 +28,8 @@ _SHAPE_QUERIES = {"size", "stride", "numel", "dim", "storage_offset", "sym_size"
 _AUTOGRAD_EDITS = {"requires_grad_", "detach_", "retain_grad", "register_hook"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
+CONVERSION = "convert_dtensor"  # the op of a value that `from_local`, `to_local` or `redistribute` gives
+
 Autocasts = tuple[tuple[Any, ...], ...]  # the arguments of each open `torch.autocast`
 
 
@@ -35,7 +38,13 @@ def example(node: Node) -> Any:
 
 
 def storages(node: Node) -> list[int]:
-    return [compat.storage_id(t) for t in compat.tree_leaves(example(node)) if _is_plain(t)]
+    return _storages(example(node))
+
+
+def _storages(tensors: Any) -> list[int]:
+    """A subclass's are those of the tensors inside it, which plain tensors may share."""
+    leaves = filter(torch.is_tensor, compat.tree_leaves(tensors))
+    return [compat.storage_id(inner) for leaf in leaves for inner in compat.inner_tensors(leaf) if _is_plain(inner)]
 
 
 def is_shape_query(node: Node) -> bool:
@@ -49,6 +58,13 @@ def _gives_numbers(node: Node) -> bool:
 
 def _is_plain(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and compat.is_traced(value) and compat.is_plain(value)
+
+
+def _has_stand_in(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or value.is_nested or value.layout != torch.strided:
+        return False
+    inner = compat.inner_tensors(value)
+    return bool(inner) and inner[0] is not value and all(map(_is_plain, inner))
 
 
 def _name(node: Node) -> str:
@@ -118,6 +134,8 @@ class AtenView:
         inputs = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Value)]
         if node.target is operator.getitem and isinstance(args[0], (tuple, list)) and not is_number:
             result = args[0][args[1]]
+        elif compat.converts_dtensor(node):
+            result = self._converted(node, inputs[0])
         elif (
             is_number or not self._is_expandable(node, inputs) or (result := self._expand(node, args, kwargs)) is False
         ):
@@ -132,11 +150,12 @@ class AtenView:
         """What the node stands for now. Memory that was written through another view is a new input."""
 
         def current(value: Value) -> Value:
-            write = self._last_write.get(compat.storage_id(value.tensor)) if _is_plain(value.tensor) else None
+            writes = filter(None, map(self._last_write.get, _storages(value.as_traced)))
+            write = max(writes, key=lambda write: write.index, default=None)
             if write is None or write.index <= value.index:
                 return value
             names = [node] if value is self._held[node] else []
-            return self._new(write.node, value.tensor, args={"after": write}, names=names)
+            return self._new(write.node, value.tensor, subclass=value.subclass, args={"after": write}, names=names)
 
         self._held[node] = compat.tree_map_only(Value, current, self._held.get(node))
         return self._held[node]
@@ -147,17 +166,18 @@ class AtenView:
 
     def _is_expandable(self, node: Node, inputs: list[Value]) -> bool:
         if _name(node) in _AUTOGRAD_EDITS:
-            self.pinned.update(compat.storage_id(v.tensor) for v in inputs if _is_plain(v.tensor))
+            self.pinned.update(_storages([value.as_traced for value in inputs]))
             return False
         is_tensor_api = node.op == "call_method" or (
             node.op == "call_function"
             and (node.target is getattr or getattr(node.target, "__module__", "") in _TENSOR_API)
         )
+        results = [] if node.target is operator.setitem else compat.tree_leaves(example(node))
         return (
             is_tensor_api
             and bool(inputs)
             and all(_is_plain(value.tensor) for value in inputs)
-            and (node.target is operator.setitem or all(map(_is_plain, compat.tree_leaves(example(node)))))
+            and all(_is_plain(result) or _has_stand_in(result) for result in results)
             and not node.meta.get("unbacked_bindings")
         )
 
@@ -178,8 +198,13 @@ class AtenView:
                 raise
             return False
         if any(torch.Tag.inplace_view in op.tags for op, _, _ in recorder.calls):
-            self.pinned.update(compat.storage_id(value.tensor) for value in inputs)
+            self.pinned.update(_storages([value.as_traced for value in inputs]))
             return False
+        stand_ins = _storages([value.tensor for value in inputs if value.subclass is not None])
+        if stand_ins and any(
+            compat.schema(op).is_mutable and _storages(to)[0] in stand_ins for op, _, to in recorder.calls
+        ):
+            return False  # a stand-in has none of the subclass's aliases
         if not all(map(_agrees, compat.tree_leaves(result), compat.tree_leaves(example(node)))):
             return False
 
@@ -202,8 +227,17 @@ class AtenView:
         result = compat.tree_map_only(torch.Tensor, value_of, result)
         for value, tensor in zip(compat.tree_leaves(result), compat.tree_leaves(example(node))):
             if isinstance(value, Value) and value.node is node:
-                value.tensor = _detached(tensor)  # Dynamo's own, whose storage tells what aliases it
+                value.tensor, value.subclass = _seen(tensor)  # Dynamo's own, whose storage tells what aliases it
         return result
+
+    def _converted(self, node: Node, source: Value) -> Value:
+        """Writes nothing, and is free unless ranks communicate. No pattern reaches across it: its backward may."""
+        is_view = storages(node) == _storages(source.as_traced)
+        return self._traced(node, example(node), op=CONVERSION, args={"self": source, "call": node}, is_view=is_view)
+
+    def _traced(self, node: Node, tensor: torch.Tensor, **fields: Any) -> Value:
+        plain, subclass = _seen(tensor)
+        return self._new(node, plain, subclass=subclass, **fields)
 
     def _overwrite(self, old: Value, new: Value) -> None:
         storage = compat.storage_id(new.tensor)
@@ -225,12 +259,11 @@ class AtenView:
         """A call we cannot see into reads its inputs and, unless its schema denies it, may write them."""
         call = self._new(node, None, args={"inputs": list(inputs)})
         if has_effects and node.op.startswith("call") and not compat.is_functional_op(node.target):
-            for operand in call.operands:
-                if _is_plain(operand.tensor):
-                    self._note_write(compat.storage_id(operand.tensor), call)
+            for storage in _storages([operand.as_traced for operand in call.operands]):
+                self._note_write(storage, call)
             if not any(map(torch.is_tensor, compat.tree_leaves(example(node)))):
                 self.barriers.append(node)
-        return compat.tree_map_only(torch.Tensor, lambda tensor: self._new(node, _detached(tensor)), example(node))
+        return compat.tree_map_only(torch.Tensor, lambda tensor: self._traced(node, tensor), example(node))
 
 
 def callable_of(node: Node) -> Callable[..., Any]:
@@ -240,11 +273,15 @@ def callable_of(node: Node) -> Callable[..., Any]:
     return node.target
 
 
-def _detached(tensor: torch.Tensor) -> torch.Tensor:
-    if not _is_plain(tensor):
-        return tensor
-    with compat.fake_mode_of(tensor):
-        return tensor.detach()
+def _seen(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A Value's `tensor` and `subclass`, for one of Dynamo's tensors."""
+    if _is_plain(tensor):
+        with compat.fake_mode_of(tensor):
+            return tensor.detach(), None
+    if _has_stand_in(tensor):
+        with compat.fake_mode_of(compat.inner_tensors(tensor)):
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device), tensor
+    return tensor, None
 
 
 def _agrees(ours: Any, dynamos: Any) -> bool:

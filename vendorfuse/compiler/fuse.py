@@ -23,6 +23,8 @@ def fuse(gm: GraphModule, options: Options, change: Change | None = None) -> Rep
 def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: Autocasts) -> Report:
     if any(map(compat.differentiates_inside, gm.graph.nodes)):
         return Report(fallbacks=["it takes derivatives or applies a torch.func transform"])
+    for subclass in filter(None, map(compat.unseen_subclass, gm.graph.find_nodes(op="placeholder"))):
+        return Report(fallbacks=[f"one of its inputs is a {subclass.__name__}, a subclass of Tensor"])
     view = AtenView(gm.graph, autocasts)
     edits = change or not options.dry_run
     if norms := repairs.misshapen_norms(view):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from vendorfuse.torch_compat import Size, known, tree_leaves
+from vendorfuse.torch_compat import Size, known, local_part, tree_leaves
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
@@ -22,6 +22,7 @@ class Value:
     node: Node  # the Dynamo node that computes it
     index: int  # its place in the order of computation
     tensor: Any  # fake; None for a node with no tensor result
+    subclass: Any = None  # Dynamo's tensor, if it is a subclass; `tensor` is then a plain one of its whole shape
     op: str | None = None  # ATen's name for the out-of-place op; None for inputs and opaque calls
     args: dict[str, Any] = field(default_factory=dict)  # by ATen's names, defaults included
     output: int = 0  # which of the op's results it is
@@ -46,6 +47,15 @@ class Value:
     @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+    @property
+    def as_traced(self) -> Any:
+        return self.tensor if self.subclass is None else self.subclass
+
+    @property
+    def local(self) -> torch.Tensor:
+        """What this rank holds of it."""
+        return local_part(self.as_traced)
 
     @property
     def ready(self) -> Node:

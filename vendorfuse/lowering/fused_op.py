@@ -5,14 +5,15 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
+from vendorfuse.lowering import sharding
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import without_dynamo
+from vendorfuse.torch_compat import is_dtensor, viewable, without_dynamo
 
 E = TypeVar("E", bound="Encodable")
 
@@ -66,6 +67,10 @@ class Variant(Encodable):
     def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
         """Why no grid of the target's covers these inputs. They are the op's, in its order, and may be None."""
         return None
+
+    def splits(self, tensors: Sequence[Any]) -> Iterable[sharding.Split]:
+        """The op's sharding rule: the ways in which ranks may share a call. Without any, it takes replicas only."""
+        return ()
 
     def miniatures(self, tensors: Sequence[Any]) -> list["Probe"]:
         """Small calls that build and run the kernels that those inputs would."""
@@ -135,11 +140,25 @@ def target_name(build: str) -> str:
 
 
 def composite_op(name: str, arguments: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register an op that is one node in Dynamo's graph, and that AOTAutograd traces through."""
+    """Register an op that is one node in Dynamo's graph, and that AOTAutograd traces through.
+
+    Given DTensors that one of its variant's `splits` covers, `fn` sees this rank's shards. It sees others as they are.
+    """
 
     def register(fn: Callable[..., Any]) -> Callable[..., Any]:
+        def on_tensors(*args: Any) -> list[torch.Tensor]:
+            return fn(*map(viewable, args))
+
+        def on_shards(*args: Any) -> list[torch.Tensor]:
+            *operands, encoded, _ = args
+            if encoded and any(map(is_dtensor, operands)):
+                plan = sharding.plan(Variant.decode(encoded).splits(operands), operands)
+                if isinstance(plan, sharding.Plan):
+                    return plan.run(on_tensors, args)
+            return on_tensors(*args)
+
         _LIBRARY.define(f"{name}({arguments}, str variant, str build) -> Tensor[]")
-        _LIBRARY.impl(name, without_dynamo(fn), "CompositeImplicitAutograd")
+        _LIBRARY.impl(name, without_dynamo(on_shards), "CompositeImplicitAutograd")
         return fn
 
     return register

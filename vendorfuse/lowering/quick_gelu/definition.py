@@ -1,6 +1,6 @@
 """QuickGELU in plain PyTorch: its meaning, its fallback and its test oracle."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vendorfuse.lowering.fused_op import Input, Probe, Variant
 from vendorfuse.lowering.layout import as_rows, dim_order, permuted
+from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
 
 SLOPE = 1.702
@@ -23,6 +24,9 @@ class QuickGELU(Variant):
     def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
         rows = as_rows(permuted(tensors[0], self.order or dim_order(tensors[0])), elementwise=True)
         return None if rows else "its input needs a copy: three strides do not describe it"
+
+    def splits(self, tensors: Sequence[Tensor]) -> Iterator[Split]:
+        return (Split((dim,), dim) for dim in range(tensors[0].dim()))
 
     def miniatures(self, tensors: Sequence[Tensor]) -> list[Probe]:
         return [Probe(QuickGELU(self.dtype), (Input((7, 1304), tensors[0].dtype),))]

@@ -1,7 +1,7 @@
 """The options of a row norm. `definition.forward` spells out what each does."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ from torch import Tensor
 from vendorfuse.lowering.fused_op import Input, Probe, Roundings, Variant, few_rows
 from vendorfuse.lowering.layout import as_rows, cdiv, dim_order, permuted
 from vendorfuse.lowering.rms_norm.quant import Quant
+from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat import hint, known
 
 MAX_READERS = 3
 MOST_COLUMN_BLOCKS = 65535  # the backward's second grid axis, on every device
@@ -115,6 +116,14 @@ class RMSNorm(Variant):
             if self.groups * cdiv(problem.width, target.norm_backward(problem).tile.block) > MOST_COLUMN_BLOCKS:
                 return f"a row of {span} needs more than {MOST_COLUMN_BLOCKS} programs"
         return None
+
+    def splits(self, tensors: Sequence[Any]) -> Iterator[Split]:
+        """Between rows. The gate is reshaped to x, so it must have x's dims up to the one that is cut."""
+        x, residual, gate = tensors[:3]
+        rank = max(x.dim(), 0 if residual is None else residual.dim())
+        for dim in self.rows_order(range(rank))[: -self.dims]:
+            if gate is None or (dim < gate.dim() and all(known(gate.shape[d] == x.shape[d]) for d in range(dim + 1))):
+                yield Split((dim - rank, dim - rank, dim), dim)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         """The width stays, as the kernel is built for it, unless it is so small that the gradient is all rounding."""

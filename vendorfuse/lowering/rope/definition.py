@@ -1,7 +1,7 @@
 """A per-head RMSNorm and the rotary embedding in plain PyTorch: their meaning, fallback and test oracle."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from vendorfuse.lowering.fused_op import Input, Probe, Roundings, Variant, few_rows, named_dtype, rounded
 from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
 from vendorfuse.lowering.rms_norm import definition as norm
+from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat import hint
 
@@ -35,6 +36,11 @@ class Rope(Variant):
 
     def why_slow(self, target: Target, tensors: Sequence[Tensor]) -> str | None:
         return None if hint(tensors[0].stride(-1)) == 1 else "the normalised axis is not innermost in memory"
+
+    def splits(self, tensors: Sequence[Any]) -> Iterator[Split]:
+        rank = tensors[0].dim()
+        for dim, source in enumerate((self.permutation or range(rank))[:-1]):
+            yield Split((source, None, dim - rank, dim - rank), dim)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         x, weight, *tables = tensors[:4]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vendorfuse.lowering.fused_op import Input, Probe, Roundings, Variant, named_dtype, rounded
 from vendorfuse.lowering.layout import permuted
+from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.vector_norm.axes import Axes, reduced_last
 
@@ -42,6 +43,10 @@ class VectorNorm(Variant):
         if self.p == 2 and not axes.by_columns:  # H200, 2^26 elements in one row or in eight: by 3% to 5%
             return "Inductor's two launches are faster for the 2-norm of a few long rows"
         return None
+
+    def splits(self, tensors: Sequence[Tensor]) -> Iterator[Split]:
+        kept = [dim for dim in range(tensors[0].dim()) if dim not in self.dims]
+        return (Split((dim,), dim if self.keepdim else place) for place, dim in enumerate(kept))
 
     def miniatures(self, tensors: Sequence[Tensor]) -> list[Probe]:
         """Along rows, down columns, and one row that is long enough for two stages."""

@@ -13,7 +13,7 @@ from vendorfuse.lowering.fused_op import composite_op, dtype_name
 from vendorfuse.lowering.vector_norm import definition
 from vendorfuse.lowering.vector_norm.axes import reduced_last
 from vendorfuse.lowering.vector_norm.definition import VectorNorm
-from vendorfuse.torch_compat import known
+from vendorfuse.torch_compat import is_dtensor, known
 
 
 class _Kernels(torch.autograd.Function):
@@ -66,4 +66,7 @@ def linalg_vector_norm(
         return [torch.linalg.vector_norm(x, p, dims, keepdim, dtype=dtype)]
     if dtype is None and x.device.type == "cuda" and torch.is_autocast_enabled("cuda"):
         dtype = torch.float32  # as torch's
-    return [_norm(x, VectorNorm(dtype_name(dtype or x.dtype), p=p, dims=tuple(dims), keepdim=keepdim), build)]
+    variant = VectorNorm(dtype_name(dtype or x.dtype), p=p, dims=tuple(dims), keepdim=keepdim)
+    if is_dtensor(x):
+        return torch.ops.vendorfuse.vector_norm(x, variant.encode(), build)
+    return [_norm(x, variant, build)]
