@@ -57,7 +57,7 @@ def _is_free(value: Value) -> bool:
 
 
 def _blocks_producer(match: Match, source: Value) -> bool:
-    if not _is_fusible(source) or hint(source.tensor.numel()) < max(hint(v.tensor.numel()) for v in match.streams):
+    if not _is_fusible(source) or hint(source.local.numel()) < max(hint(v.local.numel()) for v in match.streams):
         return False
     # A residual or a lookup that others read is stored anyway.
     has_other_readers = not match.interior.issuperset(_real_readers(source))

@@ -41,9 +41,9 @@ def serve(view: AtenView, match: Match) -> Match:
         or view.writes_after(match.result)
     ):
         return match
-    variant = dataclasses.replace(
-        match.variant, readers=min(len(calls), MAX_READERS) if match.result.requires_grad else 1
-    )
+    # A DTensor's gradients are added up first, or ranks would reduce each of them.
+    adds_gradients = match.result.requires_grad and match.result.subclass is None
+    variant = dataclasses.replace(match.variant, readers=min(len(calls), MAX_READERS) if adds_gradients else 1)
     casts = {reader.dtype if reader.is_cast else None for reader in match.result.readers}
     if match.result.dtype.itemsize == 4 and len(casts) == 1 and (dtype := casts.pop()) is not None:
         variant = dataclasses.replace(variant, dtype=dtype_name(dtype))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import placement, profit, readers
+from vendorfuse.compiler import placement, profit, readers, subclasses
 from vendorfuse.compiler.aten_view import AtenView
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
@@ -87,4 +87,4 @@ def _why_not(view: AtenView, match: Match, options: Options) -> str | None:
         return "emulate_precision_casts is on, and the kernel keeps more precision than the graph"
     if match.assumptions and compat.is_recompiling_often():
         return "it would tie the graph to the value of a symbolic number, and this code keeps recompiling"
-    return placement.why_not_replaceable(view, match)
+    return placement.why_not_replaceable(view, match) or subclasses.why_not(match)
