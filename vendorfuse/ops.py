@@ -22,18 +22,17 @@ __all__ = ["gemma_rms_norm", "quick_gelu", "rms_norm", "rms_norm_quant", "vector
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-@constant_when_compiled  # Dynamo cannot trace the encoding
-def _norm_variant(offset: float, summed: torch.dtype | None, *recipe: Any) -> str:
+def _norm_variant(offset: float, summed: torch.dtype | None, *recipe: Any) -> _rms_norm.RMSNorm:
     roundings = (("sum", dtype_name(summed)),) if summed and summed.itemsize == 2 else ()
     return _rms_norm.RMSNorm(
         offset=offset, roundings=roundings, sum_dtype=dtype_name(summed) if summed else None,
         quant=_rms_norm.quant.to_nearest(*recipe) if recipe else None,
-    ).encode()  # fmt: skip
+    )  # fmt: skip
 
 
-@constant_when_compiled
-def _decoded(encoded: str) -> _rms_norm.RMSNorm:
-    return _rms_norm.RMSNorm.decode(encoded)
+@constant_when_compiled  # Dynamo cannot trace the encoding
+def _encoded_norm(*settings: Any) -> str:
+    return _norm_variant(*settings).encode()
 
 
 _QUICK_GELU = _quick_gelu.QuickGELU().encode()
@@ -77,10 +76,10 @@ def _check_norm(x: Tensor, weight: Tensor | None, eps: float, residual: Tensor |
 
 
 def _run_norm(args: _rms_norm.Arguments, offset: float, *recipe: Any) -> list[Tensor]:
-    encoded = _norm_variant(offset, None if args.residual is None else args.x.dtype, *recipe)
+    settings = offset, None if args.residual is None else args.x.dtype, *recipe
     if inside_transform():
-        return _rms_norm.definition.results(args, _decoded(encoded))
-    return torch.ops.vendorfuse.rms_norm(*args, encoded, _build())
+        return _rms_norm.definition.results(args, _norm_variant(*settings))
+    return torch.ops.vendorfuse.rms_norm(*args, _encoded_norm(*settings), _build())
 
 
 def _norm(
