@@ -1,7 +1,9 @@
 """The files of a dump."""
 
+import contextlib
 import difflib
 import functools
+import itertools
 import json
 import os
 import re
@@ -9,6 +11,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import filelock
 import torch
 from tabulate import tabulate
 
@@ -19,6 +22,8 @@ from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.report import Report, merge
 from vendorfuse.lowering.offline import Binary
 
+_MARKER = "changes.diff"  # tells a graph's folder from the user's own, so it is written first and removed last
+
 
 class Folder:
     """A folder for each graph, beside the report and the page for them all. Replaces an earlier dump."""
@@ -28,15 +33,15 @@ class Folder:
         self._graphs: list[str] = []  # as HTML
         self._builder = assembly.Builder()
         path.mkdir(parents=True, exist_ok=True)
-        for old in list(path.glob("graph_*/changes.diff")):
+        for old in list(path.glob(f"graph_*/{_MARKER}")):
             if re.fullmatch(r"graph_\d+", old.parent.name):
-                shutil.rmtree(old.parent)
+                _remove(old.parent)
 
     def add(self, change: Change, report: Report) -> None:
         name = f"graph_{len(self._graphs)}"
         before, after = change.before.code, change.after.code
         diff = "".join(difflib.unified_diff(before.splitlines(True), after.splitlines(True), "before.py", "after.py"))
-        files = {"before.py": before, "after.py": after, "changes.diff": diff}
+        files = {_MARKER: diff, "before.py": before, "after.py": after}
         files |= {"before.dot": dot.render(change.before), "after.dot": dot.render(change.after)}
 
         kernels = self._builder.kernels(report.sites)
@@ -60,12 +65,34 @@ class Folder:
 
     @staticmethod
     def _write(folder: Path, files: dict[str, str]) -> None:
+        """Neither a reader nor the next run finds half a file."""
         for name, text in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8")
+            partial = folder / f"{name}.partial"
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(folder / name)
 
 
-_folder_at = functools.cache(Folder)
+def _remove(graph: Path) -> None:
+    for entry in sorted(graph.iterdir(), key=lambda entry: entry.name == _MARKER):
+        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+    graph.rmdir()
+
+
+@functools.cache
+def _claim(path: Path, process: int) -> tuple[Folder, filelock.BaseFileLock]:
+    """The folder or, while another process writes there, the first free `process_N` in it. Held until exit.
+
+    Threads share it: Dynamo lets one compile at a time.
+    """
+    for number in itertools.count():
+        own = path / f"process_{number}" if number else path
+        own.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(own / ".lock", thread_local=False)
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=0)
+            break
+    return Folder(own), lock
 
 
 def write(change: Change, report: Report, options: Options) -> None:
@@ -76,7 +103,7 @@ def write(change: Change, report: Report, options: Options) -> None:
     if any(decision.reason is None for decision in change.decisions) and not any(s.kernel for s in report.sites):
         change.undo()
     try:
-        folder = _folder_at(path if rank is None else path / f"rank_{rank}")
+        folder, _ = _claim(path if rank is None else path / f"rank_{rank}", os.getpid())
         folder.add(change, report)
         folder.summarise(folder.report, folder.path.name)
     except Exception as error:
