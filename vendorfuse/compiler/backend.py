@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import dump
+from vendorfuse.compiler import caches, dump
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.report import Report, publish
@@ -37,7 +37,7 @@ class Backend:
         report = None
         try:
             report = fuse(gm, ours, change)
-            compiled = inductor(gm, inputs)
+            compiled = caches.despite_damage(lambda: inductor(gm, inputs))
         except Exception as error:
             untouched = report is not None and not any(site.kernel for site in report.sites)
             if ours.strict or untouched or compat.is_dynamo_signal(error):
