@@ -19,7 +19,7 @@ from observe import fusing, launches, lowered, without_inductor
 from training import WIDTH, check_training, fusing_norms, network, rest_in_aot_eager
 from vendorfuse import ops
 
-BACKENDS = [rest_in_aot_eager, pytest.param("vendorfuse", marks=pytest.mark.slow)]
+BACKENDS = [rest_in_aot_eager, pytest.param("vendorfuse", marks=pytest.mark.exhaustive)]
 
 
 def arguments():
@@ -93,7 +93,7 @@ def test_lora_through_peft():
 # Checkpointing, and compiling layer by layer
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [rest_in_aot_eager, pytest.param("vendorfuse", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("saved", "forwards"), [("matmuls", 2), ("everything", 1)])
 def test_selective_checkpointing(saved, forwards, backend):
     def policy(context, op, *args, **kwargs):
@@ -163,7 +163,8 @@ def test_torch_func_inside_the_graph(name, fn):
 
 def test_vmap_of_the_quantising_op_inside_the_graph():
     def fn(x, w):
-        return ops.rms_norm_quant(x, w, dtype=torch.int8)[:2]
+        found = ops.rms_norm_quant(x, w, dtype=torch.int8)
+        return found.values, found.scale
 
     x, _, w = arguments()
     torch.testing.assert_close(without_inductor(torch.vmap(fn, (0, None)))(x, w), fn(x, w))
@@ -200,7 +201,7 @@ def test_functional_call():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("fn", [block, direct])
+@pytest.mark.parametrize("fn", [block, pytest.param(direct, marks=pytest.mark.slow)])
 def test_compiled_autograd(fn, backend):
     from torch._dynamo.utils import counters
 
@@ -299,7 +300,7 @@ def test_a_jagged_tensor_is_left_alone():
 @pytest.fixture
 def rank_of_four(request):
     """A process group that communicates nothing."""
-    from torch.distributed.tensor import init_device_mesh
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=request.param, world_size=4)
@@ -328,6 +329,7 @@ def test_a_dtensors_short_and_empty_shards(rank_of_four, rows):
     )
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("rank_of_four", [0], indirect=True)
 def test_profit_sees_through_from_local_and_to_local(rank_of_four, unforced):
     from torch.distributed.tensor import DTensor, Shard

@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -99,7 +100,7 @@ DECLINED = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.smoke] * (n == "sequence")) for n in FUSED])
+@pytest.mark.parametrize("name", FUSED)
 @on_two_ranks
 def test_placements_that_fuse(name):
     patterns, fn, shapes, placements = FUSED[name]
@@ -256,7 +257,7 @@ def test_fsdp2():
     check_parallel(with_fsdp, layer_by_layer)
 
 
-@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize("local", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @on_two_ranks
 def test_tensor_and_sequence_parallelism(local):
     report = check_parallel(functools.partial(with_tensor_parallelism, local=local))

@@ -223,8 +223,11 @@ def unseen_subclass(node: Node) -> type | None:
 
 
 def converts_dtensor(node: Node) -> bool:
-    """Whether the node makes, unwraps or redistributes one. Dynamo hides these calls in closures."""
-    return getattr(node.target, "__name__", "") in ("prim from_local", "prim_to_local", "prim_redistribute")
+    """Whether the node makes, unwraps or redistributes one. Older releases hide these calls in closures."""
+    name = re.sub("^prim[ _]", "", str(getattr(node.target, "__name__", node.target)))
+    if name not in ("from_local", "to_local", "redistribute") or not node.op.startswith("call"):
+        return False
+    return any(is_dtensor(end.meta.get("example_value")) for end in (node, *node.all_input_nodes))
 
 
 def checkpointed_region(node: Node) -> GraphModule | None:
