@@ -76,7 +76,7 @@ def _check_norm(x: Tensor, weight: Tensor | None, eps: float, residual: Tensor |
 
 
 def _run_norm(args: _rms_norm.Arguments, offset: float, *recipe: Any) -> list[Tensor]:
-    settings = offset, None if args.residual is None else args.x.dtype, *recipe
+    settings: tuple[Any, ...] = offset, None if args.residual is None else args.x.dtype, *recipe
     if inside_transform():
         return _rms_norm.definition.results(args, _norm_variant(*settings))
     return torch.ops.vendorfuse.rms_norm(*args, _encoded_norm(*settings), _build())
