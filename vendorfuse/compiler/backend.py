@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import dump
+from vendorfuse.compiler import caches, dump
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.report import Report, publish
@@ -39,8 +39,9 @@ class Backend:
         try:
             report = fuse(gm, ours, change)
             untouched = not _fused_ops(gm)
-            _retag(gm, lambda build: faults.marked(build, ours.strict))
-            compiled = (inductor if untouched else _watched(inductor, ours.strict))(gm, inputs)
+            _retag(gm, lambda tag: faults.marked(tag, ours.strict))
+            build = inductor if untouched else _watched(inductor, ours.strict)
+            compiled = caches.despite_damage(lambda: build(gm, inputs))
         except Exception as error:
             if ours.strict or untouched or compat.is_dynamo_signal(error):
                 raise

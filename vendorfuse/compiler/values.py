@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from vendorfuse.torch_compat import Size, known, tree_leaves
+from vendorfuse.lowering.layout import same_shape as same_shape
+from vendorfuse.torch_compat import Size, known, local_part, tree_leaves
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
@@ -22,6 +23,7 @@ class Value:
     node: Node  # the Dynamo node that computes it
     index: int  # its place in the order of computation
     tensor: Any  # fake; None for a node with no tensor result
+    subclass: Any = None  # Dynamo's tensor, if it is a subclass; `tensor` is then a plain one of its whole shape
     op: str | None = None  # ATen's name for the out-of-place op; None for inputs and opaque calls
     args: dict[str, Any] = field(default_factory=dict)  # by ATen's names, defaults included
     output: int = 0  # which of the op's results it is
@@ -46,6 +48,15 @@ class Value:
     @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+    @property
+    def as_traced(self) -> Any:
+        return self.tensor if self.subclass is None else self.subclass
+
+    @property
+    def local(self) -> torch.Tensor:
+        """What this rank holds of it."""
+        return local_part(self.as_traced)
 
     @property
     def ready(self) -> Node:
@@ -91,11 +102,6 @@ class Value:
 
 def same_size(a: Value, b: Value) -> bool:
     return known(a.tensor.numel() == b.tensor.numel())
-
-
-def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
-    a, b = tuple(a), tuple(b)
-    return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b))
 
 
 def spans_columns(columns: Value, whole: Value) -> bool:

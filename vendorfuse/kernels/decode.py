@@ -27,6 +27,9 @@ from vendorfuse.kernels.norm_steps import (
 from vendorfuse.kernels.rounding import narrow, rounded, rounded_term, widen
 from vendorfuse.kernels.rows import load, masked, store, tile_columns, tile_of, turns
 
+# PASSES has a bit for each: the branch's squares, the mean, what is left of it, and the squares.
+BRANCH_PASS, SQUARES_PASS = tl.constexpr(0), tl.constexpr(3)
+
 
 @triton.jit
 def _summed(
@@ -90,20 +93,22 @@ def _product(acc, BIAS, cols, N, dtype: tl.constexpr, ROWS: tl.constexpr):
 @triton.jit
 def _project(
     X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W, BIAS, UP, UP_BIAS, ADDEND, Y, NORMED, SUM,
-    tile, rows, eps, x_row, residual_row, w_row, up_row, N,
-    K: tl.constexpr, NORMS: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
+    tile, rows, eps, x_row, residual_row, w_row, up_row, N, FIRST: tl.constexpr,
+    K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One tile of one linear, or of a gate and its UP."""
     dtype: tl.constexpr = Y.dtype.element_ty
+    GATED: tl.constexpr = FIRST & (UP is not None)
     cols = tile * BLOCK + tl.arange(0, BLOCK)
-    if PDL and not PREFETCH:
-        wait_for_earlier()
+    if PDL:
+        if not PREFETCH:
+            wait_for_earlier()
     first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, dtype)
     first_up = first_w
-    if UP is not None:
+    if GATED:
         first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, dtype)
     if PDL:
         if PREFETCH:
@@ -114,14 +119,12 @@ def _project(
     live, x_rows, residual_at = row < rows, X + row * x_row, row * residual_row
     mean = tl.zeros([ROWS, 1], tl.float32)
     branch_scale, scale = mean, mean
-    REFINES: tl.constexpr = dtype == tl.float32 and not AT_CENTRE * 3 & ROUNDS
-    # The branch's squares; the mean; what is left of it, which fp32 results show far from zero; the squares.
-    for PASS in tl.static_range(4 * NORMS):
-        if PASS == 3 or (BRANCH_EPS is not None if PASS == 0 else CENTRED and (PASS == 1 or REFINES)):
+    for PASS in tl.static_range(4):
+        if PASSES >> PASS & 1:
             sums = tl.zeros([ROWS, DEPTH_BLOCK], tl.float32)
             for start in range(0, K, DEPTH_BLOCK):
                 k = tile_columns(start, DEPTH_BLOCK)
-                if PASS == 0:
+                if PASS == BRANCH_PASS:
                     x = load(x_rows + k, live & (k < K))
                     terms = rounded(x * x, BRANCH_ROUNDS, AT_SQUARE)
                 else:
@@ -129,16 +132,16 @@ def _project(
                         x_rows, RESIDUAL, residual_at, BRANCH_W, live, k, branch_scale, K, ROUNDS,
                         FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
                     )  # fmt: skip
-                    if PASS == 3:
+                    if PASS == SQUARES_PASS:
                         terms = _centred(terms, mean, CENTRED, ROUNDS)
                         terms = rounded(terms * terms, ROUNDS, AT_SQUARE)
                     else:
                         terms = rounded(terms, ROUNDS, AT_INPUT) - mean
                 sums += masked(terms, live & (k < K))
             average = tl.sum(sums, 1)[:, None] / K
-            if PASS == 0:
+            if PASS == BRANCH_PASS:
                 branch_scale = inverse_rms(average, BRANCH_EPS, BRANCH_ROUNDS)
-            elif PASS == 3:
+            elif PASS == SQUARES_PASS:
                 scale = inverse_rms(average, eps, ROUNDS)
             else:
                 mean += average
@@ -153,28 +156,28 @@ def _project(
                 x_rows, RESIDUAL, residual_at, BRANCH_W, live, k, branch_scale, K, ROUNDS,
                 FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
             )  # fmt: skip
-            if SUM is not None:
+            if FIRST & (SUM is not None):
                 store(SUM + row * K + k, x, mask & (tile == 0))
-            if NORMS:
+            if PASSES:
                 x = _centred(x, mean, CENTRED, ROUNDS)
                 x = normalise(x, scale, NORM_W, load_columns(NORM_W, k, k < K), OFFSET, ROUNDS)
                 if NORM_B is not None:
                     x = rounded_term(x, ROUNDS, AT_PRODUCT) + widen(load_columns(NORM_B, k, k < K))
                 x = rounded(rounded(x, ROUNDS, AT_NORMED), ROUNDS, AT_RESULT)
-                if NORMED is not None:
+                if FIRST & (NORMED is not None):
                     store(NORMED + row * K + k, x, mask & (tile == 0))
             operand = narrow(masked(x, mask), dtype)
             w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, dtype) if LATER else first_w
             acc = _accumulate(acc, operand, w, TF32)
-            if UP is not None:
+            if GATED:
                 w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, dtype) if LATER else first_up
                 up = _accumulate(up, operand, w, TF32)
 
     at, stored = row * N + cols[None, :], live & (cols < N)[None, :]
     y = _product(acc, BIAS, cols, N, dtype, ROWS)
-    if ACTIVATION is not None:
-        y, _ = finish(y, _product(up, UP_BIAS, cols, N, dtype, ROWS), y, ACTIVATION, UP is not None, False)
-    if ADDEND is not None:
+    if FIRST & (ACTIVATION is not None):
+        y, _ = finish(y, _product(up, UP_BIAS, cols, N, dtype, ROWS), y, ACTIVATION, GATED, False)
+    if FIRST & (ADDEND is not None):
         y += load(ADDEND + at, stored)
     store(Y + at, y, stored)
 
@@ -182,8 +185,8 @@ def _project(
 @triton.jit(do_not_specialize=["rows"])
 def linear_decode(
     X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W0, W1, W2, UP, BIAS0, BIAS1, BIAS2, UP_BIAS, ADDEND,
-    Y0, Y1, Y2, NORMED, SUM, rows, eps, x_row, residual_row, w0_row, w1_row, w2_row, up_row, N0, N1, N2,
-    K: tl.constexpr, NORMS: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
+    Y0, Y1, Y2, NORMED, SUM, rows, eps, x_row, residual_row, w0_row, w1_row, w2_row, up_row, N0, N1, N2, LINEARS: tl.constexpr,
+    K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, LOOPS: tl.constexpr,
@@ -195,25 +198,15 @@ def linear_decode(
     """
     second, third = tl.cdiv(N0, BLOCK), tl.cdiv(N0, BLOCK) + tl.cdiv(N1, BLOCK)
     for turn in range(turns(third + tl.cdiv(N2, BLOCK), LOOPS)):
-        tile = tile_of(turn)
-        if W1 is None or tile < second:
-            _project(
-                X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W0, BIAS0, UP, UP_BIAS, ADDEND, Y0, NORMED, SUM,
-                tile, rows, eps, x_row, residual_row, w0_row, up_row, N0,
-                K, NORMS, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
-                ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK,
-            )  # fmt: skip
-        elif W2 is None or tile < third:
-            _project(
-                X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W1, BIAS1, None, None, None, Y1, None, None,
-                tile - second, rows, eps, x_row, residual_row, w1_row, 0, N1,
-                K, NORMS, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
-                None, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK,
-            )  # fmt: skip
-        else:
-            _project(
-                X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W2, BIAS2, None, None, None, Y2, None, None,
-                tile - third, rows, eps, x_row, residual_row, w2_row, 0, N2,
-                K, NORMS, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
-                None, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK,
-            )  # fmt: skip
+        for AT in tl.static_range(LINEARS):
+            tile = tile_of(turn) - (0 if AT == 0 else second if AT == 1 else third)
+            width = N0 if AT == 0 else N1 if AT == 1 else N2
+            if (tile >= 0) & (tile * BLOCK < width):
+                _project(
+                    X, RESIDUAL, NORM_W, NORM_B, BRANCH_W,
+                    W0 if AT == 0 else W1 if AT == 1 else W2, BIAS0 if AT == 0 else BIAS1 if AT == 1 else BIAS2,
+                    UP, UP_BIAS, ADDEND, Y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
+                    tile, rows, eps, x_row, residual_row, w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row,
+                    width, AT == 0, K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET,
+                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK,
+                )  # fmt: skip

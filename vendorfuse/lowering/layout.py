@@ -1,7 +1,7 @@
 """Seeing tensors as rows, and giving results the layout that eager gives them. Adds no guards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
@@ -23,6 +23,11 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     placed = [d for d in range(tensor.dim()) if hint(tensor.shape[d]) > 1 and hint(tensor.stride(d)) > 0]
     ranked = iter(sorted(placed, key=lambda d: -hint(tensor.stride(d))))
     return tuple(next(ranked) if d in placed else d for d in range(tensor.dim()))
+
+
+def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
+    a, b = tuple(a), tuple(b)
+    return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b))
 
 
 def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:

@@ -71,8 +71,12 @@ def _plan(results: list[Tensor], *inputs: Any) -> Call | None:
         *widths, *[0] * absent,
     )  # fmt: skip
     rounds_result = (("result", norm.dtype),) if norm.dtype in ("float16", "bfloat16") else ()
+    # Far from zero, an fp32 result shows the last bits of the mean.
+    refines = norm.centred and dtype == torch.float32 and "centre" not in dict(norm.roundings)
+    passes = norm.branch, norm.centred, refines, variant.norm
     constants = {
-        "K": depth, "NORMS": variant.norm is not None, "CENTRED": norm.centred, "OFFSET": norm.offset,
+        "LINEARS": len(weights), "K": depth, "PASSES": sum(bool(wanted) << i for i, wanted in enumerate(passes)),
+        "CENTRED": norm.centred, "OFFSET": norm.offset,
         "ROUNDS": pack_roundings(POINTS, norm.roundings + rounds_result), "FACTOR": norm.branch_factor,
         "BRANCH_EPS": norm.branch_eps if norm.branch else None, "BRANCH_OFFSET": branch.offset,
         "BRANCH_ROUNDS": pack_roundings(POINTS, branch.roundings), "ACTIVATION": variant.activation,

@@ -1,6 +1,6 @@
 """The options of a fused linear, and of each GEMM that it launches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vendorfuse.lowering.fused_op import Encodable, Input, Probe, named_dtype
+from vendorfuse.lowering.layout import same_shape
 from vendorfuse.lowering.measure import Contender
+from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
 
 
@@ -84,6 +86,18 @@ class Linear(Contender):
 
         args = self.matrices(Arguments(*tensors))
         return gluon.why_unfit(target, Operands(args.x, args.weight, args.up))
+
+    def splits(self, tensors: Sequence[Any]) -> Iterator[Split]:
+        """Between rows; or between columns, as a column-parallel linear is, unless `down` sums over them."""
+        args = Arguments(*tensors)
+        last = args.x.dim() - 1
+        if args.residual is not None and not same_shape(args.residual.shape[:-1], args.x.shape[:-1]):
+            return
+        for dim in range(last):
+            yield Split(Arguments(dim, None, residual=dim), dim)
+        if args.down is None and self.gate_half is None:
+            weight, up = (int(name in self.transposed) for name in ("weight", "up"))
+            yield Split(Arguments(None, weight, -1, up, -1, residual=-1), last)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         """Ragged along every axis."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from vendorfuse.lowering.fused_op import Input, Probe, Roundings, Variant, few_rows, named_dtype, rounded
 from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
 from vendorfuse.lowering.rms_norm import definition as norm
+from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat import hint
 
@@ -40,6 +41,11 @@ class Rope(Variant):
     def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
         *leading, width = tensors[0].shape
         return target.why_too_many(math.prod(leading), held=width)
+
+    def splits(self, tensors: Sequence[Any]) -> Iterator[Split]:
+        rank = tensors[0].dim()
+        for dim, source in enumerate((self.permutation or range(rank))[:-1]):
+            yield Split((source, None, dim - rank, dim - rank), dim)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         x, weight, *tables = tensors[:4]
