@@ -174,6 +174,26 @@ def test_every_rule_of_every_op():
                 assert (ours - theirs).abs().max() <= 0.02 * theirs.abs().max(), (entry.name, split)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+@on_two_ranks
+def test_a_column_parallel_linear_keeps_its_epilogue(grad):
+    def fn(x, gate, up, bias):
+        return F.silu(F.linear(x, gate, bias)) * F.linear(x, up)
+
+    with fusing("linear"):
+        check_placed(fn, tensors((2, 12, 32), (16, 32), (16, 32), (16,)), (R, *[Shard(0)] * 3), grad=grad)
+
+
+@on_two_ranks
+def test_a_row_parallel_linear_is_left_alone():
+    def fn(x, w):
+        return F.silu(F.linear(x, w))
+
+    with fusing() as report:
+        check_placed(fn, tensors((2, 12, 32), (16, 32)), (Shard(2), Shard(1)), grad=False)
+    assert "communicate" in report.sites[0].reason
+
+
 @on_two_ranks
 def test_a_norm_with_three_readers_adds_no_collective():
     def fn(x, w, a, b, c):

@@ -54,7 +54,9 @@ def _plain(target: Target, operands: Operands, outputs: list[Any], epilogue: Epi
         "ROWS": tile.rows, "BLOCK": tile.block, "DEPTH_BLOCK": plan.depth, "LOOPS": loops,
     }  # fmt: skip
     arguments = (*operands, *outputs, rows, width, depth, a.stride(0), *b.stride())
-    return Call(linear_plain, tile.programs if tile.programs and loops else tiles, options_of(tile), arguments, constants)
+    return Call(
+        linear_plain, tile.programs if tile.programs and loops else tiles, options_of(tile), arguments, constants
+    )
 
 
 def _fallback(*args: Any) -> list[Tensor]:

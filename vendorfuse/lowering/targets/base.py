@@ -97,7 +97,7 @@ class Target:
 
     def matmul(self, product: Product) -> ProductPlan:
         """For the plain GEMM."""
-        return ProductPlan(Tile(64, 64, 4), 32)
+        return ProductPlan(Tile(64, 64, 4), 128 // product.itemsize)
 
     def few_rows(self, product: Product) -> ProductPlan:
         """For 1 to 16 rows. One row is multiplied elementwise, and more as a matrix of 16."""
