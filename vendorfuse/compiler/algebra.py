@@ -4,6 +4,7 @@ Casts and reshapes vanish from the form. Floats are not real numbers, so a step 
 cancel (`x / x`, `x - x`, `sqrt(x) ** 2`) has no form at all.
 """
 
+import functools
 import heapq
 import math
 from collections.abc import Callable, Iterator
@@ -18,6 +19,10 @@ from vendorfuse.compiler.values import FLOATS, Value
 MAX_DEPTH = 10  # steps followed back from a value
 MAX_REGION = 40  # values followed forward from an anchor
 MAX_TERMS = 24  # operations in one form
+MAX_DEGREE = 6  # of a form as a polynomial: a dozen nested powers would take for ever to multiply out
+
+# For functions of forms alone. sympy is slow, and every layer of a model has the same few.
+remembered = functools.lru_cache(maxsize=4096, typed=True)
 
 # Plain symbols, so that sympy applies no identity of its own to them.
 SIGMOID, EXP, TANH = (sympy.Function(name) for name in ("sigmoid", "exp", "tanh"))
@@ -94,6 +99,22 @@ def _has_tensors(expr: Any) -> bool:
     return any(not symbol.is_integer for symbol in expr.free_symbols)
 
 
+def _degree(form: Any) -> int:
+    if form.is_Pow:
+        return _degree(form.base) * math.ceil(abs(form.exp))
+    if form.is_Add or form.is_Mul:
+        return (max if form.is_Add else sum)(map(_degree, form.args))
+    return int(_has_tensors(form))
+
+
+@remembered
+def _applied(op: str, **args: Any) -> Any:
+    form = IDENTITIES[op](**args)
+    if sympy.count_ops(form) > MAX_TERMS or _degree(form) > MAX_DEGREE:
+        raise NoFormError
+    return form
+
+
 def is_arithmetic(value: Value) -> bool:
     if value.op is None or any(v.dtype not in FLOATS for v in (value, *value.operands)):
         return False
@@ -168,10 +189,7 @@ class Algebra:
         if value.op not in IDENTITIES:
             return self.form(value.operands[0], depth - 1)
         args = {k: self.form(v, depth - 1) if isinstance(v, Value) else number(v) for k, v in value.args.items()}
-        form = IDENTITIES[value.op](**args)
-        if sympy.count_ops(form) > MAX_TERMS:
-            raise NoFormError
-        return form
+        return _applied(value.op, **args)
 
     def _reads_named(self, value: Value, depth: int) -> bool:
         if value in self._named:

@@ -1,11 +1,11 @@
 """Reading  X * (MEAN + eps)^(-1/2) * (weight + offset) + bias  out of a normal form, or saying why it is not that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
 
-from vendorfuse.compiler.algebra import CLAMPED, Algebra, is_close
+from vendorfuse.compiler.algebra import CLAMPED, Algebra, is_close, remembered
 from vendorfuse.compiler.values import Value, between, same_shape, same_size, spans_columns
 from vendorfuse.torch_compat import Size, hint, known
 
@@ -26,21 +26,34 @@ class Formula:
     count: Any  # the root is of  count * MEAN + eps: the width in an L2 norm, else 1
 
 
-def divides_by_statistic(algebra: Algebra, value: Value) -> bool:
+@remembered
+def divides_by_statistic(form: Any) -> bool:
     """Whether a tensor is divided by the statistic here: a norm, or a look-alike of one."""
-    form = sympy.factor_terms(_without_bias(algebra, value)[0])
-    return bool(sympy.denom(form).has(MEAN) and sympy.numer(form).has(X, *algebra.foreign))
+    numerator, denominator = sympy.fraction(sympy.factor_terms(_without_bias(form)[0]))
+    return bool(denominator.has(MEAN) and numerator.has(X, *_foreign(form)))
 
 
-def _without_bias(algebra: Algebra, value: Value) -> tuple[Any, Value | None]:
-    bias, form = algebra.form(value).as_independent(MEAN, as_Add=True)
-    return (form, algebra.foreign[bias]) if bias in algebra.foreign else (algebra.form(value), None)
+def _foreign(form: Any) -> set[Any]:
+    return {symbol for symbol in form.free_symbols if not symbol.is_integer} - {X, MEAN}
+
+
+def _without_bias(form: Any) -> tuple[Any, Any]:
+    bias, rest = form.as_independent(MEAN, as_Add=True)
+    return (rest, bias) if bias in _foreign(form) else (form, None)
 
 
 def read(algebra: Algebra, value: Value, width: Any) -> Formula:
-    form, bias = _without_bias(algebra, value)
+    formula = _in_symbols(algebra.form(value), width)
+    return replace(formula, weight=algebra.foreign.get(formula.weight), bias=algebra.foreign.get(formula.bias))
+
+
+@remembered
+def _in_symbols(form: Any, width: Any) -> Formula:
+    """With symbols for the weight and the bias."""
+    foreign = _foreign(form)
+    form, bias = _without_bias(form)
     rest, scale = sympy.factor_terms(form).as_independent(MEAN, as_Add=False)
-    constant, tensors = rest.as_independent(X, *algebra.foreign, as_Add=False)
+    constant, tensors = rest.as_independent(X, *foreign, as_Add=False)
     gain = sympy.expand(tensors / X)
     if not tensors.has(X):
         raise LookalikeError("the statistics are those of another tensor than the one they scale")
@@ -48,16 +61,16 @@ def read(algebra: Algebra, value: Value, width: Any) -> Formula:
         raise LookalikeError("the result is not proportional to the tensor that was measured")
     if scale.has(CLAMPED):
         raise LookalikeError("a clamp stands in place of an added eps")
-    if scale.has(*algebra.foreign):
+    if scale.has(*foreign):
         raise LookalikeError("eps is a tensor, not a number")
 
     weight, offset = None, sympy.S.Zero
     if gain != 1:
-        symbol = next(iter(gain.free_symbols & algebra.foreign.keys()), X)
+        symbol = next(iter(gain.free_symbols & foreign), X)
         slope = gain.diff(symbol)
         if not (slope.is_Number and slope != 0 and (offset := gain.subs(symbol, 0) / slope).is_Number):
             raise LookalikeError("the gain is not one weight plus a constant")
-        weight, constant = algebra.foreign[symbol], constant * slope
+        weight, constant = symbol, constant * slope
 
     variance = sympy.expand((constant * scale) ** -2)
     eps, rest = variance.as_independent(MEAN, as_Add=True)
@@ -122,5 +135,10 @@ def rounding_points(algebra: Algebra, formula: Formula, values: set[Value], widt
     }  # fmt: skip
     sample = {X: x, MEAN: mean / count} | {t: bias if v is formula.bias else weight for t, v in algebra.foreign.items()}
     sample |= {} if sympy.sympify(formula.count).is_Number else {formula.count: count}
-    results = {value: sympy.N(sympy.sympify(algebra.form(value).xreplace(sample))) for value in values}
+    results = {value: _evaluated(algebra.form(value), tuple(sample.items())) for value in values}
     return {value: next((n for n, v in samples.items() if is_close(at, v)), "") for value, at in results.items()}
+
+
+@remembered
+def _evaluated(form: Any, sample: tuple[tuple[Any, float], ...]) -> Any:
+    return sympy.N(sympy.sympify(form.xreplace(dict(sample))))

@@ -11,7 +11,7 @@ from typing import Any
 
 import sympy
 
-from vendorfuse.compiler.algebra import Algebra, nearby_operands, number
+from vendorfuse.compiler.algebra import Algebra, nearby_operands, number, remembered
 from vendorfuse.compiler.patterns import layer_norm, norm_formula, vector_norm
 from vendorfuse.compiler.patterns.match import Miss, Norm, kept_for_others, last_complete
 from vendorfuse.compiler.patterns.norm_formula import MEAN, Formula, LookalikeError, X
@@ -117,11 +117,17 @@ def _measured(reduction: Value) -> Iterator[tuple[Value, Any]]:
             yield operand, MEAN
         return
     for value in nearby_operands(operand):
-        if value is not operand and same_shape(value.shape, operand.shape):
-            mean = Algebra({value: X}).form(operand).subs(X**2, MEAN)
-            tensors = {symbol for symbol in mean.free_symbols if not symbol.is_integer}
-            if tensors == {MEAN} and mean.is_positive and not mean.diff(MEAN).has(MEAN):
-                yield value, mean
+        is_candidate = value is not operand and same_shape(value.shape, operand.shape)
+        if is_candidate and (mean := _mean_of(Algebra({value: X}).form(operand))) is not None:
+            yield value, mean
+
+
+@remembered
+def _mean_of(terms: Any) -> Any:
+    """In terms of MEAN, if the terms are squares that are at most scaled and shifted."""
+    mean = terms.subs(X**2, MEAN)
+    tensors = {symbol for symbol in mean.free_symbols if not symbol.is_integer}
+    return mean if tensors == {MEAN} and mean.is_positive and not mean.diff(MEAN).has(MEAN) else None
 
 
 def _statistic(subject: _Subject, width: Any) -> Any:
@@ -137,7 +143,7 @@ def _match_on(subject: _Subject, width: Any) -> Norm | Miss | None:
     algebra = Algebra(dict.fromkeys(subject.stand_ins, X) | {reduction: _statistic(subject, width)})
     formulas, reasons = {}, []
     for value in algebra.grow(reduction):
-        if same_size(value, subject.x) and norm_formula.divides_by_statistic(algebra, value):
+        if same_size(value, subject.x) and norm_formula.divides_by_statistic(algebra.form(value)):
             try:
                 formulas[value] = _read(algebra, value, subject, width)
             except LookalikeError as error:
