@@ -80,6 +80,9 @@ class _Recorder(compat.TorchDispatchMode):
         return result
 
 
+_Recording = tuple[list[torch.Tensor], _Recorder, Any]  # a call's input tensors, what it did, and its result
+
+
 class AtenView:
     def __init__(self, graph: Graph, autocasts: Autocasts = ()) -> None:
         self.values: list[Value] = []
@@ -91,6 +94,7 @@ class AtenView:
         self._held: dict[Node, Any] = {}  # what each node stands for now
         self._holders: dict[int, list[Node]] = defaultdict(list)
         self._last_write: dict[int, Value] = {}
+        self._recordings: dict[Any, _Recording] = {}
         self._count = itertools.count()
         for node in graph.nodes:
             if node.target is compat.ENTER_AUTOCAST:
@@ -161,22 +165,38 @@ class AtenView:
             and not node.meta.get("unbacked_bindings")
         )
 
-    def _expand(self, node: Node, args: Any, kwargs: Any) -> Any:
-        """The node's result as Values, or False if its ATen calls cannot be followed."""
-        values = {id(v.tensor): v for v in compat.tree_leaves((args, kwargs)) if isinstance(v, Value)}
-        inputs = list(values.values())
-        args, kwargs = compat.tree_map_only(Value, lambda value: value.tensor, (args, kwargs))
+    def _record(self, node: Node, args: Any, kwargs: Any, inputs: list[Value]) -> _Recording | None:
+        """Fake tensors are slow and layers repeat, so a call that writes nothing is run once for each signature."""
+        places = {value: place for place, value in enumerate(inputs)}
+        tensors = [(v.dtype, v.shape, v.tensor.stride(), v.tensor.device) for v in inputs]
+        arguments = compat.tree_map_only(Value, lambda value: {"input": places[value]}, (args, kwargs))
+        signature = node.target, self.autocasts[node], repr((tensors, arguments))
+        if signature in self._recordings:
+            return self._recordings[signature]
         try:
             with contextlib.ExitStack() as stack:
                 for settings in self.autocasts[node]:
                     stack.enter_context(torch.autocast(*settings))
-                stack.enter_context(compat.fake_mode_of((args, kwargs)))
+                stack.enter_context(compat.fake_mode_of(inputs[0].tensor))
+                given = [value.tensor for value in inputs]
+                args, kwargs = compat.tree_map_only(Value, lambda value: given[places[value]], (args, kwargs))
                 recorder = stack.enter_context(_Recorder())
                 result = callable_of(node)(*args, **kwargs)
         except Exception as error:
             if compat.is_dynamo_signal(error):
                 raise
+            return None
+        if not any(compat.schema(op).is_mutable for op, _, _ in recorder.calls):
+            self._recordings[signature] = given, recorder, result
+        return given, recorder, result
+
+    def _expand(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """The node's result as Values, or False if its ATen calls cannot be followed."""
+        inputs = list(dict.fromkeys(v for v in compat.tree_leaves((args, kwargs)) if isinstance(v, Value)))
+        if (recording := self._record(node, args, kwargs, inputs)) is None:
             return False
+        given, recorder, result = recording
+        values = dict(zip(map(id, given), inputs))
         if any(torch.Tag.inplace_view in op.tags for op, _, _ in recorder.calls):
             self.pinned.update(compat.storage_id(value.tensor) for value in inputs)
             return False
