@@ -178,7 +178,7 @@ class AtenView:
                 for settings in self.autocasts[node]:
                     stack.enter_context(torch.autocast(*settings))
                 stack.enter_context(compat.fake_mode_of(inputs[0].tensor))
-                given = [value.tensor for value in inputs]
+                given = [value.tensor.detach() for value in inputs]
                 args, kwargs = compat.tree_map_only(Value, lambda value: given[places[value]], (args, kwargs))
                 recorder = stack.enter_context(_Recorder())
                 result = callable_of(node)(*args, **kwargs)
@@ -222,7 +222,7 @@ class AtenView:
         result = compat.tree_map_only(torch.Tensor, value_of, result)
         for value, tensor in zip(compat.tree_leaves(result), compat.tree_leaves(example(node))):
             if isinstance(value, Value) and value.node is node:
-                value.tensor = _detached(tensor)  # Dynamo's own, whose storage tells what aliases it
+                value.tensor = tensor  # Dynamo's own, whose storage tells what aliases it
         return result
 
     def _overwrite(self, old: Value, new: Value) -> None:
@@ -250,7 +250,7 @@ class AtenView:
                     self._note_write(compat.storage_id(operand.tensor), call)
             if not any(map(torch.is_tensor, compat.tree_leaves(example(node)))):
                 self.barriers.append(node)
-        return compat.tree_map_only(torch.Tensor, lambda tensor: self._new(node, _detached(tensor)), example(node))
+        return compat.tree_map_only(torch.Tensor, lambda tensor: self._new(node, tensor), example(node))
 
 
 def callable_of(node: Node) -> Callable[..., Any]:
@@ -258,13 +258,6 @@ def callable_of(node: Node) -> Callable[..., Any]:
         return lambda self, *args, **kwargs: getattr(self, str(node.target))(*args, **kwargs)
     assert callable(node.target)
     return node.target
-
-
-def _detached(tensor: torch.Tensor) -> torch.Tensor:
-    if not _is_plain(tensor):
-        return tensor
-    with compat.fake_mode_of(tensor):
-        return tensor.detach()
 
 
 def _agrees(ours: Any, dynamos: Any) -> bool:
