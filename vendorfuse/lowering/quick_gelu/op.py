@@ -31,9 +31,9 @@ class _Kernel(torch.autograd.Function):
 def quick_gelu(x: Tensor, encoded: str, build: str) -> list[Tensor]:
     variant = QuickGELU.decode(encoded)
     dtype = named_dtype(variant.dtype, x.dtype)
-    if not kernels_apply(variant, build, x):
-        return [definition.forward(x, dtype)]
     order = variant.order or layout.dim_order(x)
+    if not kernels_apply(variant, build, x):
+        return [layout.in_order(definition.forward(x, dtype), order)]
     return [layout.unpermuted(_Kernel.apply(layout.permuted(x, order), dtype, build), order)]
 
 

@@ -62,5 +62,6 @@ def rms_norm(
     if has_kernel and kernels_apply(variant, build, x, residual, *args[2:-1]):
         results = autograd.run(args, variant, build)
     else:
-        results = definition.results(args, variant)
+        defined = zip(variant.results, definition.results(args, variant))
+        results = [tensor.contiguous() if name in _FULL_SIZE else tensor for name, tensor in defined]  # as the kernel's
     return list(map(from_rows, variant.results, results))
