@@ -140,6 +140,24 @@ def nearby_operands(value: Value) -> Iterator[Value]:
                 heapq.heappush(waiting, (-operand.index, operand))
 
 
+def repeats(value: Value) -> list[Value]:
+    """`value`, and the same step on the same operands wherever it is written again."""
+
+    def recipe(step: Value) -> Any:
+        commutes = step.op in ("add", "mul") and step.args.get("alpha", 1) == 1 and len(step.operands) == 2
+        return step.dtype, set(step.operands) if commutes else step.args
+
+    def is_plain(step: Value) -> bool:
+        return step.op == value.op and not any(
+            isinstance(n, (torch.SymInt, torch.SymFloat)) for n in step.args.values()
+        )
+
+    if value.op not in IDENTITIES or not is_arithmetic(value) or not is_plain(value):
+        return [value]
+    others = max(value.operands, key=lambda operand: operand.index).readers
+    return [value, *(v for v in others if v is not value and is_plain(v) and recipe(v) == recipe(value))]
+
+
 class Algebra:
     """The forms of values, in terms of a few that are given names.
 

@@ -4,6 +4,7 @@ import bisect
 
 from torch.fx import Node
 
+from vendorfuse.compiler.algebra import repeats
 from vendorfuse.compiler.aten_view import AtenView, storages
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import Value
@@ -21,9 +22,12 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
         return "it is only a part of one PyTorch call"
     if any(value.overwrites_visible for value in match.results):
         return "it overwrites a tensor that is visible outside it"
-    if any(view.pinned.intersection(storages(name)) for value in (*ends, *match.interior) for name in value.names):
+    repeated = [twin for twin in match.twins if not (twin.is_view or twin in ends)]
+    names = [name for value in (*ends, *match.interior, *repeated) for name in value.names]
+    if any(view.pinned.intersection(storages(name)) for name in names):
         return "the shape or the autograd state of one of its tensors is changed in place"
-    nodes = [value.node for value in match.interior]
+    originals = [original for twin in repeated for original in repeats(twin)]
+    nodes = [value.node for value in (*match.interior, *originals)]
     barrier = bisect.bisect(view.barriers, min(nodes))
     if barrier < len(view.barriers) and view.barriers[barrier] < max(nodes):
         return "the grad mode or other global state changes inside it"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vendorfuse.compiler.patterns import rms_norm
-from vendorfuse.compiler.patterns.match import Norm, roundings_at
+from vendorfuse.compiler.patterns.match import Match, Norm, roundings_at
 from vendorfuse.compiler.patterns.steps import constant
 from vendorfuse.compiler.values import FLOATS, Value, chain, downstream, same_shape, spans_columns, uncast
 from vendorfuse.lowering.fused_op import dtype_name
@@ -18,8 +18,8 @@ from vendorfuse.torch_compat import known
 NAME = "add"
 
 
-def extend(norm: Norm, earlier: Mapping[Value, Norm]) -> Iterator[Norm]:
-    """`earlier` holds the norms before this one, by their results."""
+def extend(norm: Norm, earlier: Mapping[Value, Match]) -> Iterator[Norm]:
+    """`earlier` holds the matches before this one, by their results."""
     dims = norm.variant.dims
     *steps, read = chain(norm.args.x, lambda v: v.is_exact_cast or rms_norm.keeps_rows(v, dims) or _moves_rows(v, dims))
     added = read.operands[0] if read.is_cast and read.operands[0].dtype.itemsize == 4 else read
@@ -27,6 +27,8 @@ def extend(norm: Norm, earlier: Mapping[Value, Norm]) -> Iterator[Norm]:
     only_reshapes = norm.variant.quant or norm.side_results  # their results have no views to repeat
     if not _is_add(added) or norm.args.gate or (only_reshapes and not all(view.is_reshape for view in views)):
         return
+    if any(value in earlier for value in (*steps, read, added)):
+        return  # it is the bias of a LayerNorm, which would lose its kernel
 
     # An fp32 sum that only the cast reads is a narrow sum. Otherwise the norm alone sees it rounded.
     total = read if added.readers == [read] else added
@@ -70,7 +72,7 @@ def _with_terms(norm: Norm, x: Value, residual: Value, weight: Value | None = No
     return dataclasses.replace(norm, args=args, variant=norm.varied(**fields))
 
 
-def _with_branch(norm: Norm, term: Value, residual: Value, earlier: Mapping[Value, Norm]) -> Iterator[Norm]:
+def _with_branch(norm: Norm, term: Value, residual: Value, earlier: Mapping[Value, Match]) -> Iterator[Norm]:
     steps = chain(term, lambda v: v.is_cast and v not in earlier)
     if any(len(step.readers) > 1 for step in steps):
         return  # it is in memory anyway
@@ -88,7 +90,8 @@ def _with_branch(norm: Norm, term: Value, residual: Value, earlier: Mapping[Valu
         source = source.operands[0]
 
     branch = earlier.get(source)
-    if branch and len(source.readers) == 1 and rms_norm.is_bare(branch, norm.variant.dims) and norm.variant.groups == 1:
+    is_own = len(source.readers) == 1 and norm.variant.groups == 1
+    if isinstance(branch, Norm) and is_own and rms_norm.is_bare(branch, norm.variant.dims):
         own = branch.varied(roundings_at("result", source), dtype=None, order=None)
         both = _with_terms(
             norm, branch.args.x, residual, branch.args.weight,
@@ -97,7 +100,7 @@ def _with_branch(norm: Norm, term: Value, residual: Value, earlier: Mapping[Valu
         yield dataclasses.replace(
             both, patterns=branch.patterns + both.patterns, absorbed=(branch.anchor,),
             rounds_like_eager=both.rounds_like_eager and branch.rounds_like_eager,
-            assumed_sizes=both.assumed_sizes + branch.assumed_sizes,
+            assumed_sizes=both.assumed_sizes + branch.assumed_sizes, twins=both.twins + branch.twins,
         )  # fmt: skip
 
 

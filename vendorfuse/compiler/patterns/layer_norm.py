@@ -1,11 +1,18 @@
 """LayerNorm. torch's own is matched here. Written out, it is an RMSNorm of  x - mean(x),  which `centrings` finds."""
 
+import math
+from typing import NamedTuple
+
+import torch
+
+from vendorfuse.compiler.algebra import is_arithmetic
 from vendorfuse.compiler.patterns.match import Norm, roundings_at
 from vendorfuse.compiler.patterns.steps import constant
 from vendorfuse.compiler.values import FLOATS, Value, chain, narrowed, reduced_dims, same_shape, uncast
 from vendorfuse.lowering.fused_op import Roundings, dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
+from vendorfuse.torch_compat import Size, hint, known
 
 NAME = "layer_norm"
 ANCHORS = ("native_layer_norm",)
@@ -32,21 +39,49 @@ def centrings(x: Value, dims: int) -> list[Value]:
     return [value for value in differences if _mean_steps(value, dims) and uncast(value.operands[0]) is x]
 
 
-def centring_roundings(difference: Value, dims: int) -> Roundings:
-    return roundings_at("centre", *_mean_steps(difference, dims)) + roundings_at("centred", difference)
+class Centring(NamedTuple):
+    roundings: Roundings
+    rounds_like_eager: bool
+    assumed_sizes: tuple[Size, ...]
+
+
+def centring(differences: list[Value], row: tuple[Size, ...]) -> Centring:
+    """How these of `centrings` are computed."""
+    width, means = math.prod(row), [_mean_steps(difference, len(row)) for difference in differences]
+    steps = [step for steps in means for step in steps]
+    # A sum's divisor was compared with the width at their present values. Symbolic floats are guarded anyway.
+    divisors = [step.args["other"] for step in steps if _is_scaling(step)]
+    unsure = [n for n in divisors if isinstance(n, torch.SymFloat) or not known(n == width)]
+    roundings = {roundings_at("centre", *steps) for steps in means}
+    return Centring(
+        max(roundings, default=()) + roundings_at("centred", *differences[:1]),
+        len(roundings) <= 1 and not any(step.op == "sum" and step.dtype.itemsize == 2 for step in steps),
+        tuple(n for n in (width, *unsure) if unsure and isinstance(n, torch.SymInt)),
+    )
 
 
 def _mean_steps(difference: Value, dims: int) -> list[Value]:
-    """From the value that is subtracted back to the mean; empty if that is not the mean of each row."""
+    """From the value that is subtracted back to the reduction; empty if that is not the mean of each row."""
     if difference.op != "sub" or len(difference.operands) != 2 or constant(difference.args["alpha"]) != 1:
         return []
     x, centre = difference.operands
-    steps = chain(centre, lambda v: v.is_cast or v.is_reshape)
+    steps = chain(centre, lambda v: v.is_cast or v.is_reshape or _is_scaling(v))
     mean, rank = steps[-1], len(x.shape)
+    scalings = [(step.op, hint(step.args["other"])) for step in steps if _is_scaling(step)]
+    if mean.op == "sum" and len(scalings) == 1:
+        (op, factor), width = scalings[0], hint(math.prod(x.shape[-dims:]))
+        is_mean = factor == width if op == "div" else math.isclose(factor * width, 1, rel_tol=1.2e-7)
+    else:
+        is_mean = not scalings and (mean.op, mean.output) in (("mean", 0), ("var_mean", 1), ("std_mean", 1))
     is_of_rows = (
-        (mean.op, mean.output) in (("mean", 0), ("var_mean", 1), ("std_mean", 1))
+        is_mean
         and uncast(mean.operands[0]) is uncast(x)
         and reduced_dims(mean) == tuple(range(rank - dims, rank))
         and same_shape(centre.shape, x.shape[:-dims] + (1,) * dims)
     )
     return steps if is_of_rows else []
+
+
+def _is_scaling(step: Value) -> bool:
+    is_by_number = step.op in ("mul", "div") and step.operands == [step.args["self"]]
+    return is_by_number and is_arithmetic(step) and not step.args.get("rounding_mode")

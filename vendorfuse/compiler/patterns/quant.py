@@ -70,7 +70,7 @@ class _Reader:
             self._read_scaling(scaled)
 
     def match(self) -> Norm:
-        interior = between(filter(lambda arg: isinstance(arg, Value), self.args), self.codes)
+        interior = between([*(arg for arg in self.args if isinstance(arg, Value)), *self.norm.twins], self.codes)
         scale = next(filter(None, (kept_for_others(value, interior, is_step) for value in self.scales)), None)
         if scale:
             steps = steps_along(chain(scale, lambda v: v is not self.scales[0])[-2::-1])

@@ -4,6 +4,7 @@ The same form of  x - mean(x)  is a LayerNorm, and with a sum for the mean it di
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 
 import sympy
 
-from vendorfuse.compiler.algebra import Algebra, nearby_operands, number, remembered
+from vendorfuse.compiler.algebra import Algebra, nearby_operands, number, remembered, repeats
 from vendorfuse.compiler.patterns import layer_norm, norm_formula, vector_norm
 from vendorfuse.compiler.patterns.match import Miss, Norm, kept_for_others, last_complete
 from vendorfuse.compiler.patterns.norm_formula import MEAN, Formula, LookalikeError, X
@@ -46,10 +47,10 @@ class _Subject:
     squares: Any  # the form of the mean of the reduction's terms
     row: tuple[Size, ...]
 
-    @property
+    @functools.cached_property
     def stand_ins(self) -> list[Value]:
         """The values that the form calls X."""
-        return self.centrings or [self.x]
+        return self.centrings or repeats(self.x)
 
     @property
     def width(self) -> Size:
@@ -63,7 +64,8 @@ def match(reduction: Value) -> Norm | Miss | None:
         if isinstance(found, Miss) and not is_static(subject.width):
             # A constant such as 1/width fits a dynamic width at its present value only.
             found = _match_on(subject, number(hint(subject.width)))
-            found = dataclasses.replace(found, assumed_sizes=(subject.width,)) if isinstance(found, Norm) else found
+            if isinstance(found, Norm):
+                found = dataclasses.replace(found, assumed_sizes=(*found.assumed_sizes, subject.width))
         if isinstance(found, Norm):
             return found
         miss = found or miss
@@ -118,7 +120,7 @@ def _measured(reduction: Value) -> Iterator[tuple[Value, Any]]:
         return
     for value in nearby_operands(operand):
         is_candidate = value is not operand and same_shape(value.shape, operand.shape)
-        if is_candidate and (mean := _mean_of(Algebra({value: X}).form(operand))) is not None:
+        if is_candidate and (mean := _mean_of(Algebra(dict.fromkeys(repeats(value), X)).form(operand))) is not None:
             yield value, mean
 
 
@@ -188,19 +190,24 @@ def _describe(algebra: Algebra, formula: Formula, subject: _Subject, result: Val
     x, dims = _input_and_dims(subject, groups)
 
     arithmetic = between([subject.x, *stand_ins, weight, bias], result)
-    arithmetic = {value for value in arithmetic if not (value.is_cast and uncast(value) is subject.x)}
+    copies = [subject.x] if subject.centrings else stand_ins
+    twins = tuple(copy for copy in copies[1:] if arithmetic.intersection(copy.readers))
+    arithmetic = {value for value in arithmetic if not (value.is_cast and uncast(value) in copies)}
     points = norm_formula.rounding_points(algebra, formula, arithmetic, subject.width)
     exact = {("x", stand_ins[0].dtype), ("normed" if bias else "product", result.dtype)}
     exact |= {(name, value.dtype) for name, value in (("weight", weight), ("bias", bias)) if value}
     roundings = {(point, value.dtype) for value, point in points.items() if value.dtype.itemsize == 2} - exact
     taken = {(point, dtype_name(dtype)) for point, dtype in roundings if point not in ("x", "bias", "")}
-    centring = layer_norm.centring_roundings(stand_ins[0], len(subject.row)) if subject.centrings else ()
+    centring = layer_norm.centring([v for v in subject.centrings if arithmetic.intersection(v.readers)], subject.row)
 
     path = [result]
     while path[-1] not in stand_ins:
         path.append(next(v for v in path[-1].operands if v is not subject.reduction and algebra.form(v).has(X)))
-    path += chain(path.pop(), lambda v: v is not x)
-    views = () if same_shape(x.shape, result.shape) else tuple(v for v in reversed(path[:-1]) if v.is_reshape)
+    scaled = path.pop()
+    path += chain(subject.x if scaled in twins else scaled, lambda v: v is not x)
+    # `F.rms_norm` ends in a copy, which cannot be repeated without the rest of that call, and need not be.
+    reshapes = [v for v in path[:-1] if v.is_reshape and not (v.op == "clone" and v.operands[0].node is v.node)]
+    views = () if same_shape(x.shape, result.shape) else tuple(reversed(reshapes))
 
     scales = [value for value in sorted(points, key=lambda value: value.index) if points[value] == "scale"]
     kept = (
@@ -211,11 +218,12 @@ def _describe(algebra: Algebra, formula: Formula, subject: _Subject, result: Val
     name = layer_norm.NAME if subject.centrings else NAME if formula.count == 1 else vector_norm.NAME
     variant = RMSNorm(
         dtype_name(result.dtype), dim_order((x if views else result).tensor), dims,
-        groups=groups, offset=formula.offset, roundings=tuple(sorted({*taken, *centring})),
+        groups=groups, offset=formula.offset, roundings=tuple(sorted({*taken, *centring.roundings})),
         centred=bool(subject.centrings), divisor="rms" if formula.count == 1 else "root",
         scale_dtype=dtype_name(scale.dtype) if scale else None,
     )  # fmt: skip
     return Norm(
         (name,), variant, Arguments(x, weight=weight, bias=bias, eps=formula.eps), subject.reduction, result, views,
-        side_results=(scale,) if scale else (), rounds_like_eager=len(taken) == len(roundings),
+        side_results=(scale,) if scale else (), twins=twins, assumed_sizes=centring.assumed_sizes,
+        rounds_like_eager=len(taken) == len(roundings) and centring.rounds_like_eager,
     )  # fmt: skip

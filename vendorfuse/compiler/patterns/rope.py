@@ -98,10 +98,14 @@ def _columns(value: Value, known: dict[Value, Columns]) -> Columns | None:
 
 def _is_same_view(a: Value, b: Value) -> bool:
     """As when `cos.unsqueeze(1)` is written once for each half."""
-    if a is b or not (a.is_view and a.op == b.op and a.output == b.output and len(a.operands) == len(b.operands) == 1):
-        return a is b
-    settings = [{name: str(arg) for name, arg in v.args.items() if not isinstance(arg, Value)} for v in (a, b)]
-    return settings[0] == settings[1] and _is_same_view(uncast(a.operands[0]), uncast(b.operands[0]))
+    while a is not b:
+        if not (a.is_view and a.op == b.op and a.output == b.output and len(a.operands) == len(b.operands) == 1):
+            return False
+        settings = [{name: str(arg) for name, arg in v.args.items() if not isinstance(arg, Value)} for v in (a, b)]
+        if settings[0] != settings[1]:
+            return False
+        a, b = uncast(a.operands[0]), uncast(b.operands[0])
+    return True
 
 
 def _negated(columns: Columns) -> Columns:
@@ -140,9 +144,10 @@ def _describe(
     )  # fmt: skip
     numbers: list[Any] = [v.shape[-1] for v in (head, cos, sin)] + tree_leaves([value.args for value in region])
     dynamic = [number for number in numbers if isinstance(number, torch.SymInt) and not is_static(number)]
+    tables = (uncast(v) for product in products for v in product.operands if v is not head and v not in region)
     yield Match(
         (*norm.patterns, NAME), variant, (norm.args.x, norm.args.weight, cos, sin, norm.args.eps), norm.anchor, result,
-        twins=tuple(uncast(v) for product in products for v in product.operands if v is not head and v not in region),
+        twins=(*norm.twins, *tables),
         rounds_like_eager=norm.rounds_like_eager and rounds_alike and not any(v.is_narrowing_cast for v in own),
         assumed_sizes=(*norm.assumed_sizes, *dynamic),
     )  # fmt: skip
