@@ -23,7 +23,7 @@ NAMES = tuple(pattern.NAME for pattern in (add, rms_norm, quick_gelu, layer_norm
 
 def find(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Miss]:
     """For each anchor, its near misses or its matches, a bare one first."""
-    norms: dict[Value, Norm] = {}  # by their results
+    earlier: dict[Value, Match] = {}  # by their results
     for value in view.values:
         found = [
             pattern.match(value) for pattern in (vector_norm, rms_norm, layer_norm, quick_gelu)
@@ -34,11 +34,11 @@ def find(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Mi
             yield from (miss for miss in found if isinstance(miss, Miss))
             continue
         matches[1:1] = normalize.extend(matches[0])
-        yield [grown for match in matches for grown in _extended(match, norms, disabled)]
-        norms |= {match.result: match for match in matches if isinstance(match, Norm)}
+        yield [grown for match in matches for grown in _extended(match, earlier, disabled)]
+        earlier |= {match.result: match for match in matches}
 
 
-def _extended(match: Match, earlier: Mapping[Value, Norm], disabled: Collection[str]) -> list[Match]:
+def _extended(match: Match, earlier: Mapping[Value, Match], disabled: Collection[str]) -> list[Match]:
     """The match, and every combination of its extensions: first at its end, then in front of it."""
     extensions: tuple[Callable[[Norm], Iterator[Match]], ...] = (
         gate.extend_after, rope.extend, quant.extend, gate.extend_before, lambda norm: add.extend(norm, earlier),
