@@ -4,7 +4,16 @@ from typing import Any
 
 import sympy
 
-from vendorfuse.compiler.algebra import EXP, SIGMOID, TANH, Algebra, is_arithmetic, is_close, nearby_operands
+from vendorfuse.compiler.algebra import (
+    EXP,
+    SIGMOID,
+    TANH,
+    Algebra,
+    is_arithmetic,
+    is_close,
+    nearby_operands,
+    remembered,
+)
 from vendorfuse.compiler.patterns.match import Match, Miss, last_complete
 from vendorfuse.compiler.values import Value, between, chain, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
@@ -40,6 +49,7 @@ def match(anchor: Value) -> Match | Miss | None:
     return miss
 
 
+@remembered
 def _as_gate(form: Any) -> tuple[Any, Any]:
     """(slope, factor) if the form is  factor * sigmoid(slope * x)."""
 
