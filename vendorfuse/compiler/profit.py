@@ -65,5 +65,10 @@ def _blocks_producer(match: Match, source: Value) -> bool:
 
 
 def _real_readers(value: Value) -> Iterator[Value]:
-    for reader in value.readers:
-        yield from _real_readers(reader) if _is_free(reader) else [reader]
+    waiting = value.readers[::-1]
+    while waiting:
+        reader = waiting.pop()
+        if _is_free(reader):
+            waiting += reader.readers[::-1]
+        else:
+            yield reader
