@@ -93,6 +93,7 @@ class AtenView:
 
         self._held: dict[Node, Any] = {}  # what each node stands for now
         self._holders: dict[int, list[Node]] = defaultdict(list)
+        self._last_use = {node: max(node.users, default=node) for node in graph.nodes}
         self._last_write: dict[int, Value] = {}
         self._recordings: dict[Any, _Recording] = {}
         self._count = itertools.count()
@@ -228,11 +229,14 @@ class AtenView:
     def _overwrite(self, old: Value, new: Value) -> None:
         storage = compat.storage_id(new.tensor)
         new.overwrites_visible = not is_dense(new.tensor)  # its gaps show in the strides of the result
-        for holder in self._holders[storage]:
+        # Those that nothing reads any more are dropped, or a long run of updates would take quadratic time.
+        holders = self._holders[storage]
+        holders[:] = [h for h in holders if h.op in ("placeholder", "get_attr") or self._last_use[h] >= new.node]
+        for holder in holders:
             if self._held[holder] is old:
                 self._held[holder] = new
                 new.names.append(holder)
-            elif any(user > new.node for user in holder.users):
+            elif self._last_use[holder] > new.node:
                 new.overwrites_visible = True
             new.overwrites_visible |= holder.op in ("placeholder", "get_attr")
         self._note_write(storage, new)
