@@ -8,7 +8,7 @@ from torch import rsqrt, sigmoid
 import vendorfuse
 from compare import BF16, F16, F32, build, check, rand
 from formulas import unit
-from observe import fusing, lowered, sample
+from observe import check_fused, fusing, lowered, sample, without_inductor
 
 N = 96
 
@@ -168,13 +168,84 @@ def test_other_mathematics_is_not_a_site(name):
     assert not vendorfuse.explain(UNRELATED[name], "sm90")(rand(N, N), rand(N, N)).sites
 
 
-def test_long_and_deeply_shared_arithmetic_does_not_stall_the_matcher():
-    def fn(x):
-        for _ in range(100):
-            x = x * x + x
-        y = unit(x)
-        for _ in range(100):
-            y = y * y + y
-        return y
+def centred_norm(x, centre):
+    return (x - centre) * rsqrt(mean_square(x - centre) + 1e-6)
 
-    assert lowered(vendorfuse.explain(fn, "sm90")(rand(4, N))) == ["add+rms_norm"]
+
+def written_twice(x, r, w):
+    return (x + r) * rsqrt(mean_square((r + x).float()) + 1e-6) * w
+
+
+MORE = {
+    "mean as a sum": ("layer_norm", lambda x, r, w: centred_norm(x, x.sum(-1, True) / x.shape[-1])),
+    "mean as a product": ("layer_norm", lambda x, r, w: centred_norm(x, x.sum(-1)[..., None] * (1 / N))),
+    "sum written twice": ("add+rms_norm", written_twice),
+    "sum written three times": ("add+rms_norm", lambda x, r, w: (x + r) * rsqrt(((x + r) * (x + r)).mean(-1, True))),
+    "twice, in a branch": ("rms_norm+add+rms_norm", lambda x, r, w: unit(r + (x - r) * rsqrt(mean_square(x - r)))),
+    "twice, reshaped": ("rms_norm", lambda x, r, w: (x * r)[None] * rsqrt(mean_square(x * r) + 1e-6)),
+    "call on a view": ("rms_norm", lambda x, r, w: F.rms_norm(x.transpose(0, 1).unsqueeze(-2), (N,))),
+}
+
+
+@pytest.mark.parametrize("name", MORE)
+def test_spelling_with_neighbours(name):
+    patterns, fn = MORE[name]
+    check_fused(fn, patterns, rand(2, 5, N), rand(2, 5, N), rand(N), grad=True)
+
+
+def once_without_grad(x, r, w):
+    with torch.no_grad():
+        total = x + r
+    return (x + r) * rsqrt(mean_square(total) + 1e-6)
+
+
+def updated_in_between(x, r, w):
+    x = x * 2
+    scale = rsqrt(mean_square(x + r) + 1e-6)
+    return (x.add_(1) + r) * scale
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        once_without_grad,
+        updated_in_between,
+        lambda x, r, w: (x - r) * rsqrt(mean_square(r - x) + 1e-6),
+        lambda x, r, w: x.add(r, alpha=2) * rsqrt(mean_square(r.add(x, alpha=2)) + 1e-6),
+        lambda x, r, w: (x + 1) * rsqrt(mean_square(x + 2) + 1e-6),
+    ],
+)
+def test_only_the_same_step_counts_as_written_twice(fn):
+    with fusing():
+        check(fn, rand(5, N), rand(5, N), rand(N), grad=True, compiled=without_inductor(fn))
+
+
+def test_a_sum_over_a_number_is_a_mean_at_one_width_only():
+    def fn(x):
+        centred = x - x.sum(-1, True) / N
+        return centred * rsqrt(mean_square(centred) + 1e-6)
+
+    compiled = without_inductor(fn, dynamic=True)
+    for width, pattern in ((N, "layer_norm"), (N // 2, "rms_norm")):
+        with fusing(pattern):
+            check(fn, rand(5, width) + 1, compiled=compiled)
+
+
+@pytest.mark.parametrize(
+    ("fn", "sites"),
+    [
+        (lambda x, w: unit(centred_norm(x, x.mean(-1, True)) + w), ["layer_norm", "rms_norm"]),
+        (lambda x, w: unit(w + GELUS["silu"](x)), ["quick_gelu", "add+rms_norm"]),
+    ],
+)
+def test_a_norm_does_not_take_the_last_step_of_the_pattern_before_it(fn, sites):
+    with fusing(*sites):
+        check(fn, rand(5, N), rand(N), compiled=without_inductor(fn))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fn"),
+    [("rms_norm", lambda x: unit(x.contiguous())), ("quick_gelu", lambda x: x.contiguous() * sigmoid(1.702 * x))],
+)
+def test_a_definition_has_the_layout_of_its_kernel(pattern, fn):
+    check_fused(fn, pattern, rand(N, 5).T)

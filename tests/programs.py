@@ -1,0 +1,141 @@
+"""A random program, written line by line as Python source, so that a failure prints as a test.
+
+Each line runs as it is written, which tells the next its shapes. `program_blocks.py` has the patterns.
+"""
+
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+
+from compare import BF16, DEVICE, F16, F32, INF, NAN
+
+_GLOBALS = {"torch": torch, "F": F}
+
+LAYOUTS = [
+    *[lambda make, shape: make(shape)] * 6,
+    lambda make, shape: make((*shape[:-1], shape[-1] + 3))[..., 1:-2],
+    lambda make, shape: make((*shape[:-1], 2 * shape[-1]))[..., ::2],
+    lambda make, shape: make(shape[::-1]).permute(*reversed(range(len(shape)))),
+    lambda make, shape: make((*shape[1:-1], shape[0], shape[-1])).movedim(-2, 0) if shape[1:] else make(shape),
+    lambda make, shape: make((1, *shape[1:])).expand(shape) if shape[1:] else make(shape),
+]
+
+EXTREMES = [  # each changes one row
+    lambda row: row.zero_(),
+    lambda row: row.fill_(3),
+    lambda row: row.mul_(1e-4 if row.dtype == F16 else 1e-12),
+    lambda row: row.mul_(40 if row.dtype == F16 else 1e9),
+    lambda row: row.add_(100),
+    lambda row: row[:1].fill_(200),
+    lambda row: row[:1].fill_(NAN),
+    lambda row: row[-1:].fill_(INF),
+    lambda row: row[:1].fill_(-INF),
+]
+
+
+class Name(str):
+    """A variable of the program, with its value."""
+
+    value: torch.Tensor
+    shape = property(lambda self: tuple(self.value.shape))
+    dtype = property(lambda self: self.value.dtype)
+
+
+class Program:
+    def __init__(self, random):
+        self.random = random
+        self.inputs, self.outputs, self.lines = {}, [], []
+        self.trained = []  # the positions of the inputs that may get gradients
+        self.least, self.most = Counter(), Counter()  # how often each pattern must and may be found
+        self.reads = self.writes = 0  # the disturbances so far
+        self.is_last_block = False
+        self._copies = set()  # the lines that cast
+        self._scope = dict(_GLOBALS)
+        self._generator = torch.Generator().manual_seed(random.randrange(2**16))
+        self.dtype = self.pick(BF16, F32, F16)
+        self.training, self.dynamic = self.one_in(2), self.one_in(40)
+        self._is_extreme, self._is_disturbed = self.one_in(4), self.one_in(2)
+
+    def pick(self, *options):
+        return self.random.choice(options)
+
+    def one_in(self, count):
+        return self.random.randrange(count) == count - 1
+
+    def input(self, *shape, dtype=None, trained=True, positive=False, plain=False):
+        def make(shape):
+            values = torch.randn(shape, generator=self._generator)
+            return (values.abs() + 0.25 if positive else values).to(DEVICE, dtype)
+
+        dtype = dtype or self.pick(*[self.dtype] * 7, F32)
+        tensor = make(shape) if plain else self.pick(*LAYOUTS)(make, shape)
+        if self._is_extreme and not plain and len(shape) > 1 and self.one_in(2):
+            self.pick(*EXTREMES)(tensor[(0,) * (len(shape) - 1)])
+        self.trained += [len(self.inputs)] * (trained and not self.one_in(8))
+        name = f"a{len(self.inputs)}"
+        self.inputs[name] = tensor
+        self._scope[name] = torch.zeros(tensor.untyped_storage().nbytes(), dtype=dtype, device=DEVICE).as_strided(
+            shape, tensor.stride()
+        )
+        return self._name(name)
+
+    def let(self, *spellings):
+        """Write one of the expressions. Now and then something reads or overwrites a value right after it."""
+        name = self._write(self.pick(*spellings))
+        if self._is_disturbed and self.one_in(12):
+            self._disturb(name)
+        return name
+
+    def cast(self, x, dtype):
+        if x.dtype == dtype:
+            return self.let(f"{x}.to({dtype})") if self.one_in(4) else x
+        self._copies.add(len(self.lines))
+        return self.let(f"{x}.to({dtype})", f"{x}.{({F32: 'float', F16: 'half', BF16: 'bfloat16'})[dtype]}()")
+
+    def output(self, x):
+        if x not in self.outputs:
+            self.outputs.append(x)
+
+    def function(self, for_float64=False):
+        """In float64 a cast returns its input, and an update of the one would change the other."""
+        scope = dict(_GLOBALS)
+        exec(compile(self.source(self._copies if for_float64 else ()), "program.py", "exec"), scope)
+        return scope["program"]
+
+    def source(self, cloned=()):
+        lines = [line + ".clone()" * (i in cloned) for i, line in enumerate(self.lines)]
+        lines.append(f"return {', '.join(self.outputs)},")
+        return "\n    ".join([f"def program({', '.join(self.inputs)}):", *lines])
+
+    def __repr__(self):
+        described = (
+            f"# {name}: {t.dtype} {tuple(t.shape)}, strides {t.stride()}, from {t.min():.3g} to {t.max():.3g}"
+            for name, t in self.inputs.items()
+        )
+        settings = f"# gradients of {self.trained if self.training else None}, dynamic={self.dynamic}"
+        return "\n".join(["", *described, settings, self.source()])
+
+    def _name(self, text):
+        name = Name(text)
+        name.value = self._scope[text]
+        return name
+
+    def _write(self, expression):
+        text = f"v{len(self.lines)}"
+        self._scope[text] = eval(expression, self._scope)
+        self.lines.append(f"{text} = {expression}")
+        return self._name(text)
+
+    def _disturb(self, latest):
+        recent = [text for text in self._scope if text[0] in "av"][-5:]
+        x = self._name(self.pick(latest, *recent))
+        if not x.value.is_floating_point() or x.dtype.itemsize == 1:
+            return
+        can_write = x.shape and all(x.value.stride())
+        if can_write and self.one_in(3):
+            self.writes += 1
+            self.lines.append(self.pick(f"{x}.mul_(1.5)", f"{x} += 0.5", f"{x}[..., :1] = 2", f"{x}[0].mul_(2)"))
+        else:
+            self.reads += 1
+            self.output(self.pick(lambda: x, lambda: self._write(f"{x} * 2"), lambda: self._write(f"{x}[None]"))())
