@@ -72,7 +72,7 @@ def gained(p, x):
     w = weight(p, x)
     w = p.cast(w, x.dtype) if p.one_in(2) else w
     w = p.let(f"1 + {w}", f"{w} - 0.5") if p.one_in(4) else w
-    return p.let(f"{w} * {x}", f"{x} * {w}", f"{x}.clone().mul_({w})")
+    return p.update(x, f"mul_({w})") if p.one_in(12) else p.let(f"{w} * {x}", f"{x} * {w}", f"{x}.clone().mul_({w})")
 
 
 def rms_norm(p, x):
@@ -164,10 +164,8 @@ def add_norm(p, x):
             x = p.pick(rms_norm, gained, lambda p, x: p.let(f"{x} * 0.22", f"{x} / 3"))(p, x)
         if p.one_in(4):
             x, residual = p.cast(x, F32), p.cast(residual, F32)
-        total = p.let(
-            f"{x} + {residual}", f"{residual} + {x}", f"torch.add({residual}, {x}, alpha=0.5)",
-            f"{x}.clone().add_({residual})",
-        )  # fmt: skip
+        sums = f"{x} + {residual}", f"{residual} + {x}", f"torch.add({residual}, {x}, alpha=0.5)"
+        total = p.update(x, f"add_({residual})") if p.one_in(5) else p.let(*sums, f"{x}.clone().add_({residual})")
         if p.one_in(2):
             p.output(narrowed(p, total, odds=4))
         total = narrowed(p, total, odds=4)

@@ -81,11 +81,19 @@ class Program:
         return self._name(name)
 
     def let(self, *spellings):
-        """Write one of the expressions. Now and then something reads or overwrites a value right after it."""
+        """Write one of the expressions. Now and then it has no gradient, or a value is read or overwritten after it."""
         name = self._write(self.pick(*spellings))
+        if self._is_disturbed and self.one_in(80):
+            self.writes += 1
+            self.lines[-1] = f"with torch.no_grad(): {self.lines[-1]}"
         if self._is_disturbed and self.one_in(12):
             self._disturb(name)
         return name
+
+    def update(self, x, call):
+        """In place, where the caller or a view may see it. An expanded tensor cannot be written."""
+        self.writes += 1
+        return self.let(f"{x}.{call}" if all(x.value.stride()) else f"{x}.clone().{call}")
 
     def cast(self, x, dtype):
         if x.dtype == dtype:
