@@ -249,3 +249,15 @@ def test_a_norm_does_not_take_the_last_step_of_the_pattern_before_it(fn, sites):
 )
 def test_a_definition_has_the_layout_of_its_kernel(pattern, fn):
     check_fused(fn, pattern, rand(N, 5).T)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_mask_built_with_vmap_hides_no_norm(inside):
+    def fn(x):
+        rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+        if inside:
+            return torch.vmap(lambda row: unit(x)[0] * row)(rows)
+        return unit(x.masked_fill(torch.vmap(lambda row: columns > 40 + row)(rows), 0))
+
+    with fusing(*["rms_norm"] * (not inside), backward=True):
+        check(fn, rand(5, N), grad=True, compiled=without_inductor(fn))

@@ -170,10 +170,23 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 
 
-def differentiates_inside(node: Node) -> bool:
-    """Whether the node starts a torch.func transform or forward-mode AD, or calls autograd."""
-    name = getattr(node.target, "__name__", "")
-    return node.target is torch.autograd.grad or name.endswith(("_increment_nesting", "_enter_dual_level"))
+def transforms_floats(nodes: Sequence[Node]) -> bool:
+    """Whether the nodes use torch.func or forward-mode AD, or call autograd.
+
+    A vmap that touches no floats does not count: transformers builds attention masks so.
+    """
+    vmaps = 0
+    for node in nodes:
+        name = getattr(node.target, "__name__", "")
+        if name in ("_vmap_increment_nesting", "_vmap_decrement_nesting"):
+            vmaps += 1 if "increment" in name else -1
+        elif node.target is torch.autograd.grad or name.endswith(("_increment_nesting", "_enter_dual_level")):
+            return True
+        elif vmaps:
+            touched = tree_leaves([each.meta.get("example_value") for each in (node, *node.all_input_nodes)])
+            if any(torch.is_tensor(value) and value.is_floating_point() for value in touched):
+                return True
+    return False
 
 
 def checkpointed_region(node: Node) -> GraphModule | None:

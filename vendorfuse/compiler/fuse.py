@@ -21,7 +21,7 @@ def fuse(gm: GraphModule, options: Options, change: Change | None = None) -> Rep
 
 
 def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: Autocasts) -> Report:
-    if any(map(compat.differentiates_inside, gm.graph.nodes)):
+    if compat.transforms_floats(gm.graph.nodes):
         return Report(fallbacks=["it takes derivatives or applies a torch.func transform"])
     view = AtenView(gm.graph, autocasts)
     edits = change or not options.dry_run
