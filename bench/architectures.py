@@ -32,7 +32,8 @@ _LIMITS = {
     r"n_group|topk_group|n_shared_experts": 1,
     r"(mamba_)?chunk_size": 4,
 }
-_WIDTH = r"\w*hidden_(size|dim)|d_model|\w*embed_dim|n_embd|\w*_lora_rank|lru_width|mamba_d_ssm|projection_dim"
+_WIDTH = r"\w*hidden_(size|dim)|d_model|\w*embed_dim|n_embd|\w*_lora_rank|lru_width|mamba_d_ssm|num_filters"
+_WIDTH += "|embedding_dim|projection_dim"
 _HEADS = r"(\w+_)?(num|n)_(\w+_)?heads?|\w+_attention_heads|(mamba_)?n_groups"
 
 
@@ -84,8 +85,11 @@ def tiny_copy(architecture: type) -> tuple[nn.Module, dict[str, Any], Counter[ty
             if sum(weight.numel() for weight in outline.parameters()) > MOST_PARAMETERS:
                 raise UnusableError("it stays too large")
             model = _built(architecture, config)
-            inputs = _inputs(model)
-            return model, inputs, _calls(model, inputs)
+            for inputs in _guessed_inputs(model):
+                try:
+                    return model, inputs, _calls(model, inputs)
+                except Exception as error:
+                    errors.append(one_line(error)[:200])
         except Exception as error:
             errors.append(one_line(error)[:200])
     raise UnusableError("; ".join(dict.fromkeys(errors)))
@@ -145,7 +149,7 @@ def _built(architecture: type, config: Any) -> nn.Module:
     return model
 
 
-def _inputs(model: Any) -> dict[str, Any]:
+def _guessed_inputs(model: Any) -> Iterator[dict[str, Any]]:
     takes, config = inspect.signature(model.forward).parameters, model.config
 
     def setting(*names: str, default: Any = None) -> Any:
@@ -155,28 +159,35 @@ def _inputs(model: Any) -> dict[str, Any]:
     def floats(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=DTYPE)
 
-    tokens = torch.arange(3, 3 + TOKENS)[None]
-    channels, first = setting("num_channels", "in_channels", default=3), next(iter(takes))
+    tokens, first = torch.arange(3, 3 + TOKENS)[None], next(iter(takes))
+    extras = {"decoder_input_ids": tokens, "use_cache": False, "bbox": torch.zeros(1, TOKENS, 4)}
+    extras = {name: value for name, value in extras.items() if name in takes}
+    channels, frames = setting("num_channels", "in_channels", default=3), setting("num_frames", default=1)
+    guesses = []
     if grid := next((name for name in takes if name.endswith("grid_thw") and first != "input_ids"), None):
-        patch = channels * setting("temporal_patch_size", default=1) * setting("patch_size") ** 2
         side = 2 * setting("spatial_merge_size", default=2)
-        inputs = {first: floats(side * side, patch), grid: torch.tensor([[1, side, side]])}
+        extras[grid] = torch.tensor([[1, side, side]])
+        guesses = [
+            floats(side * side, channels * setting("temporal_patch_size", default=1) * setting("patch_size") ** 2)
+        ]
     elif first == "input_ids":
-        inputs = {first: tokens}
-    elif first in ("pixel_values", "pixel_values_videos"):
-        frames = [setting("num_frames", default=2)] * first.endswith("videos")
-        inputs = {first: floats(1, *frames, channels, *[setting("image_size", default=224)] * 2)}
-    elif first in ("inputs_embeds", "hidden_states"):
-        inputs = {first: floats(1, TOKENS, setting("hidden_size", "d_model"))}
+        guesses = [tokens, tokens[..., None].expand(-1, -1, setting("num_codebooks", "num_channels", default=1))]
+    elif first in ("pixel_values", "pixel_values_videos", "image"):
+        image = channels, *[setting("image_size", default=224)] * 2
+        guesses = [floats(frames, *image), floats(1, frames, *image)]
+    elif first == "flattened_patches":  # each starts with its row and column
+        guesses = [floats(1, TOKENS, 2 + setting("patch_embed_hidden_size")).abs()]
     elif first == "input_values":
-        inputs = {first: floats(1, 4000)}
+        guesses = [floats(1, 4000), floats(1, 1, 4000)]
     elif first == "input_features":
-        inputs = {first: floats(1, 32, setting("num_mel_bins", "input_feat_size", "feature_size", default=80))}
+        features = floats(1, 32, setting("num_mel_bins", "input_feat_size", "feature_size", default=80))
+        guesses = [features, features.mT]
     elif first == "past_values":
-        inputs = {first: floats(1, 4 * setting("patch_length", default=32))}
-    else:
-        raise UnusableError(f"cannot make up its {first}")
-    return inputs | {name: v for name, v in (("decoder_input_ids", tokens), ("use_cache", False)) if name in takes}
+        guesses = [floats(1, 4 * setting("patch_length", default=32))]
+    yield from (extras | {first: guess} for guess in guesses)
+    if width := setting("hidden_size", "d_model"):
+        yield extras | {"inputs_embeds" if "inputs_embeds" in takes else first: floats(1, TOKENS, width)}
+    raise UnusableError(f"cannot make up its {first}")
 
 
 def _calls(model: nn.Module, inputs: dict[str, Any]) -> Counter[type]:

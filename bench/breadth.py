@@ -11,7 +11,7 @@ import copy
 import json
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -62,11 +62,7 @@ class Tally:
             report = fuse(gm, Options(target="sm90", force=True))
         patterns = [pattern for site in report.sites if site.kernel for pattern in site.patterns]
         self.notes.update(report.fallbacks, (each.reason for each in report.sites + report.near_misses if each.reason))
-        for node in gm.graph.nodes:
-            for _, module in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
-                name = getattr(node.target, "__name__", node.target)
-                if name in _ANCHORS.get(architectures.pattern_of(module), ()) and node.meta["example_value"].numel():
-                    self.left.add(module.__name__)
+        self.left.update(_still_computed(gm))
 
         def run(*args: Any) -> Any:
             self.found.update(patterns)
@@ -77,6 +73,18 @@ class Tally:
             return gm.forward(*args)
 
         return run
+
+
+def _still_computed(gm: GraphModule) -> Iterator[str]:
+    """The modules whose reduction or sigmoid the result needs. An in-place op may keep a dead one in the graph."""
+    needed = set()
+    for node in reversed(gm.graph.nodes):
+        if node.op == "output" or needed.intersection(node.users):
+            needed.add(node)
+            name = getattr(node.target, "__name__", node.target)
+            for _, module in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
+                if name in _ANCHORS.get(architectures.pattern_of(module), ()) and node.meta["example_value"].numel():
+                    yield module.__name__
 
 
 def measure(architecture: type) -> dict[str, Any]:

@@ -276,7 +276,7 @@ def vector_norm(p, x):
 def other_work(p, x):
     n = x.shape[-1]
     if p.one_in(3):
-        return p.let(f"F.linear({x}, {p.input(n, n, dtype=x.dtype, plain=True)}) / {math.sqrt(n)}")
+        return p.let(f"F.linear({x}, {p.input(n, n, dtype=x.dtype, plain=True, trained=False)}) / {math.sqrt(n)}")
     return p.let(f"{x}.sin()", f"{x}.mT.contiguous().mT", f"{x}[-1:]", f"{x}[..., :{max(n // 2, 16)}]")
 
 
@@ -299,4 +299,6 @@ def generate(random):
     p.output(p.pick(viewed, other_work)(p, x) if goes_on else x)
     for pattern in EXTENSIONS if count > 1 and not are_apart else ():
         del p.least[pattern]
+    if p.changes_grad_mode:
+        p.least.clear()
     return p

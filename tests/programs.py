@@ -49,7 +49,7 @@ class Program:
         self.trained = []  # the positions of the inputs that may get gradients
         self.least, self.most = Counter(), Counter()  # how often each pattern must and may be found
         self.reads = self.writes = 0  # the disturbances so far
-        self.is_last_block = False
+        self.is_last_block = self.changes_grad_mode = False
         self._copies = set()  # the lines that cast
         self._scope = dict(_GLOBALS)
         self._generator = torch.Generator().manual_seed(random.randrange(2**16))
@@ -84,7 +84,7 @@ class Program:
         """Write one of the expressions. Now and then it has no gradient, or a value is read or overwritten after it."""
         name = self._write(self.pick(*spellings))
         if self._is_disturbed and self.one_in(80):
-            self.writes += 1
+            self.changes_grad_mode = True
             self.lines[-1] = f"with torch.no_grad(): {self.lines[-1]}"
         if self._is_disturbed and self.one_in(12):
             self._disturb(name)

@@ -41,6 +41,8 @@ def is_well_posed(p):
     except RuntimeError:
         was_training, p.training = p.training, False
         return was_training and is_well_posed(p)
+    if any(f"gradient {i}" in eager.values for i in range(len(args)) if i not in p.trained):
+        return False  # an update made an input part of the graph, and no compiled function has its gradient
     return all(torch.equal(v.double().isfinite(), exact.values[k].double().isfinite()) for k, v in eager.values.items())
 
 
