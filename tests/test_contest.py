@@ -51,6 +51,15 @@ def test_the_report_says_why_not(target, depth, dtype, reason):
     assert site.patterns == ("linear",) and site.kernel is None and reason in site.reason
 
 
+def test_finding_the_reason_does_not_trouble_autograd():
+    def fn(x, w):
+        y = F.silu(F.linear((h := x * 2).chunk(2, -1)[0], w))
+        return y, h.add_(1)
+
+    (site,) = vendorfuse.explain(fn, "sm90")(rand(2, 20, 64).requires_grad_(), rand(32, 32)).sites
+    assert site.kernel is None
+
+
 def test_emulated_casts_allow_only_what_rounds_as_eager_does():
     options = {"vendorfuse.force": True, "emulate_precision_casts": True}
     args = test_linear.operands()
@@ -109,6 +118,12 @@ def test_a_race_is_run_once_and_a_damaged_record_only_costs_another(race, tmp_pa
             record.write_bytes(b"\xff")
         ((_, reason),) = sites_after_a_race(swiglu, *args)
         assert "0.50 times" in reason and len(runs) == 2 * races
+
+
+def test_a_race_that_fails_costs_only_its_own_site(race, monkeypatch):
+    monkeypatch.delenv("VENDORFUSE_STRICT")
+    monkeypatch.setattr(measure, "time_ms", lambda *_: 1 / 0)
+    assert sites_after_a_race(activated, *test_linear.operands()) == [("quick_gelu", "quick_gelu")]
 
 
 @pytest.mark.parametrize(("ours", "blas", "kernel"), [(0.8, 0.9, "linear"), (0.9, 0.8, "blas_accumulate")])

@@ -127,6 +127,17 @@ def test_a_dynamic_row_count_chooses_at_run_time():
         assert ran == {kernel: 1}
 
 
+@pytest.mark.parametrize("change", [lambda q: q.mul_(0.25), lambda q: q[..., :4].zero_()])
+def test_a_result_may_be_changed_before_the_next_linear_has_its_weight(change):
+    def fn(x, r, g, g2, q, *_):
+        y = rms_norm(x, g)
+        first = F.linear(y, q[:16])
+        change(first)
+        return first, F.linear(y, q[16:])
+
+    check_fused(fn, "rms_norm+linear", *arguments(2, BF16))
+
+
 class Blocks(nn.Module):
     def __init__(self, depth=K, between=lambda blocks: None):
         super().__init__()

@@ -1,5 +1,6 @@
 """The Gluon GEMM of sm90: on a model of the card, through the compiler, and on the card itself."""
 
+import concurrent.futures
 import dataclasses
 import functools
 
@@ -154,6 +155,14 @@ def test_on_the_card(name, size):
         results = gemm(epilogue, *given)
     assert ran["linear_hopper"] == 1
     assert_right(results, given, epilogue)
+
+
+@needs_hopper
+def test_a_thread_that_has_not_used_the_card():
+    given, epilogue = operands("residual", *SIZES[0], device="cuda")
+    expected = gemm(epilogue, *given)[0].clone()  # and leaves memory for the thread's result in torch's cache
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(gemm, epilogue, *given).result()[0], expected)
 
 
 @needs_hopper

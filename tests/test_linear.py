@@ -193,6 +193,8 @@ LOOK_ALIKES = {
     "a transpose between": lambda x, w, b: F.silu(F.linear(x, w, b).transpose(0, 1)),
     "a broadcast residual": lambda x, w, b: F.linear(x, w, b) + x[:, :1, :1],
     "a wider result": lambda x, w, b: F.silu(F.linear(x, w, b).float()),
+    "a lone number": lambda x, w, b: F.linear(x[0, :1], w[:1]).squeeze() + b[:2],
+    "an add with no alpha": lambda x, w, b: torch.ops.prims.add(x, x),
     "the product twice": lambda x, w, b: (y := F.linear(x, w, b)) + y,
     "uneven parts": lambda x, w, b: F.silu((y := F.linear(x, w, b))[..., :24]) * y[..., 24:48],
     "interleaved halves": lambda x, w, b: F.silu((y := F.linear(x, w, b))[..., ::2]) * y[..., 1::2],
@@ -202,6 +204,15 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes(name):
     assert not vendorfuse.explain(LOOK_ALIKES[name], "sm90")(*operands()).sites
+
+
+def test_one_side_of_a_gate_may_pass_no_gradient_on():
+    def fn(x, w, b, u):
+        with torch.no_grad():
+            same = x.view(x.shape)
+        return F.silu(F.linear(x, w, b)) * F.linear(same, u)
+
+    check_fused(fn, "linear", *operands(), weight(), grad=True)
 
 
 def test_a_gate_of_another_input_is_only_an_activation():

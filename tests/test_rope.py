@@ -141,3 +141,11 @@ def test_q_and_k_of_a_few_tokens_share_a_launch(fn, tokens, dtype):
     with launches() as ran, fusing("rms_norm+rope+rms_norm+rope"):
         check(both, *args, compiled=without_inductor(both))
     assert ran == {"rope_pair": 1}
+
+
+def test_they_do_not_if_q_is_used_before_k_is_there():
+    def both(q, weight, cos, sin):
+        return qwen(q, weight, cos, sin).mul_(0.25), qwen(q.flip(0), weight, cos, sin)
+
+    with fusing("rms_norm+rope"):
+        check(both, *arguments(2, 1), compiled=without_inductor(both))

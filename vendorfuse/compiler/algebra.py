@@ -74,8 +74,8 @@ def _quotient(self: Any, other: Any, rounding_mode: Any = None) -> Any:
 
 # A new spelling costs one line here. The parameters have ATen's names.
 IDENTITIES: dict[str, Callable[..., Any]] = {
-    "add": lambda self, other, alpha: _sum(self, _product(other, alpha) if alpha != 1 else other),
-    "sub": lambda self, other, alpha: _sum(self, -alpha * other),
+    "add": lambda self, other, alpha=1: _sum(self, _product(other, alpha) if alpha != 1 else other),
+    "sub": lambda self, other, alpha=1: _sum(self, -alpha * other),
     "rsub": lambda self, other, alpha: _sum(other, -alpha * self),
     "neg": lambda self: -self,
     "abs": lambda self: sympy.Abs(self),

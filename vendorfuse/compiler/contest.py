@@ -9,7 +9,7 @@ from vendorfuse.compiler import profit
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import Value
-from vendorfuse.lowering import availability, measure
+from vendorfuse.lowering import availability, faults, measure
 from vendorfuse.lowering.fused_op import Input, Probe
 from vendorfuse.lowering.targets.base import Target
 
@@ -25,7 +25,8 @@ def can_time() -> bool:
 def why_not_entered(match: Match, target: Target) -> str:
     """Where the contest is not open."""
     with compat.rehearsing(match.result.tensor):
-        unfit = availability.triton_problem() or match.variant.why_slow(target, match.tensors)
+        tensors = compat.tree_map_only(torch.Tensor, torch.Tensor.detach, match.tensors)
+        unfit = availability.triton_problem() or match.variant.why_slow(target, tensors)
     return unfit or f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
 
 
@@ -39,8 +40,10 @@ def speed_up(match: Match, target: Target, options: Options) -> float | str:
         return 1.0
     try:
         found = measure.speed_up(_probe(match), target.name, match.result.tensor.device)
-    except torch.OutOfMemoryError:
-        return "the card had no room to measure it"
+    except Exception as error:  # no room on the card, say: that need not cost the rest of the graph its kernels
+        if options.strict and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        return faults.reason("its race", error)
     return found if found >= measure.MARGIN else f"on this card it ran at {found:.2f} times its rival's speed"
 
 

@@ -31,7 +31,9 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
     barrier = bisect.bisect(view.barriers, min(nodes))
     if barrier < len(view.barriers) and view.barriers[barrier] < max(nodes):
         return "the grad mode or other global state changes inside it"
-    if any(_is_read_before(match, value, position(match)) for value in match.side_results):
+    place = position(match)
+    early = (*match.side_results, *[match.result] * (match.result.ready < place))
+    if any(_is_read_before(match, value, place) for value in early):
         return "one of its results is read before all its inputs are known"
     reshaped = match.side_results if match.views else match.results
     if any(shape_sources(value, match).count(None) > 1 for value in reshaped):

@@ -5,6 +5,7 @@ for each set of sizes, and then replayed with other tensors.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from vendorfuse.torch_compat import Size, without_dynamo
 MOST_REPLAYS = 4096  # of one op; each dynamic size has its own
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class _Replay:
         self._results = [(result.shape, result.dtype) for result in results]
         self._constants = [None if isinstance(a, (Tensor, Tiled)) else a for a in call.arguments]
         self._tensors: list[tuple[int, int, Callable[[Tensor], Any] | None]] = []
+        self._uses_tma = self._device.type == "cuda" and any(isinstance(a, Tiled) for a in call.arguments)
         ids = list(map(id, (*args, *results)))
         for place, argument in enumerate(call.arguments):
             if isinstance(argument, Tiled):
@@ -107,6 +110,10 @@ class _Replay:
         return results
 
     def _filled(self, args: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:
+        if self._uses_tma and getattr(_thread, "device", None) != self._device:
+            # Triton makes descriptors before it makes sure of a context, and autograd's threads start without one.
+            torch.cuda.set_device(self._device)
+            _thread.device = self._device
         tensors, arguments = (*args, *results), self._constants.copy()
         for place, index, describe in self._tensors:
             arguments[place] = describe(tensors[index]) if describe else tensors[index]

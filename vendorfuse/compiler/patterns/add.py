@@ -41,7 +41,7 @@ def extend(norm: Norm, earlier: Mapping[Value, Match]) -> Iterator[Norm]:
         ),
     )  # fmt: skip
     first, second = added.operands
-    if (alpha := constant(added.args["alpha"])) == 1:
+    if (alpha := constant(added.args.get("alpha", 1))) == 1:
         candidates = [_with_terms(summed, first, second)]
         for term, residual in ((second, first), (first, second)):
             if term is not residual and same_shape(term.shape, added.shape):
@@ -56,7 +56,7 @@ def _is_add(value: Value) -> bool:
     return (
         value.op == "add"
         and len(value.operands) == 2
-        and constant(value.args["alpha"]) is not None
+        and constant(value.args.get("alpha", 1)) is not None
         and all(v.dtype in FLOATS and v.tensor.device == value.tensor.device for v in value.operands)
     )
 

@@ -62,7 +62,7 @@ def centring(differences: list[Value], row: tuple[Size, ...]) -> Centring:
 
 def _mean_steps(difference: Value, dims: int) -> list[Value]:
     """From the value that is subtracted back to the reduction; empty if that is not the mean of each row."""
-    if difference.op != "sub" or len(difference.operands) != 2 or constant(difference.args["alpha"]) != 1:
+    if difference.op != "sub" or len(difference.operands) != 2 or constant(difference.args.get("alpha", 1)) != 1:
         return []
     x, centre = difference.operands
     steps = chain(centre, lambda v: v.is_cast or v.is_reshape or _is_scaling(v))

@@ -84,7 +84,7 @@ def _columns(value: Value, known: dict[Value, Columns]) -> Columns | None:
         return given[0]
     if op == "neg":
         return _negated(given[0])
-    if op in ("add", "sub") and list(map(len, given)) == [width, width] and constant(args["alpha"]) == 1:
+    if op in ("add", "sub") and list(map(len, given)) == [width, width] and constant(args.get("alpha", 1)) == 1:
         return [a + b for a, b in zip(given[0], given[1] if op == "add" else _negated(given[1]))]
     if op not in ("cat", "slice", "split", "split_with_sizes") or args["dim"] not in (-1, len(value.shape) - 1):
         return None

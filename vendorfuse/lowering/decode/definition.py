@@ -67,12 +67,14 @@ class Decode(Contender):
     tf32: bool = False
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
-        """The depth stays, as the kernel is built for it."""
-        x = tensors[0]
-        rows, depth = 1 if hint(math.prod(x.shape[:-1])) == 1 else 3, hint(x.shape[-1])
-        widths = 20 * (1 if self.gate_half is None else 2), 12, 36, 20
+        """The sizes stay, as the tile follows them, but for widths past those at which it stops growing."""
+        args = Arguments(*tensors)
+        rows, depth = min(math.prod(map(hint, args.x.shape[:-1])), MOST_ROWS), hint(args.x.shape[-1])
+        widest = 40 if args.x.device.type == "cpu" else 9000 * (1 if self.gate_half is None else 2)
+        weights = args.weight0, args.weight1, args.weight2, args.up
+        widths = [0 if weight is None else min(hint(weight.shape[0]), widest) for weight in weights]
         shapes = [(rows, depth)] * 2 + [(depth,)] * 3 + [(n, depth) for n in widths] + [(n,) for n in widths]
-        shapes += [(rows, 20), (1,)]
+        shapes += [(rows, widths[0]), (1,)]
         inputs = [None if t is None else Input(shape, t.dtype) for t, shape in zip(tensors, shapes)]
         return [Probe(replace(self, tf32=False), (*inputs, 1e-6)).untrained()]
 

@@ -100,8 +100,11 @@ class Linear(Contender):
             yield Split(Arguments(None, weight, -1, up, -1, residual=-1), last)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
-        """Ragged along every axis."""
-        rows, depth, width = 141, 200, 136
+        """Ragged along every axis. On a card, a second is long enough for a persistent kernel's ring to go round."""
+        is_on_card = tensors[0].device.type != "cpu"
+        return [self._miniature(tensors, *size) for size in [(141, 200, 136), (70001, 392, 16)][: 1 + is_on_card]]
+
+    def _miniature(self, tensors: Sequence[Any], rows: int, depth: int, width: int) -> Probe:
         first = width * (1 if self.gate_half is None else 2)
         shapes = Arguments(
             (rows, depth), (first, depth), (first,), (width, depth), (width,), (width, width), (width,), (rows, width)
@@ -110,7 +113,7 @@ class Linear(Contender):
             None if t is None else Input(shape[::-1] if name in self.transposed else shape, t.dtype)
             for name, t, shape in zip(Arguments._fields, tensors, shapes)
         ]
-        return [Probe(replace(self, order=None, tf32=False), tuple(inputs))]
+        return Probe(replace(self, order=None, tf32=False), tuple(inputs))
 
     def rival(self, build: str, *tensors: Any) -> list[Tensor]:
         """The BLAS, and one pass for the activation. Whatever else took the add would read one tensor more."""

@@ -69,7 +69,7 @@ def forward(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: flo
     return y
 
 
-@kernel_op("rope_pair_kernel", fallback.pair)
+@kernel_op("paired_rope_kernel", fallback.pair)
 def pair(
     q: Tensor, q_weight: Tensor | None, q_cos: Tensor, q_sin: Tensor,
     k: Tensor, k_weight: Tensor | None, k_cos: Tensor, k_sin: Tensor, eps: float, encoded: str, build: str,

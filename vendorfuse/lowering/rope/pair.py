@@ -1,4 +1,4 @@
-"""`torch.ops.vendorfuse.rope_pair`: two of the rope op in one launch. For inference."""
+"""`torch.ops.vendorfuse.paired_rope`: two of the rope op in one launch. For inference."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from vendorfuse.lowering.rope.op import MAX_HEADS, heads_last
 class RopePair(Contender):
     """The two share their tables and their eps, and differ only in layout."""
 
-    op = "rope_pair"
+    op = "paired_rope"
     kernel = "rope_pair"
 
     q: Rope | None = None
@@ -41,8 +41,10 @@ class RopePair(Contender):
         return [torch.ops.vendorfuse.rope(x, weight, *args[4:], rope.encode(), build)[0] for rope, x, weight in each]
 
 
-@composite_op("rope_pair", "Tensor q, Tensor? q_weight, Tensor k, Tensor? k_weight, Tensor cos, Tensor sin, float eps")
-def rope_pair(*inputs: Any) -> list[Tensor]:
+@composite_op(
+    "paired_rope", "Tensor q, Tensor? q_weight, Tensor k, Tensor? k_weight, Tensor cos, Tensor sin, float eps"
+)
+def paired_rope(*inputs: Any) -> list[Tensor]:
     *tensors, eps, encoded, build = inputs
     variant = RopePair.decode(encoded)
     needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
@@ -57,5 +59,5 @@ def rope_pair(*inputs: Any) -> list[Tensor]:
         x, cos, sin = (layout.permuted(tensor, order) for tensor in (x, *tables))
         args += [x, None if weight is None else weight.flatten(), cos, sin]
         orders.append(order)
-    results = torch.ops.vendorfuse.rope_pair_kernel(*args, eps, rope.encode(), build)
+    results = torch.ops.vendorfuse.paired_rope_kernel(*args, eps, rope.encode(), build)
     return list(map(layout.unpermuted, results, orders))

@@ -134,7 +134,8 @@ class Nvidia(Target):
         # Each program repeats the norm for all rows, so there are few programs.
         columns = min(max(power_of_two(product.width // (2 * self.cores)), 16), 64)
         tile = Tile(max(power_of_two(product.rows), 8), columns, 8, options=(*options, ("num_stages", 3)))
-        return ProductPlan(tile, (512 if columns <= 32 else 256) // product.itemsize)
+        # In bytes, and within the 99 KiB of shared memory of the smaller cards.
+        return ProductPlan(tile, (512 if columns <= 32 and not product.gated else 256) // product.itemsize)
 
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64

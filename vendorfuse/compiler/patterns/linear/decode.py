@@ -41,12 +41,17 @@ def matches(layers: Sequence[Layer], products: Products, norms: Sequence[Norm]) 
         ]
         for lead in (*(layer for product in own for layer in activated[product.anchor]), None):
             plain = [Layer(p, p.result) for p in own if not lead or p not in lead.products]
-            if group := ([lead, *plain] if lead else plain)[:MOST_LINEARS]:
-                yield _match(group, norm)
+            if group := [lead, *plain] if lead else plain:
+                yield _match([layer for layer in group if _is_ready(layer, group[0])][:MOST_LINEARS], norm)
         if norm.args.residual and (branch := products.behind(norm.args.x)) and takes(branch):
             branches[branch.anchor] = branch
     # Where a norm or a scale stands before the add, the linear is bare. Ours keeps the chain of dependent launches.
     yield from (_match([Layer(branch, branch.result)]) for branch in branches.values())
+
+
+def _is_ready(layer: Layer, lead: Layer) -> bool:
+    """Whether its weight and bias are there by the time that the first result is needed."""
+    return all(value.ready <= lead.result.ready for value in (layer.first.weight, layer.first.bias) if value)
 
 
 def _fits_prologue(norm: Norm) -> bool:

@@ -8,7 +8,7 @@ import torch
 from vendorfuse.compiler.patterns.linear.layer import Layer
 from vendorfuse.compiler.patterns.linear.product import Product, Products
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value
+from vendorfuse.compiler.values import Value, same_shape
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.linear import Accumulation, Arguments, Linear
 from vendorfuse.torch_compat import allows_tf32, known
@@ -17,7 +17,7 @@ from vendorfuse.torch_compat import allows_tf32, known
 def matches(layers: Sequence[Layer], products: Products) -> Iterator[Match]:
     adds = {layer.first.anchor: layer for layer in layers if layer.residual}
     readers = {product.source: product for product in products.by_result.values()}
-    for layer in layers:
+    for layer in (layer for layer in layers if same_shape(_input(layer).shape[-1:], layer.first.x.shape[-1:])):
         match = _match(layer)
         yield match
         if layer.residual and not layer.first.bias and not layer.result.requires_grad and _dies(layer.residual, layer):
@@ -26,6 +26,11 @@ def matches(layers: Sequence[Layer], products: Products) -> Iterator[Match]:
         if layer.activation and layer.result.requires_grad and down and _follows(down, layer):
             for last in filter(None, (Layer(down, down.result), adds.get(down.anchor))):
                 yield _match(layer, last)
+
+
+def _input(layer: Layer) -> Value:
+    """If a gate's two linears read different views, these belong to the match: one may have no gradient."""
+    return layer.first.source if layer.up and layer.up.x is not layer.first.x else layer.first.x
 
 
 def _follows(down: Product, layer: Layer) -> bool:
@@ -54,7 +59,7 @@ def _match(layer: Layer, last: Layer | None = None) -> Match:
     )  # fmt: skip
     return Match(
         layer.patterns + (last.patterns if last else ()), variant,
-        Arguments(first.x, **tensors, **biases, residual=end.residual), first.anchor, end.result,
+        Arguments(_input(layer), **tensors, **biases, residual=end.residual), first.anchor, end.result,
         absorbed=tuple(product.anchor for product in products.values() if product is not first),
-        twins=(layer.up.x,) if layer.up else (), rounds_like_eager=layer.rounds_like_eager and end.rounds_like_eager,
+        rounds_like_eager=layer.rounds_like_eager and end.rounds_like_eager,
     )  # fmt: skip

@@ -63,7 +63,7 @@ def is_sum(value: Value) -> bool:
     return (
         value.op == "add"
         and len(value.operands) == 2
-        and constant(value.args["alpha"]) == 1
+        and constant(value.args.get("alpha", 1)) == 1
         and all(term.dtype == value.dtype for term in value.operands)
     )
 
@@ -122,7 +122,7 @@ def _is_bias(bias: Value, y: Value) -> bool:
 def _with_added_bias(product: Product) -> Product:
     """At one row a residual has the size of a bias, but also the rank of the sum."""
     y = onward(product.anchor, lambda v: v.is_reshape)[-1]
-    if len(y.readers) != 1 or not is_sum(total := y.readers[0]) or not known(y.shape[-1] == product.width):
+    if len(y.readers) != 1 or not is_sum(total := y.readers[0]) or not same_shape(y.shape[-1:], [product.width]):
         return product
     term = next((term for term in total.operands if term is not y), None)
     bias = term and _given(term)
