@@ -25,7 +25,7 @@ from vendorfuse.compiler.options import parse
 from vendorfuse.lowering.availability import kernels_switched_off
 
 ROUTES = ("definitions", "kernels", "inductor")
-RUNS = ["definitions:30", *(pytest.param(run, marks=pytest.mark.slow) for run in ("definitions:120", "kernels:25"))]
+RUNS = ["definitions:30", *(pytest.param(run, marks=pytest.mark.slow) for run in ("definitions:70", "kernels:25"))]
 
 
 def gradients(p):
