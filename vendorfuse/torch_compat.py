@@ -10,7 +10,7 @@ import functools
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -170,7 +170,7 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 
 
-def transforms_floats(nodes: Sequence[Node]) -> bool:
+def transforms_floats(nodes: Iterable[Node]) -> bool:
     """Whether the nodes use torch.func or forward-mode AD, or call autograd.
 
     A vmap that touches no floats does not count: transformers builds attention masks so.
