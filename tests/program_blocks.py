@@ -151,7 +151,8 @@ def nearly_a_norm(p, x):
 
 def viewed(p, x):
     """The rows stay whole."""
-    spellings = [f"{x}.contiguous()", f"F.dropout({x}, 0.1, False)", f"{x}.reshape(-1, {x.shape[-1]})", f"{x}[:]"]
+    spellings = [f"{x}.contiguous()", f"{x}.reshape(-1, {x.shape[-1]})", f"{x}[:]"]
+    spellings += [f"F.dropout({x}.clone(), 0.1, False)"]  # eager returns its input here, but torch traces a copy
     spellings += [f"{x}[None]", f"{x}.unsqueeze(-2)"] * (len(x.shape) < 4)
     return p.let(*spellings, *[f"{x}.transpose(0, 1)"] * 3 * (len(x.shape) > 2))
 

@@ -70,6 +70,8 @@ class Program:
 
         dtype = dtype or self.pick(*[self.dtype] * 7, F32)
         tensor = make(shape) if plain else self.pick(*LAYOUTS)(make, shape)
+        if dtype != F32 and not all(tensor.stride()):
+            tensor = tensor.contiguous()  # torch traces a sum with it to other strides than eager's, for Inductor too
         if self._is_extreme and not plain and len(shape) > 1 and self.one_in(2):
             self.pick(*EXTREMES)(tensor[(0,) * (len(shape) - 1)])
         self.trained += [len(self.inputs)] * (trained and not self.one_in(8))

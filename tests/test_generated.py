@@ -8,11 +8,12 @@ GENERATED=route:count, as in GENERATED=inductor:300, makes `test_random_programs
 """
 
 import os
+import random
 from collections import Counter
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
 from hypothesis import strategies as st
 
 import compare
@@ -82,10 +83,13 @@ def test_random_programs(run):
         max_examples=int(count), deadline=None, database=None, suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],  # each step of shrinking would be a compile, and the programs are short
     )  # fmt: skip
-    @given(st.randoms(use_true_random=True).map(generate))
-    def holds(p):
+    # All seeds of a range: left to itself, Hypothesis draws others whenever a constant in our source changes.
+    @given(st.sampled_from(range(int(count), 2 * int(count))))
+    def holds(program_seed):
+        p = generate(random.Random(program_seed))
         torch.manual_seed(0)
         assume(is_well_posed(p))
+        note(repr(p))
         check_program(p, route)
 
     holds()
