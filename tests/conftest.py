@@ -21,3 +21,9 @@ from compare import fresh_compiler  # noqa: F401
 @pytest.fixture
 def unforced(monkeypatch):
     monkeypatch.delenv("VENDORFUSE_FORCE")
+
+
+@pytest.fixture
+def norms_only(monkeypatch):
+    """Forced, a linear would take the norm or the add beside it."""
+    monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")

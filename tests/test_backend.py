@@ -164,6 +164,7 @@ def test_a_constant_that_fits_only_the_present_width_is_guarded(divisor):
         check(fn, rand(6, 48), compiled=compiled)
 
 
+@pytest.mark.usefixtures("norms_only")
 def test_autocast_keeps_the_dtype_that_type_as_asks_for():
     def fn(x, r, w):
         y = rms_norm(x, w)
@@ -197,6 +198,7 @@ def test_a_row_count_that_depends_on_data():
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.usefixtures("norms_only")
 def test_autocast(inside):
     def layer(x, r, w, a, b):
         y, total = add_rms_norm(F.linear(x, a), r, w)

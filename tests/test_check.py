@@ -130,9 +130,9 @@ def test_no_false_alarm(name, dtype):
 
 def test_check_prints_the_machine_and_each_result(capsys):
     with launches() as ran:
-        assert main(["check", "--target", "ascend", "--only", "quick_gelu"]) == 0
+        assert main(["check", "--target", "ascend", "--only", "rms_norm+rope (partial)"]) == 0
     out = capsys.readouterr().out
-    assert ran["quick_gelu"] >= 6 and "3 of 3 right" in out and torch.__version__ in out and "ascend" in out
+    assert ran["rope_backward"] >= 3 and "3 of 3 right" in out and torch.__version__ in out and "ascend" in out
     assert ("interpreter" in out, "eager us" in out) == (DEVICE == "cpu", DEVICE == "cuda")
 
 
@@ -160,8 +160,9 @@ def test_check_names_bad_input(flags, cause, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--only", "quick_gelu"], pytest.param(["--target", "kunlunxin"], marks=pytest.mark.exhaustive)]
+    "flags", [["--only", "(p=2, dim=1)"], pytest.param(["--target", "kunlunxin"], marks=pytest.mark.exhaustive)]
 )
+@pytest.mark.slow
 def test_check_needs_no_setting(flags):
     found = json.loads(run_python("-m", "vendorfuse", "check", "--json", *flags)[0])
     assert found["ok"] and len(found["results"]) >= 3 and ("interpreter" in found["mode"]) == (DEVICE == "cpu")

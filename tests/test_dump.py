@@ -49,7 +49,7 @@ def line_at(source):
 
 def test_the_table_groups_layers_and_gives_variant_launches_and_traffic(dump):
     out = dump("stack", "--target", "sm90", "--train", "--batch", 4096, "--dtype", "bf16").out
-    assert "3 found, 3 lowered" in out and "building the model" not in out
+    assert "4 found, 3 lowered" in out and "building the model" not in out
     assert re.search(r"1 +layers\.0 +rms_norm +bfloat16\[4096, 64\] +rms_norm_forward", out)
     assert re.search(r"2 +layers\.\* +add\+rms_norm", out)
     assert re.search(
@@ -168,6 +168,7 @@ def test_names_stay_text_in_dot(dump, tmp_path):
         assert f"{named_models.MARKUP}.py:1" in texts and named_models.MARKUP in texts
 
 
+@pytest.mark.slow
 def test_without_triton_a_dump_has_no_launches(tmp_path):
     script = "import sys, runpy; sys.modules['triton'] = None; runpy.run_module('vendorfuse', run_name='__main__')"
     out, _ = run_python("-c", script, "dump", "tests/named_models.py:small", "--json", "--out", tmp_path)

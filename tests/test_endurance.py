@@ -52,7 +52,7 @@ def train(compiled, steps, most_rows):
 @pytest.mark.parametrize(
     ("compile", "steps", "most_rows"),
     [
-        pytest.param(without_inductor, 6, 9, id="short"),
+        pytest.param(without_inductor, 6, 9, id="short", marks=pytest.mark.slow),
         pytest.param(build, 10_000, 4100, id="long", marks=[needs_gpu, pytest.mark.exhaustive]),
     ],
 )

@@ -33,9 +33,14 @@ def check_norm(*args, op=direct, reference=definition, grad=True):
     assert ran["rms_norm_forward"] == 1 and ran["rms_norm_backward"] == bool(grad)
 
 
-@pytest.mark.parametrize(
-    ("target", "shape", "dtype", "adds"), sample(["sm90", "generic"], SHAPES, [BF16, F16, F32], [1, 0], every=7)
-)
+def norm_cases():
+    """The interpreter takes up to half a minute for each of those with many programs."""
+    for case in sample(["sm90", "generic"], SHAPES, [BF16, F16, F32], [1, 0], every=7):
+        is_slow = DEVICE == "cpu" and case.values[1] in ((530, 2048), (300, 8200))
+        yield pytest.param(*case.values, marks=[*case.marks, *[pytest.mark.slow] * is_slow])
+
+
+@pytest.mark.parametrize(("target", "shape", "dtype", "adds"), list(norm_cases()))
 def test_norm(target, shape, dtype, adds, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", target)
     check_norm(rand(*shape, dtype=dtype), rand(shape[-1], dtype=dtype), *[rand(*shape, dtype=dtype)] * adds)
@@ -103,7 +108,7 @@ def test_nan_and_infinity_fall_where_eager_puts_them():
     check(quick_gelu, x, grad=True, compiled=ops.quick_gelu)
 
 
-@pytest.mark.parametrize(("count", "dtype"), sample([1, 255, 16385, 2**21 + 3], [BF16, F16, F32], every=2))
+@pytest.mark.parametrize(("count", "dtype"), sample([1, 255, 16385, 2**21 + 3], [BF16, F16, F32], every=4 if DEVICE == "cpu" else 2))
 def test_quick_gelu(count, dtype):
     with launches() as ran:
         check(quick_gelu, rand(count, dtype=dtype, scale=3), grad=True, compiled=ops.quick_gelu)

@@ -66,6 +66,7 @@ def test_a_further_column_that_cannot_be_had_is_left_out_with_a_note(compiles, c
     assert "max-autotune is left out" in out and "vs inductor" in out and len(compiles) == 3
 
 
+@pytest.mark.usefixtures("norms_only")
 def test_a_wrong_result_fails_the_run(compiles, monkeypatch, capsys):
     monkeypatch.setattr(
         "vendorfuse.lowering.rms_norm.RMSNorm.encode", lambda self: '{"class": "RMSNorm", "offset": 0.01}'

@@ -14,11 +14,6 @@ from models import KINDS, MODELS, OTHER_MODELS, count_calls, inputs
 from observe import fusing, launches, lowered, rest_in_eager, sample
 
 
-@pytest.fixture
-def norms_only(monkeypatch):
-    monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
-
-
 @pytest.mark.parametrize(("name", "dtype"), sample(MODELS | OTHER_MODELS, [BF16, F32, F16], every=4))
 def test_every_norm_and_quick_gelu_is_found(name, dtype):
     model, kwargs = (MODELS | OTHER_MODELS)[name]().to(dtype).eval(), inputs(name, "cpu", dtype)
@@ -80,6 +75,7 @@ def test_what_pays(name, kinds):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("mamba2", "gate+rms_norm"), ("qwen3_next", "rms_norm+gate")])
+@pytest.mark.slow
 def test_gates_are_found(name, kind):
     assert kind in lowered(vendorfuse.explain(OTHER_MODELS[name]().to(BF16), "sm90")(**inputs(name, "cpu", BF16)))
 

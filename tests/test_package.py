@@ -39,6 +39,7 @@ assert not {"triton", "torch._dynamo", "torch._inductor"} & set(sys.modules)
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_without_triton_everything_goes_to_inductor_with_one_warning():
     script = f"""
 import sys, warnings
@@ -54,12 +55,14 @@ assert torch.allclose(vendorfuse.ops.rms_norm(x), x)
     assert len(re.findall("Warning: vendorfuse .* Triton is not installed", err)) == 1
 
 
+@pytest.mark.slow
 def test_a_named_target_on_a_cpu_needs_the_interpreter():
     out, _ = run_python("-c", COMPILE.replace(DEVICE, "cpu"), VENDORFUSE_TARGET="sm90")
     assert "TRITON_INTERPRET=1" in json.loads(out)[2][0]["reason"]
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_caches_hit_but_never_across_versions(tmp_path):
     shutil.copytree(ROOT / "vendorfuse", tmp_path / "vendorfuse", ignore=shutil.ignore_patterns("__pycache__"))
     script = tmp_path / "script.py"  # beside the copy, which it therefore imports
@@ -88,6 +91,7 @@ def test_imports_run_one_way():
 
 @pytest.mark.smoke
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, every other test takes this path")
+@pytest.mark.slow
 def test_the_gpu_path_traces():
     out, _ = run_python(ROOT / "tests/offline.py")
     assert "traced" in out

@@ -56,6 +56,7 @@ def mean_returned(x, m, w):
         under_autocast,
     ],
 )
+@pytest.mark.usefixtures("norms_only")
 def test_lowered(fn):
     assert [site.reason for site in explain(fn).sites] == [None]
 

@@ -124,7 +124,7 @@ def test_patterns_and_targets():
 
 
 def test_the_json_of_check(capsys):
-    assert main(["check", "--only", "quick_gelu", "--json"]) == 0
+    assert main(["check", "--only", "(p=2, dim=1)", "--json"]) == 0
     found = fields(json.loads(capsys.readouterr().out))
     assert_pinned("check", set(found) - {"cuda", "hip", "maca"})  # by the build of torch
 

@@ -33,6 +33,7 @@ class Model(nn.Module):
 
 
 @pytest.mark.smoke
+@pytest.mark.usefixtures("norms_only")
 def test_explain_needs_no_device_and_runs_no_kernel():
     with launches() as ran:
         report = vendorfuse.explain(Model(), target="sm90")(torch.randn(4, 32), slope=1.5)
@@ -62,6 +63,7 @@ def test_explain_needs_no_device_and_runs_no_kernel():
     assert data["sites"][1]["patterns"] == ["add", "rms_norm"] and data["near_misses"][0]["pattern"] == "quick_gelu"
 
 
+@pytest.mark.usefixtures("norms_only")
 def test_record_collects_the_same_from_real_compiles():
     model, x = Model().to(DEVICE), rand(4, 32)
     with vendorfuse.record() as outer, vendorfuse.record() as inner:

@@ -177,6 +177,7 @@ def float64_without_aliasing(fn):
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("fn", WITH_ADD)
+@pytest.mark.usefixtures("norms_only")
 def test_add_is_fused(fn, grad):
     with fusing("add+rms_norm", backward=grad):
         check(fn, *arguments(), grad=grad, reference=float64_without_aliasing(fn))
