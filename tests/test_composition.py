@@ -260,7 +260,9 @@ def test_the_users_own_pass_has_its_effect(hook):
 def test_threads_compile_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda gm, *args, **kwargs: lambda *_: [None])
     options = {"vendorfuse.dump": tmp_path, "vendorfuse.target": "generic"}
-    calls = [functools.partial(build(quick_gelu, options=options), rand(*[4] * rank)) for rank in (1, 2, 3, 4)]
+    # Not `fullgraph`: torch 2.11 keeps that setting for the whole process, and threads that overlap leave it on.
+    compiled = torch.compile(quick_gelu, backend="vendorfuse", options=options)
+    calls = [functools.partial(compiled, rand(*[4] * rank)) for rank in (1, 2, 3, 4)]
     with vendorfuse.record() as report, concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda call: call(), calls))
     assert sorted(site.kernel for site in report.sites) == ["quick_gelu"] * 4
