@@ -260,6 +260,8 @@ def test_the_users_own_pass_has_its_effect(hook):
 def test_threads_compile_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda gm, *args, **kwargs: lambda *_: [None])
     options = {"vendorfuse.dump": tmp_path, "vendorfuse.target": "generic"}
+    # With no GPU, the first thread to use fake tensors owns torch's stand-in for one. It must outlive the pool.
+    vendorfuse.explain(quick_gelu)(rand(4))
     # Not `fullgraph`: torch 2.11 keeps that setting for the whole process, and threads that overlap leave it on.
     compiled = torch.compile(quick_gelu, backend="vendorfuse", options=options)
     calls = [functools.partial(compiled, rand(*[4] * rank)) for rank in (1, 2, 3, 4)]
