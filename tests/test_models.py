@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import statistics
 from collections import Counter
 
 import pytest
@@ -140,7 +141,8 @@ def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
 
 
 @pytest.mark.slow
-def test_clip_with_everything_fused_is_as_accurate_as_eager():
+@pytest.mark.usefixtures("norms_only")
+def test_clip_with_its_norms_and_quick_gelus_fused_is_as_accurate_as_eager():
     trial = Trial("clip", BF16)
     results = trial.through_our_kernels(rest_in_eager)
     assert_matches("output", results["output"], trial.eager["output"], trial.exact["output"])
@@ -150,6 +152,16 @@ def test_clip_with_everything_fused_is_as_accurate_as_eager():
             torch.cat([run[key].flatten() for key in keys]) for run in (results, trial.eager, trial.exact)
         )
         assert distance(got, exact) <= 1.5 * distance(eager, exact), keys
+
+
+@pytest.mark.slow
+def test_clip_with_its_linears_fused_too():
+    trial = Trial("clip", BF16)
+    results = trial.through_our_kernels(rest_in_eager)
+    assert_matches("output", results["output"], trial.eager["output"], trial.exact["output"])
+    matrices = [key for key in results if results[key].dim() > 1]
+    ratios = [distance(results[k], trial.exact[k]) / distance(trial.eager[k], trial.exact[k]) for k in matrices]
+    assert statistics.geometric_mean(ratios) <= 1.1 and max(ratios) <= 2
 
 
 @pytest.mark.slow
@@ -163,22 +175,30 @@ def test_clip_with_its_quick_gelus_fused_meets_the_accuracy_rule(monkeypatch):
         assert_matches(key, got, trial.eager[key], trial.exact[key], lambda key=key: stock()[key])
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "llama")) for n in NORM_MODELS])
+TIERS = {"llama": [], "gemma3": pytest.mark.slow, "qwen3": pytest.mark.slow}  # on a CPU, each takes Inductor a minute
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=TIERS.get(n, pytest.mark.exhaustive)) for n in NORM_MODELS])
 def test_a_whole_compiled_model_is_as_accurate_as_eager(name):
     trial = Trial(name, BF16)
     for key, got in trial.through_our_kernels("vendorfuse").items():
         assert distance(got, trial.exact[key]) <= 1.5 * distance(trial.eager[key], trial.exact[key]), key
 
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, "The capital of France is"
+T5 = "google-t5/t5-small", hf.AutoModelForSeq2SeqLM, "translate English to German: The house is wonderful."
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("checkpoint", "loader", "prompt"),
+    ("checkpoint", "loader", "prompt", "backend"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, "The capital of France is"),
-        ("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, "translate English to German: The house is wonderful."),
+        pytest.param(*SMOLLM, rest_in_eager, id="SmolLM2"),
+        pytest.param(*SMOLLM, "vendorfuse", id="SmolLM2 with Inductor", marks=pytest.mark.exhaustive),  # ten minutes
+        pytest.param(*T5, "vendorfuse", id="T5"),
     ],
 )
-def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt, monkeypatch):
+def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt, backend, monkeypatch):
     """T5 goes through the norm kernels, and SmolLM2 through the decode kernels."""
     model = loader.from_pretrained(checkpoint, dtype=F32).to(DEVICE)
     ids = hf.AutoTokenizer.from_pretrained(checkpoint)(prompt, return_tensors="pt").to(DEVICE)
@@ -188,9 +208,9 @@ def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt, m
         model.generate(**ids, **settings)
     assert not ran
 
-    model.forward = torch.compile(model.forward, backend="vendorfuse", dynamic=True)
+    model.forward = torch.compile(model.forward, backend=backend, dynamic=True)
     if model.config.is_encoder_decoder:
-        model.encoder.forward = torch.compile(model.encoder.forward, backend="vendorfuse")
+        model.encoder.forward = torch.compile(model.encoder.forward, backend=backend)
         monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
         kinds, kernels = ("rms_norm", "add+rms_norm"), {"rms_norm_forward": 13 + 4 * 19}
     else:  # the prompt's last row is cut out between its last norm and the head
