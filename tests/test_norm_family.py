@@ -141,6 +141,7 @@ SIZES = [("sm90", (1, 4)), ("sm90", (700, 72)), ("sm90", (3, 16384)), ("sm90", (
 
 
 @pytest.mark.parametrize(("name", "size"), sample(ONE_OF_EACH, SIZES, every=6))
+@pytest.mark.slow
 def test_size_classes(name, size, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", size[0])
     patterns, fn = CASES[name]
