@@ -88,7 +88,8 @@ def assert_sound(card, found):
         products = [i for i, line in enumerate(loop) if line.startswith("v_mfma")]
         waits = [i for i, line in enumerate(loop) if "vmcnt" in line]
         assert len(loads) == 8 and len(products) == (32 if card == "gfx950" else 64)
-        assert loads[-1] < products[0] and products[7] < waits[0], "the loads must fly during the products"
+        covered = 1 if (3, 6) < VERSION < (3, 9) else 8  # those have no hint, and move more products past the `asm`
+        assert loads[-1] < products[0] and products[covered - 1] < waits[0], "the loads must fly during the products"
         assert all(loop[i].endswith(" lds") == (card == "gfx950") for i in loads)
         assert loop.count("s_barrier") == (1 if card == "gfx950" else 2)
 

@@ -238,7 +238,7 @@ def test_the_check_of_a_kernel_is_not_fooled_by_its_fallback():
     ids="+".join,
 )
 def test_kernels_that_inductor_hosts(parts):
-    out, _ = run_python(ROOT / "tests/offline_faults.py", *parts)
+    out, _ = run_python(ROOT / "tests/offline_faults.py", *parts, TORCHINDUCTOR_COMPILE_THREADS="1")
     assert "done" in out
 
 

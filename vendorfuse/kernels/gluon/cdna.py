@@ -139,7 +139,7 @@ def _products(sources, K, dtype: gl.constexpr, BY_COLUMN: gl.constexpr, CDNA: gl
 def _with_bias(acc, BIAS, n, N, dtype: gl.constexpr, CDNA: gl.constexpr):
     """In the layout of memory, so that the epilogue reads and writes whole cache lines."""
     layout: gl.constexpr = _memory_layout(False, CDNA)
-    acc = gl.convert_layout(acc, layout)
+    acc = widen(gl.convert_layout(acc, layout))
     if BIAS is not None:
         cols = gl.arange(0, HALF, gl.SliceLayout(0, layout))
         acc += widen(buffer_load(BIAS + n, cols, cols < N - n))[None, :]
@@ -181,6 +181,8 @@ def linear_cdna(
     else:
         beside = (B_UP, b_pitch, n, N)
     halves = _products(((A, a_pitch, m, M), (B, b_pitch, n, N), beside), K, dtype, BY_COLUMN, CDNA)
+    if GIVEN_UP is not None:  # it has no bias to wait for, and needs the registers
+        halves = (narrow(halves[0], dtype), narrow(halves[1], dtype))
 
     for part in gl.static_range(BLOCK // HALF):
         keep_order()  # both halves at once would spill
