@@ -108,7 +108,9 @@ def test_nan_and_infinity_fall_where_eager_puts_them():
     check(quick_gelu, x, grad=True, compiled=ops.quick_gelu)
 
 
-@pytest.mark.parametrize(("count", "dtype"), sample([1, 255, 16385, 2**21 + 3], [BF16, F16, F32], every=4 if DEVICE == "cpu" else 2))
+@pytest.mark.parametrize(
+    ("count", "dtype"), sample([1, 255, 16385, 2**21 + 3], [BF16, F16, F32], every=4 if DEVICE == "cpu" else 2)
+)
 def test_quick_gelu(count, dtype):
     with launches() as ran:
         check(quick_gelu, rand(count, dtype=dtype, scale=3), grad=True, compiled=ops.quick_gelu)
