@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vendorfuse.kernels.compat import INTERPRETED, first_launch, launch_options
+from vendorfuse.kernels.compat import INTERPRETED, first_launch
 from vendorfuse.lowering import faults, launches
+from vendorfuse.lowering.hosting import accepted
 from vendorfuse.lowering.launches import Tiled
-from vendorfuse.lowering.targets.plans import Tile
 from vendorfuse.torch_compat import Size, without_dynamo
 
 MOST_REPLAYS = 4096  # of one op; each dynamic size has its own
@@ -34,10 +34,6 @@ class Call:
     options: dict[str, Any]
     arguments: tuple[Any, ...]
     constants: dict[str, Any]
-
-
-def options_of(tile: Tile) -> dict[str, Any]:
-    return dict(tile.options) | ({} if tile.warps is None else {"num_warps": tile.warps})
 
 
 def direct_op(
@@ -96,8 +92,7 @@ class _Replay:
                 self._tensors.append((place, ids.index(id(argument.tensor)), describer(*argument)))
             elif isinstance(argument, Tensor):
                 self._tensors.append((place, ids.index(id(argument)), None))
-        known = () if INTERPRETED else ("num_warps", *launch_options())
-        options = {name: value for name, value in call.options.items() if name in known}
+        options = {} if INTERPRETED else accepted(call.options)
         with self._on_device():
             self._launch = first_launch(
                 call.kernel, call.programs, self._filled(args, results), call.constants, options

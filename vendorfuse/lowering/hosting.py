@@ -63,7 +63,7 @@ def launch(
 ) -> None:  # fmt: skip
     """The kernel reads `first`. If the tile may have an overhang, `writes` must name the arguments that it writes."""
     constants |= {"ROWS": tile.rows, "BLOCK": tile.block}
-    options = dict(tile.options) | ({} if tile.warps is None else {"num_warps": tile.warps})
+    options = options_of(tile)
     if launches.is_recording():
         launches.record(kernel, grid, options, (first, *args), constants)
     elif INTERPRETED:
@@ -71,13 +71,17 @@ def launch(
             with interpreted_launch(), slack_behind((first, *args), writes, tile.overhang) as padded:
                 kernel[grid](*padded, **constants)
     elif is_traced(first):
-        torch.library.wrap_triton(kernel)[grid](first, *args, **_accepted(options), **constants)
+        torch.library.wrap_triton(kernel)[grid](first, *args, **accepted(options), **constants)
     else:
         on_device = torch.get_device_module(first.device).device(first.device)  # Triton uses the current one
         with on_device, slack_behind((first, *args), writes, tile.overhang) as padded:
-            kernel[grid](*padded, **_accepted(options), **constants)
+            kernel[grid](*padded, **accepted(options), **constants)
 
 
-def _accepted(options: dict[str, Any]) -> dict[str, Any]:
+def options_of(tile: Tile) -> dict[str, Any]:
+    return dict(tile.options) | ({} if tile.warps is None else {"num_warps": tile.warps})
+
+
+def accepted(options: dict[str, Any]) -> dict[str, Any]:
     """Triton raises on a launch option that its backend lacks, as another vendor's or an older one does."""
     return {name: value for name, value in options.items() if name == "num_warps" or name in launch_options()}

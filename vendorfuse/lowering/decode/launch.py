@@ -16,9 +16,9 @@ from vendorfuse.kernels.rounding import pack_roundings
 from vendorfuse.lowering import launches, targets
 from vendorfuse.lowering.decode import definition
 from vendorfuse.lowering.decode.definition import MOST_LINEARS, MOST_ROWS, SCHEMA, Arguments, Decode
-from vendorfuse.lowering.direct import Call, direct_op, options_of
+from vendorfuse.lowering.direct import Call, direct_op
 from vendorfuse.lowering.fused_op import named_dtype
-from vendorfuse.lowering.hosting import target_for
+from vendorfuse.lowering.hosting import options_of, target_for
 from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.linear.op import without_autocast
 from vendorfuse.lowering.rms_norm import RMSNorm

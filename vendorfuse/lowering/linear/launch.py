@@ -8,8 +8,8 @@ from torch import Tensor
 from vendorfuse.kernels.compat import INTERPRETED
 from vendorfuse.kernels.linear import linear_plain
 from vendorfuse.lowering import gradients, launches, targets
-from vendorfuse.lowering.direct import Call, direct_op, options_of
-from vendorfuse.lowering.hosting import target_for
+from vendorfuse.lowering.direct import Call, direct_op
+from vendorfuse.lowering.hosting import options_of, target_for
 from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.linear import definition, gluon
 from vendorfuse.lowering.linear.variant import Epilogue, Operands
