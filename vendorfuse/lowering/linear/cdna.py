@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from vendorfuse.lowering.direct import Call
 from vendorfuse.lowering.layout import cdiv, is_aligned
 from vendorfuse.lowering.linear.variant import Epilogue, Operands
@@ -17,7 +15,7 @@ GENERATIONS = {"gfx942": 3, "gfx950": 4}
 
 def why_unfit(operands: Operands) -> str | None:
     a, b, b_up, bias, bias_up, *given = operands
-    weights = [w.t() if _by_column(b) else w for w in (b, b_up) if w is not None]
+    weights = [w.t() if operands.by_column else w for w in (b, b_up) if w is not None]
     matrices = [matrix for matrix in (a, *weights, *given) if matrix is not None]
     width, depth = map(hint, b.shape)
     pitches, steps = zip(*(map(hint, matrix.stride()) for matrix in matrices))
@@ -32,18 +30,14 @@ def why_unfit(operands: Operands) -> str | None:
     return None
 
 
-def _by_column(b: Tensor) -> bool:
-    return hint(b.stride(1)) != 1
-
-
 def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue) -> Call:
     from vendorfuse.kernels.gluon.cdna import linear_cdna
 
     a, b = operands.a, operands.b
     (rows, depth), width = a.shape, b.shape[0]
-    vectors = [size // VECTOR for size in (width, depth, a.stride(0), b.stride(1 if _by_column(b) else 0))]
+    vectors = [size // VECTOR for size in (width, depth, a.stride(0), b.stride(1 if operands.by_column else 0))]
     constants = {
-        "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": _by_column(b),
+        "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": operands.by_column,
         "CDNA": GENERATIONS[target.name],
     }  # fmt: skip
     programs = cdiv(rows, SIDE) * cdiv(width, SIDE if operands.b_up is None else HALF)

@@ -17,16 +17,12 @@ BUFFER_BYTES = SIDE * HALF * 2
 
 def why_unfit(operands: Operands) -> str | None:
     a, b, b_up, _, _, *given = operands
-    if _by_column(b) and b_up is not None:
+    if operands.by_column and b_up is not None:
         return "the gated Gluon GEMM needs weights of [out, in]"
-    matrices = [a, b.t() if _by_column(b) else b, b_up, *given]
+    matrices = [a, b.t() if operands.by_column else b, b_up, *given]
     if hint(b.shape[0]) % 8 or not all(_is_addressable(matrix) for matrix in matrices if matrix is not None):
         return "TMA cannot address it: every row of its matrices must start at a multiple of 16 bytes"
     return None
-
-
-def _by_column(b: Tensor) -> bool:
-    return hint(b.stride(1)) != 1
 
 
 def _is_addressable(matrix: Tensor) -> bool:
@@ -44,11 +40,12 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
     def tiled(matrix: Tensor | None, height: int = SIDE) -> Tiled | None:
         return None if matrix is None else Tiled(matrix, (height, HALF))
 
-    b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if _by_column(b) else tiled(b, block)
+    b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if operands.by_column else tiled(b, block)
     arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (given, given_up, *outputs)))
     buffers = 4 if given_up is None else 8
     constants = {
-        "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": _by_column(b), "BLOCK": block,
+        "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": operands.by_column,
+        "BLOCK": block,
         "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // 2,  # all that is left
     }  # fmt: skip
     programs = min(hint(cdiv(rows, SIDE) * cdiv(width, block)), target.cores)

@@ -13,6 +13,7 @@ from vendorfuse.lowering.layout import same_shape
 from vendorfuse.lowering.measure import Contender
 from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat import hint
 
 
 class Arguments(NamedTuple):
@@ -38,6 +39,11 @@ class Operands(NamedTuple):
     bias_up: Any = None
     given: Any = None
     given_up: Any = None
+
+    @property
+    def by_column(self) -> bool:
+        """Whether b lies in memory as [in, out]."""
+        return hint(self.b.stride(1)) != 1
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A linear with what follows it elementwise: an activation, which may gate a second linear, or a residual add."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vendorfuse.compiler.patterns import add, quick_gelu
 from vendorfuse.compiler.patterns.linear import activation
@@ -83,7 +83,7 @@ def _with_activation(found: Activation, products: Products) -> Iterator[Layer]:
     if product and up and up is not product and up.is_beside(product) and known(up.width == product.width):
         yield Layer(product, narrowed(gated), found.name, up)
     elif half and _half(other, products) == (half[0], 1 - half[1]):
-        yield replace(Layer(half[0], narrowed(gated), found.name), gate_half=half[1])
+        yield Layer(half[0], narrowed(gated), found.name, gate_half=half[1])
 
 
 def _half(value: Value, products: Products) -> tuple[Product, int] | None:
