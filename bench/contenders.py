@@ -56,9 +56,8 @@ def _flag_gems(case: Case) -> Call | None:
 
 def contenders(case: Case, max_autotune: bool) -> dict[str, Call]:
     fn = case.fn
-    options = {"vendorfuse.strict": True, "vendorfuse.force": isinstance(case, LinearCase) or None}
     fns = {
-        "vendorfuse": compiled(fn, backend="vendorfuse", options=options),
+        "vendorfuse": compiled(fn, backend="vendorfuse", options={"vendorfuse.strict": True}),
         "eager": fn,
         "inductor": compiled(fn),
         "max-autotune": compiled(fn, mode="max-autotune-no-cudagraphs") if max_autotune else None,

@@ -31,8 +31,14 @@ def swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
-def linear_add_rms_norm(x: Tensor, weight: Tensor, residual: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+def linear_add_rms_norm(x: Tensor, first: Tensor, weight: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    """The residual is the graph's own, as in a model: an argument's memory could not be used again."""
+    residual = F.linear(x, first)
     return formulas.add_rms_norm(F.linear(x, weight), residual, gain)
+
+
+def two_linears(x: Tensor, first: Tensor, second: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    return F.linear(x, first), F.linear(x, second)
 
 
 _CLIP = "16448x4096x1024,12800x3072x768"
@@ -45,12 +51,6 @@ LINEARS = {
         clip_mlp, lambda x, w, b, down, down_bias: F.linear(F.linear(x, w, b), down, down_bias), _CLIP,
         "mk nk n kn k", backward=True,
     ),
-    "swiglu": Linears(
-        swiglu, lambda x, gate, up: (F.linear(x, gate), F.linear(x, up)),
-        "8192x8192x2048,8192x14336x4096,8192x3072x1024,8192x6912x1152", "mk nk nk",
-    ),
-    "linear_add_rms_norm": Linears(
-        linear_add_rms_norm, lambda x, w, *_: F.linear(x, w), "8192x2048x2048,8192x2048x8192,8192x4096x14336",
-        "mk nk mn n",
-    ),
+    "swiglu": Linears(swiglu, two_linears, "8192x8192x2048,8192x14336x4096,8192x3072x1024,8192x6912x1152", "mk nk nk"),
+    "linear_add_rms_norm": Linears(linear_add_rms_norm, two_linears, "8192x2048x2048,8192x2048x8192", "mk nk nk n"),
 }  # fmt: skip

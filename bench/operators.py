@@ -75,6 +75,8 @@ def _prepare(case: Case, max_autotune: bool, card: Any) -> tuple[dict[str, Call]
     assert report.sites
     if reasons := [site.reason for site in report.sites if site.reason]:
         notes["vendorfuse"] = f"left to Inductor: {reasons[0]}"
+    elif isinstance(case, LinearCase) and not any("linear" in site.patterns for site in report.sites):
+        notes["vendorfuse"] = "the GEMM is left to the BLAS"
     for call in ceilings(case):
         call(args, grads)
     return calls, notes
@@ -97,13 +99,13 @@ def _measure(case: Case, calls: dict[str, Call], notes: dict[str, str]) -> dict[
     }
 
 
-def _work(cases: dict[int, Case], max_autotune: bool, card: Any, all_compiled: Any, rows: Any) -> None:
+def _work(cases: list[Case], waiting: Any, max_autotune: bool, card: Any, all_compiled: Any, rows: Any) -> None:
     try:
         torch.cuda.set_stream(torch.cuda.Stream())
         _tune_alone(card)
         prepared = {}
-        for index, case in cases.items():
-            prepared[index] = _prepare(case, max_autotune, card)
+        for index in iter(waiting.get, None):
+            prepared[index] = _prepare(cases[index], max_autotune, card)
             torch.cuda.empty_cache()
     except BaseException:
         all_compiled.abort()
@@ -111,9 +113,9 @@ def _work(cases: dict[int, Case], max_autotune: bool, card: Any, all_compiled: A
     gc.collect()
     gc.freeze()  # or every later collection would walk the compilers' heaps, with the card held
     all_compiled.wait()
-    for index, case in cases.items():
+    for index, ready in prepared.items():
         with card:
-            rows[index] = _measure(case, *prepared[index])
+            rows[index] = _measure(cases[index], *ready)
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
 
@@ -124,9 +126,12 @@ def run(cases: list[Case], max_autotune: bool, jobs: int) -> Iterator[list[dict[
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        rows = manager.dict()
+        rows, waiting = manager.dict(), manager.Queue()
+        slowest_first = sorted(range(len(cases)), key=lambda i: (cases[i].operator not in LINEARS, not cases[i].train))
+        for index in (*slowest_first, *[None] * jobs):
+            waiting.put(index)
         shared = max_autotune, manager.RLock(), manager.Barrier(jobs), rows
-        futures = [pool.submit(_work, dict(list(enumerate(cases))[i::jobs]), *shared) for i in range(jobs)]
+        futures = [pool.submit(_work, cases, waiting, *shared) for _ in range(jobs)]
         running = set(futures)
         while running:
             running = wait(running, timeout=1).not_done

@@ -27,7 +27,7 @@ from vendorfuse.lowering.launches import launches_of
 ROOT = Path(__file__).parents[1]
 _OURS = re.compile(
     r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu|rope_pair"
-    r"|linear_(?:plain|hopper|cdna|decode))(_\d+)?"
+    r"|linear_(?:plain|hopper|cdna|decode|epilogue))(_\d+)?"
 )
 
 
@@ -36,16 +36,39 @@ def _names(kernel):
     return [kernel, "linear"] if kernel in ("linear_plain", "linear_hopper", "linear_cdna") else [kernel]
 
 
+class _Profiles:
+    """Torch runs one profile at a time, so a block inside another ends the outer one's and starts the next."""
+
+    def __init__(self):
+        self.counters, self._profile = [], None
+
+    def switch(self, counters):
+        if self._profile:
+            torch.cuda.synchronize()
+            self._profile.stop()
+            names = (event.name() for event in self._profile.profiler.kineto_results.events())
+            ours = [name for found in map(_OURS.fullmatch, names) if found for name in _names(found[1])]
+            for counts in self.counters:
+                counts.update(ours)
+        self.counters, self._profile = counters, None
+        if counters:
+            self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+            self._profile.start()
+
+
+_profiles = _Profiles()
+
+
 @contextlib.contextmanager
 def launches():
     """A Counter of our kernels' names, complete once the block ends."""
     counts = Counter()
     if DEVICE == "cuda":
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _profiles.switch([*_profiles.counters, counts])
+        try:
             yield counts
-            torch.cuda.synchronize()
-        names = (event.name() for event in profile.profiler.kineto_results.events())
-        counts.update(name for found in map(_OURS.fullmatch, names) if found for name in _names(found[1]))
+        finally:
+            _profiles.switch(_profiles.counters[:-1])
         return
 
     from triton.runtime.interpreter import GridExecutor

@@ -1,4 +1,4 @@
-"""The kernels that compete with the vendor's BLAS are chosen when forced, or when they win on the user's card."""
+"""The kernels that compete with the vendor's BLAS are chosen when forced, by a race on the card, or by a rule."""
 
 import pytest
 import torch
@@ -7,12 +7,13 @@ import torch.nn.functional as F
 import test_decode
 import test_linear
 import vendorfuse
-from compare import BF16, F32, check, needs_gpu, rand
+from compare import BF16, F32, check, needs_gpu, rand, without_recompiling
 from formulas import quick_gelu, rms_norm
-from observe import launches, lowered, rest_in_eager
+from observe import launches, lowered, rest_in_eager, without_inductor
 from vendorfuse.compiler import contest
 from vendorfuse.lowering import measure
-from vendorfuse.lowering.linear import Accumulation
+from vendorfuse.lowering.linear import Accumulation, hopper
+from vendorfuse.torch_compat import hint, without_data
 
 pytestmark = pytest.mark.usefixtures("unforced")
 
@@ -30,7 +31,7 @@ def block(x, w, gain):
     return rms_norm(total, gain), total
 
 
-def test_by_default_the_other_patterns_keep_their_place():
+def test_at_small_sizes_the_other_patterns_keep_their_place():
     assert lowered(vendorfuse.explain(activated, "sm90")(*test_linear.operands())) == ["quick_gelu"]
     args = rand(70, 64), rand(64, 64), rand(64)
     assert [site.patterns for site in vendorfuse.explain(block, "sm90")(*args).sites] == [("add", "rms_norm")]
@@ -39,7 +40,7 @@ def test_by_default_the_other_patterns_keep_their_place():
 @pytest.mark.parametrize(
     ("target", "depth", "dtype", "reason"),
     [
-        ("sm90", 64, BF16, "has not been timed on sm90"),
+        ("sm90", 64, BF16, "at this size it is expected to run at 0."),
         ("sm90", 60, BF16, "TMA cannot address it"),
         ("sm90", 64, F32, "does not take float32"),
         ("metax", 60, F32, "has not been timed on metax"),
@@ -49,6 +50,73 @@ def test_by_default_the_other_patterns_keep_their_place():
 def test_the_report_says_why_not(target, depth, dtype, reason):
     (site,) = vendorfuse.explain(swiglu, target)(*(rand(32, depth, dtype=dtype) for _ in range(3))).sites
     assert site.patterns == ("linear",) and site.kernel is None and reason in site.reason
+
+
+def mlp(x, w, b, down):
+    return F.linear(activated(x, w, b), down)
+
+
+def gated_mlp(x, w, up, down):
+    return F.linear(swiglu(x, w, up), down)
+
+
+def biased_block(x, w, bias, gain):
+    total = x[:, : len(w)].cumsum(0) + F.linear(x, w, bias)
+    return rms_norm(total, gain), total
+
+
+def doubled_block(x, w, gain):
+    return rms_norm(2 * x + F.linear(x, w), gain)
+
+
+def normed(x, gain, w):
+    return F.linear(rms_norm(x, gain), w)
+
+
+ADD_NORM, APART = [("add+rms_norm", "rms_norm_forward")], [("rms_norm", "rms_norm_forward")]
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "trains", "expected"),
+    [
+        (activated, "16448x1024 4096x1024 4096", False, [("linear+quick_gelu", "linear")]),
+        (activated, "512x1024 4096x1024 4096", False, [("quick_gelu", "quick_gelu")]),
+        (activated, "1536x768 3072x768 3072", False, [("quick_gelu", "quick_gelu")]),  # its third wave is short
+        (mlp, "12800x768 3072x768 3072 768x3072", True, [("linear+quick_gelu+linear", "linear")]),
+        (swiglu, "8192x4096 14336x4096 14336x4096", False, [("linear", "linear")]),
+        (swiglu, "64x4096 14336x4096 14336x4096", False, []),
+        (gated_mlp, "4096x2048 8192x2048 8192x2048 2048x8192", True, [("linear", "linear")]),
+        (block, "8192x2048 2048x2048 2048", False, [("linear+add", "blas_accumulate"), *APART]),
+        (block, "128x2048 2048x2048 2048", False, ADD_NORM),
+        (block, "8192x2048 2048x2048 2048", True, ADD_NORM),
+        (doubled_block, "8192x1024 1024x1024 1024", False, ADD_NORM),
+        (biased_block, "16448x1024 1024x1024 1024 1024", False, [("linear+add", "linear"), *APART]),
+        (biased_block, "16448x4096 1024x4096 1024 1024", False, ADD_NORM),
+        (normed, "1x4096 4096 1024x4096", False, [("rms_norm+linear", "linear_decode")]),
+        (normed, "8x4096 4096 4096x4096", False, [("rms_norm+linear", "linear_decode")]),
+        (normed, "8x8192 8192 64x8192", False, APART),
+        (normed, "1x1000 1000 1024x1000", False, APART),
+    ],
+)
+def test_the_rule_of_sm90(fn, shapes, trains, expected):
+    sizes = ([int(size) for size in shape.split("x")] for shape in shapes.split())
+    with without_data():
+        args = [torch.empty(size, dtype=BF16, requires_grad=trains) for size in sizes]
+    sites = vendorfuse.explain(fn, "sm90")(*args).sites
+    assert [("+".join(site.patterns), site.kernel) for site in sites if site.kernel] == expected
+
+
+@pytest.mark.parametrize(("fn", "grad"), [(mlp, False), (mlp, True), (gated_mlp, True)])
+def test_with_dynamic_rows_the_blas_takes_the_sizes_that_we_would_lose(fn, grad, monkeypatch):
+    monkeypatch.setattr(hopper, "speed_up", lambda _, operands, __: hint(operands.a.shape[0]) / 50)
+    weights = [test_linear.weight(*size) for size in [(72, 40), (72, 40), (40, 72)]]
+    weights[1] = weights[1][:, 0].clone() if fn is mlp else weights[1]
+    compiled, count = without_inductor(fn, dynamic=True), 2 if grad and fn is mlp else 1
+    for rows, kernel, other in [(70, "linear", "linear_epilogue"), *[(20, "linear_epilogue", "linear")] * 2]:
+        with launches() as ran:
+            check(fn, rand(rows, 40, dtype=BF16), *weights, grad=grad, compiled=compiled)
+        assert (ran[kernel], ran[other]) == (count, 0)
+        compiled = without_recompiling(compiled)
 
 
 def test_finding_the_reason_does_not_trouble_autograd():
@@ -139,7 +207,6 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
     def only_the_blas(match, *_):
         return 2.0 if isinstance(match.variant, Accumulation) else "it lost"
 
-    monkeypatch.setattr(contest, "is_open", lambda _: True)
     monkeypatch.setattr(contest, "speed_up", only_the_blas)
     args = rand(2, 35, 64), rand(64, 64, scale=0.1), rand(64)
     compiled = torch.compile(block, backend="vendorfuse")
@@ -155,7 +222,8 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
 
 
 @pytest.mark.parametrize("fn", [test_decode.gemma, test_decode.halves, test_decode.projection])
-def test_decode_races_too(fn, race):
+def test_decode_races_where_it_has_not_been_timed(fn, race, monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_TARGET", "sm80")
     race[0]["linear_decode"] = 0.5
     assert sites_after_a_race(fn, *test_decode.arguments(2, BF16)) == [(test_decode.CASES[fn], "linear_decode")]
 
@@ -163,7 +231,8 @@ def test_decode_races_too(fn, race):
 @pytest.mark.parametrize(
     ("fn", "args"), [(activated, test_linear.operands), (test_decode.gemma, lambda: test_decode.arguments(2, BF16))]
 )
-def test_a_forced_kernel_is_checked_before_its_first_use_even_on_sm90(fn, args, monkeypatch):
+def test_a_forced_kernel_is_checked_before_its_first_use(fn, args, monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_TARGET", "sm80")
     monkeypatch.setenv("VENDORFUSE_FORCE", "1")
     monkeypatch.delenv("VENDORFUSE_SELF_CHECK")
     with launches() as ran:

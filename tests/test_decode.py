@@ -1,9 +1,13 @@
 """Linears of 1 to 16 rows in inference, with the norm before them and the activation or the add after."""
 
+import contextlib
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import vendorfuse
 from compare import BF16, DEVICE, F16, F32, assert_matches, build, check, needs_gpu, rand, without_recompiling
@@ -12,6 +16,7 @@ from hazards import poisoned_lanes
 from observe import check_fused, fusing, launches, lowered, sample, without_inductor
 
 K = 72
+TARGETS = ["sm90", "sm100"]
 
 
 def weight(n, k=K, dtype=BF16):
@@ -81,18 +86,55 @@ def arguments(rows, dtype, depth=K):
     return x, r, *gains, *(weight(n, depth, dtype) for n in (40, 36, 36)), rand(40, dtype=dtype)
 
 
+@pytest.fixture
+def target(request, monkeypatch):
+    """sm100 has sm90's tiles. As it has never run them, it does not trust a masked load's `other`."""
+    monkeypatch.setenv("VENDORFUSE_TARGET", request.param)
+    with contextlib.nullcontext() if request.param == "sm90" else poisoned_lanes():
+        yield request.param
+
+
 @pytest.mark.smoke
-@pytest.mark.parametrize(("fn", "rows", "dtype"), sample(CASES, [1, 5, 16], [BF16, F32, F16], every=5))
-def test_one_launch(fn, rows, dtype):
-    with launches() as ran, poisoned_lanes():
+@pytest.mark.parametrize(
+    ("fn", "rows", "dtype", "target"),
+    sample(CASES, [1, 5, 16], [BF16, F32, F16], TARGETS, every=11),
+    indirect=["target"],
+)
+def test_one_launch(fn, rows, dtype, target):
+    with launches() as ran:
         check_fused(fn, CASES[fn], *arguments(rows, dtype))
     assert ran == {"linear_decode": 1}
 
 
-@pytest.mark.parametrize(("depth", "rows"), sample([1152, 3584, 14336], [1, 8], every=3))
-def test_any_width(depth, rows):
-    with poisoned_lanes():
-        check_fused(gemma, CASES[gemma], *arguments(rows, BF16, depth))
+@pytest.mark.parametrize(
+    ("depth", "rows", "dtype", "target"), sample([1152, 3584, 14336], [1, 8], [BF16, F16, F32], TARGETS, every=7),
+    indirect=["target"],
+)  # fmt: skip
+def test_any_width(depth, rows, dtype, target):
+    """For several such rows, the norm has a launch of its own."""
+    with launches() as ran:
+        check_fused(gemma, CASES[gemma], *arguments(rows, dtype, depth))
+    assert ran == Counter(linear_decode=1, rms_norm_forward=rows > 1)
+
+
+@pytest.mark.parametrize(("fn", "rows"), sample([attention, layer_norm, read_by_others, head], [3, 16], every=2))
+def test_the_norm_apart(fn, rows):
+    with launches() as ran:
+        check_fused(fn, CASES[fn], *arguments(rows, BF16, 1152))
+    assert ran == {"rms_norm_forward": 1, "linear_decode": 1}
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (1, F32), (4, F16), (16, BF16)])
+@pytest.mark.parametrize(("width", "depth"), [(1000, 1024), (1160, 6912), (4100, 4096), (6912, 1152), (20000, 2048)])
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_every_tile(is_gated, width, depth, rows, dtype):
+    def fn(x, g, w, up):
+        y = rms_norm(x, g)
+        return F.silu(F.linear(y, w)) * F.linear(y, up) if is_gated else F.linear(y, w)
+
+    x, _, g, *_ = arguments(rows, dtype, depth)
+    check_fused(fn, "rms_norm+linear", x, g, weight(width, depth, dtype), weight(width, depth, dtype))
 
 
 def test_a_layer_norm_far_from_zero():
@@ -116,15 +158,47 @@ def test_more_rows_and_training_keep_the_norm_apart(rows):
     assert lowered(vendorfuse.explain(gated, "sm90")(*args)) == ["rms_norm", "linear"]
 
 
-@pytest.mark.smoke
-def test_a_dynamic_row_count_chooses_at_run_time():
-    compiled = build(gemma, dynamic=True)
-    with fusing(CASES[gemma]):
-        check(gemma, *arguments(3, BF16), compiled=compiled)
-    for rows, kernel in ((16, "linear_decode"), (17, "rms_norm_forward")):
+@pytest.mark.parametrize(
+    ("fn", "for_more_rows"),
+    [
+        pytest.param(gemma, {"rms_norm_forward": 1, "linear_epilogue": 1}, marks=pytest.mark.smoke),
+        pytest.param(attention, {"rms_norm_forward": 1}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_dynamic_row_count_chooses_at_run_time(fn, for_more_rows):
+    compiled = build(fn, dynamic=True)
+    with fusing(CASES[fn]):
+        check(fn, *arguments(3, BF16), compiled=compiled)
+    for rows, kernels in ((16, {"linear_decode": 1}), *[(17, for_more_rows)] * 2):  # the second call replays
         with launches() as ran:
-            check(gemma, *arguments(rows, BF16), compiled=without_recompiling(compiled))
-        assert ran == {kernel: 1}
+            check(fn, *arguments(rows, BF16), compiled=without_recompiling(compiled))
+        assert ran == kernels
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("fn", [halves, layer_norm, read_by_others, projection])
+def test_more_rows_go_to_the_blas(fn, autocast):
+    def cast(*args):
+        with torch.autocast(DEVICE, BF16, autocast):
+            return fn(*args)
+
+    def given(rows):
+        x, r, *weights = arguments(rows, F32 if autocast else BF16)
+        r = r.bfloat16() if fn is projection else r
+        for tensor in (x, r):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return x, r, *(nn.Parameter(w) for w in weights)
+
+    compiled = torch.no_grad()(without_inductor(cast))
+    with launches() as ran:
+        compiled(*given(3))
+    assert ran == {"linear_decode": 1}
+    args = given(40)
+    with launches() as ran, torch.no_grad(), torch.compiler.set_stance("fail_on_recompile"):
+        results = [tree_leaves(call(*args)) for call in (compiled, cast)]
+        for got, *references in zip(*results, tree_leaves(fn(*(t.double() for t in args))), strict=True):
+            assert_matches("result", got, *references)
+    assert ran and not ran["linear_decode"]
 
 
 @pytest.mark.parametrize("change", [lambda q: q.mul_(0.25), lambda q: q[..., :4].zero_()])
@@ -164,7 +238,11 @@ def test_weights_are_prefetched_only_where_nothing_can_be_writing_them():
     assert prefetches(Blocks(between=lambda blocks: blocks.down[0].mul_(1)), x) == [False, False]
     assert prefetches(Blocks(), x, dynamic=True) == [False, False]
 
+    def twice(x):
+        return x + F.linear(F.silu(F.linear(rms_norm(computed(x), computed.gain * 2), computed.up)), computed.down)
+
     computed = Blocks()
+    assert prefetches(twice, x) == [False, True, False, True]
     assert prefetches(lambda x: x + F.linear(F.silu(F.linear(x, computed.up)), computed.down * 2), x) == [False, False]
 
 

@@ -1,6 +1,8 @@
 """Linears of many rows, with an activation or the residual add in the GEMM's epilogue."""
 
 import math
+import re
+from collections import Counter
 
 import pytest
 import torch
@@ -175,6 +177,23 @@ def test_a_new_row_count_does_not_recompile():
         with launches() as ran:
             check(fn, rand(rows, K, dtype=BF16), weight(), compiled=without_recompiling(compiled))
         assert ran["linear"] == 1
+
+
+@pytest.mark.smoke
+def test_inductor_goes_past_the_dispatcher_and_tells_its_calls_apart():
+    from torch._inductor.utils import run_and_get_code
+
+    def fn(*args):
+        x, w, b = (t.cumsum(0) / 8 for t in args)  # on a CPU, no input of the graph is known to be aligned
+        return [F.silu(F.linear(*args)) for args in ((x, w, b), (x, w * 2, b), (x, w[:8], b[:8]), (x, w[1:9], b[1:9]))]
+
+    compiled = build(fn)
+    _, (code,) = run_and_get_code(compiled, *operands())
+    sites = Counter(re.findall(r'= torch.ops.vendorfuse.linear_gemm.default.at\("(\w*)"\)\(', code))
+    assert sites.pop("") == 1 and sorted(sites.values()) == [1, 2]  # the last is misaligned
+    with launches() as ran:
+        check(fn, *operands(), compiled=compiled)
+    assert ran["linear"] == 4
 
 
 def test_overflow_and_nan_fall_where_eagers_do():

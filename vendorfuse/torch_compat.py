@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import functools
+import hashlib
 import logging
 import math
 import os
@@ -28,7 +29,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 Size = int | torch.SymInt
 Function = TypeVar("Function", bound=Callable[..., Any])
-without_dynamo = torch._disable_dynamo
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+current_device_index = torch._C._accelerator_getDeviceIndex
 copy_all = torch._foreach_copy_  # in one launch
 
 # Symbolic numbers
@@ -133,10 +135,24 @@ def viewable(value: Any) -> Any:
     return value.clone() if is_older and torch.is_inference_mode_enabled() else value
 
 
+def without_dynamo(fn: Function) -> Function:
+    """Dynamo leaves alone any function with fn's code, and all that it calls. Unlike `disable`, this costs no time."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return fn
+
+
 def constant_when_compiled(fn: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return fn
+
+
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Takes sizes, strides and a dtype. For CUDA it is Inductor's faster one, which uses the current device."""
+    if device.type == "cuda":
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -404,6 +420,40 @@ def trace_artifact(name: str, encoding: str, payload: Callable[[], str]) -> None
 def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     """The callable that `torch.compile` uses for this mode and these options."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+_SHORTCUTS: list[OpOverload] = []
+
+
+def offer_shortcut(op: OpOverload, at: Callable[[str], Callable[..., Any]]) -> None:
+    """After `take_shortcuts`, Inductor's code calls `at(site)` for the op. The dispatcher costs half a launch.
+
+    Calls with one `site` differ only in their tensors' addresses, which are aligned. It is "" if that is not known.
+    """
+    vars(op)["at"] = at
+    _SHORTCUTS.append(op)
+
+
+def take_shortcuts() -> None:
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    def lower(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        results = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        call: Any = next(call for call in reversed(V.graph.operations) if getattr(call, "op_overload", None) is op)
+        tensors = [(t.get_device(), t.get_dtype(), *t.get_size(), *t.get_stride()) for t in call.inputs]
+        others = [isinstance(arg, ir.IRNode) or arg for arg in (*args, *kwargs.values())]
+        is_symbolic = any(getattr(leaf, "free_symbols", None) for leaf in tree_leaves([tensors, others]))
+        is_known = not is_symbolic and not any(map(ir.is_unaligned, call.inputs))
+        site = hashlib.sha256(repr([tensors, others]).encode()).hexdigest()[:16] if is_known else ""
+        if not V.graph.cpp_wrapper:
+            call.python_kernel_name = f'torch.ops.{op}.at("{site}")'
+        return results
+
+    while _SHORTCUTS:
+        op = _SHORTCUTS.pop()
+        lowering.needs_realized_inputs.add(op)
+        lowering.lowerings[op] = functools.partial(lower, op)
 
 
 def inductor_through(wrapper: Any, each_graph: Callable[..., Any]) -> Callable[..., Any]:

@@ -95,6 +95,7 @@ def _watched(inductor: Callable[..., Any], strict: bool) -> Callable[..., Any]:
     """Inductor builds a backward at its first use, long after the backend has returned."""
     if inductor is compat.aot_eager:
         return inductor
+    compat.take_shortcuts()
     return compat.reading_each_kernel_once()(compat.inductor_through(inductor, functools.partial(_build, strict)))
 
 

@@ -1,5 +1,6 @@
-"""Whether a kernel that competes with the vendor's BLAS is chosen: when it is forced, or wins on the user's card."""
+"""Whether a kernel that competes with the vendor's BLAS is chosen: forced, by a race on the card, or by a rule."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -9,35 +10,54 @@ from vendorfuse.compiler import profit
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import Value
-from vendorfuse.lowering import availability, faults, measure
+from vendorfuse.lowering import availability, faults, linear, measure
 from vendorfuse.lowering.fused_op import Input, Probe
 from vendorfuse.lowering.targets.base import Target
-
-
-def is_open(options: Options) -> bool:
-    return options.force or (compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time())
 
 
 def can_time() -> bool:
     return not availability.interpreting()
 
 
-def why_not_entered(match: Match, target: Target) -> str:
-    """Where the contest is not open."""
+def speed_up(match: Match, target: Target, options: Options) -> float | str:
+    """As measured or expected, or 1 if it is forced. Otherwise the reason why it is not chosen."""
+    assert isinstance(match.variant, measure.Contender)
+    if options.force:
+        return _why_dropped(match, target, options) or 1.0
+    if reason := _why_a_pass_remains(match):
+        return reason
+    if compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time() and match.variant.races(target):
+        return _why_dropped(match, target, options) or _raced(match, target, options)
+    if not target.proven:
+        return f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
+    if problem := availability.triton_problem():
+        return problem
     with compat.rehearsing(match.result.tensor):
         tensors = compat.tree_map_only(torch.Tensor, torch.Tensor.detach, match.tensors)
-        unfit = availability.triton_problem() or match.variant.why_slow(target, tensors)
-    return unfit or f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
+        found = match.variant.expected(target, tensors, match.trains)
+    return found if isinstance(found, str) else _why_dropped(match, target, options) or found
 
 
-def speed_up(match: Match, target: Target, options: Options) -> float | str:
-    """As measured, or 1 if it is forced. Otherwise the reason why it is not chosen."""
-    if not options.force and _ends_in_activation(match) and (reason := profit.why_fused_later(match)):
-        return reason  # so the pass that the race would charge the rival for would remain
-    if not options.dry_run and (fault := availability.why_dropped(target, match.variant, match.tensors, match.trains)):
-        return fault
-    if options.force:
-        return 1.0
+def as_chosen(match: Match, options: Options) -> Match:
+    assert isinstance(match.variant, measure.Contender)
+    if options.force or all(map(compat.is_static, match.result.shape)):
+        return match
+    return dataclasses.replace(match, variant=match.variant.at_any_size())
+
+
+def _why_dropped(match: Match, target: Target, options: Options) -> str | None:
+    return None if options.dry_run else availability.why_dropped(target, match.variant, match.tensors, match.trains)
+
+
+def _why_a_pass_remains(match: Match) -> str | None:
+    """Then the pass that the rival is charged for is not saved."""
+    if isinstance(match.args, linear.Arguments) and match.args.residual:
+        return profit.why_unstored(match, match.args.residual)
+    ends_in_activation = getattr(match.variant, "activation", None) and not getattr(match.args, "down", None)
+    return profit.why_fused_later(match) if ends_in_activation else None
+
+
+def _raced(match: Match, target: Target, options: Options) -> float | str:
     try:
         found = measure.speed_up(_probe(match), target.name, match.result.tensor.device)
     except Exception as error:  # no room on the card, say: that need not cost the rest of the graph its kernels
@@ -45,10 +65,6 @@ def speed_up(match: Match, target: Target, options: Options) -> float | str:
             raise
         return faults.reason("its race", error)
     return found if found >= measure.MARGIN else f"on this card it ran at {found:.2f} times its rival's speed"
-
-
-def _ends_in_activation(match: Match) -> bool:
-    return bool(getattr(match.variant, "activation", None)) and not getattr(match.args, "down", None)
 
 
 def _probe(match: Match) -> Probe:

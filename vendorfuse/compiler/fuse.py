@@ -3,7 +3,7 @@
 from torch.fx import GraphModule
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import contest, describe, patterns, repairs, rewrite, selection
+from vendorfuse.compiler import describe, patterns, repairs, rewrite, selection
 from vendorfuse.compiler.aten_view import AtenView, Autocasts
 from vendorfuse.compiler.dump import Change
 from vendorfuse.compiler.options import Options
@@ -33,7 +33,7 @@ def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: A
             gm.recompile()
         return Report(fallbacks=["torch traced a norm over an axis of length one to the wrong shape"])
     is_watched = bool(change) or options.dry_run or is_collected()
-    found = list(patterns.find(view, options.disable, contenders=is_watched or contest.is_open(options)))
+    found = list(patterns.find(view, options.disable))
     decisions = selection.decide(view, [place for place in found if isinstance(place, list)], options)
 
     site = describe.site_in_detail if is_watched else describe.site

@@ -26,11 +26,13 @@ def chained(view: AtenView, match: Match, earlier: Match | None) -> Match:
     start, end = earlier.result.ready, placement.position(match)
     is_in_one_stream = bisect.bisect(view.barriers, placement.position(earlier)) == bisect.bisect(view.barriers, end)
     weights = [weight for weight in (args.weight0, args.weight1, args.weight2, args.up) if weight]
+    vectors = [vector for vector in (args.norm_weight, args.norm_bias, args.branch_weight) if vector]
     if (
         start <= end
         and is_in_one_stream
         and not view.writes_after(earlier.result)
-        and all(_is_constant(view, w) for w in weights)
+        and all(_is_constant(view, w) for w in weights + vectors)
+        and all(known(vector.shape[-1] == args.x.shape[-1]) for vector in vectors)  # or it is spread out first
     ):
         return dataclasses.replace(match, args=args._replace(after=earlier.result))
     return match
@@ -45,5 +47,5 @@ def _is_constant(view: AtenView, weight: Value) -> bool:
     """Any other input may be copied on its way in, if it is misaligned."""
     node = chain(weight, lambda v: v.is_view)[-1].node
     is_parameter = node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter)
-    is_read_in_place = known(weight.tensor.stride(-1) == 1)
+    is_read_in_place = bool(weight.shape) and known(weight.tensor.stride(-1) == 1)
     return is_parameter and is_read_in_place and not any(view.writes[storage] for storage in storages(node))

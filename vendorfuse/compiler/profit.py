@@ -38,6 +38,14 @@ def why_slower(match: Match, target: Target, stored: Collection[Value], disabled
     return why_fused_later(match) or match.variant.why_slow(target, [value.tensor for value in match.streams])
 
 
+def why_unstored(match: Match, value: Value) -> str | None:
+    """Why an input would be in memory only for the match's sake."""
+    source = chain(value, _is_free)[-1]
+    if _is_fusible(source) and match.interior.issuperset(_real_readers(source)):
+        return f"Inductor would fuse it with the `{source.op}` before it"
+    return None
+
+
 def why_fused_later(match: Match) -> str | None:
     readers = list(_real_readers(match.result))
     serves_cast = match.variant.dtype != dtype_name(match.result.dtype)

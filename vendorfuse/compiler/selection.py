@@ -24,7 +24,7 @@ class Decision:
 
 def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[Decision]:
     matches = [match for place in places for match in _usable(view, place, options)]
-    entrants = [match for match in matches if isinstance(match.variant, Contender) and contest.is_open(options)]
+    entrants = [match for match in matches if isinstance(match.variant, Contender)]
     outcomes = {
         id(match): _why_not(view, match, options) or contest.speed_up(match, _target(match, options), options)
         for match in entrants
@@ -34,7 +34,7 @@ def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[
     last_decode = None
     for match in _without_overlaps(sorted(matches, key=lambda match: _rank(match, outcomes.get(id(match))))):
         if isinstance(match.variant, Contender):
-            decision = _after_contest(view, match, options, outcomes.get(id(match)))
+            decision = _after_contest(match, options, outcomes[id(match)])
         else:
             decision = _against_inductor(view, match, options, stored)
         if decision.reason is None:
@@ -45,11 +45,10 @@ def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[
     return decisions
 
 
-def _after_contest(view: AtenView, match: Match, options: Options, outcome: float | str | None) -> Decision:
-    target = _target(match, options)
-    if outcome is None:
-        outcome = _why_not(view, match, options) or contest.why_not_entered(match, target)
-    return Decision(match, target, outcome if isinstance(outcome, str) else None)
+def _after_contest(match: Match, options: Options, outcome: float | str) -> Decision:
+    if isinstance(outcome, str):
+        return Decision(match, _target(match, options), outcome)
+    return Decision(contest.as_chosen(match, options), _target(match, options), None)
 
 
 def _against_inductor(view: AtenView, match: Match, options: Options, stored: set[Value]) -> Decision:

@@ -1,11 +1,14 @@
 """Triton's private names and the differences between its releases."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import inspect
 import re
 import subprocess
 import tempfile
+from types import SimpleNamespace
 
 import triton
 import triton.language as tl
@@ -69,17 +72,73 @@ def interpreted_launch():
 
 
 def first_launch(kernel, programs, arguments, constants, options):
-    """Launch, and return a function that launches again with arguments that Triton would specialise alike."""
+    """Launch, and return a function that launches again. That takes a tensor for each tensor or descriptor among the
+    arguments, like it in all but the address, and keeps none.
+    """
 
     def launch(arguments):
         with interpreted_launch() if INTERPRETED else contextlib.nullcontext():
             return kernel[(programs,)](*arguments, **constants, **options)
 
     compiled = launch(arguments)
-    if INTERPRETED or VERSION < (3, 5):  # an older binary takes other arguments than its source
-        return launch
-    start, rest = compiled[programs, 1, 1], [constants[name] for name in kernel.arg_names[len(arguments) :]]
-    return lambda arguments: start(*arguments, *rest)
+    if not INTERPRETED and VERSION >= (3, 5):  # an older binary takes other arguments than its source
+        rest = [constants[name] for name in kernel.arg_names[len(arguments) :]]
+        return _by_address(compiled, programs, [*arguments, *rest])
+    fixed = [... if hasattr(argument, "data_ptr") else argument for argument in arguments]
+
+    def again(*tensors):
+        given = iter(tensors)
+        launch([next(given) if argument is ... else argument for argument in fixed])
+
+    return again
+
+
+def _by_address(compiled, programs, arguments):
+    """Straight to the launcher, as Inductor goes. Triton's own way there takes several times as long."""
+    run, encoded = compiled.run, None
+    if VERSION == (3, 6) and (layouts := getattr(compiled.metadata, "tensordesc_meta", None)):
+        # Below the layer that would encode each descriptor at each launch.
+        run, encoded = copy.copy(run), iter(layouts)
+        run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
+
+    fixed, slots = [], []
+    for argument in arguments:
+        if hasattr(argument, "data_ptr"):
+            slots.append((len(fixed), int))
+            fixed.append(None)
+        elif hasattr(argument, "block_shape"):
+            slots.append((len(fixed), _descriptor_at(argument, next(encoded) if encoded else None)))
+            fixed += [None, *argument.shape, *argument.strides] if encoded else [None]
+        else:
+            fixed.append(argument)
+    driver = triton.runtime.driver.active
+    device, stream = driver.get_current_device(), driver.get_current_stream
+
+    def again(*tensors):
+        filled = fixed.copy()
+        for (place, convert), tensor in zip(slots, tensors):
+            filled[place] = convert(tensor.data_ptr())
+        run(programs, 1, 1, stream(device), compiled.function, compiled.packed_metadata, None, None, None, *filled)
+
+    return again
+
+
+def _descriptor_at(like, layout):
+    """A function from an address to a TMA descriptor: with a layout, the one that the driver takes."""
+    like = copy.copy(like)
+    like.base = None
+
+    @functools.lru_cache(256)  # a model's layers come round at the same addresses
+    def at(address):
+        descriptor = copy.copy(like)
+        descriptor.base = SimpleNamespace(data_ptr=lambda: address)
+        if layout is None:
+            return descriptor
+        from triton.backends.nvidia.driver import make_tensordesc_arg
+
+        return make_tensordesc_arg(descriptor, layout)[0]
+
+    return at
 
 
 @functools.cache

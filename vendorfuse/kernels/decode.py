@@ -1,6 +1,6 @@
 """Linears of 1 to 16 rows, with the norm before them and the activation or the residual add after.
 
-The time goes into reading the weights, so every program repeats the norm for itself, from the cache.
+The time goes into reading the weights, so every program can repeat the norm for itself, from the cache.
 A program owns BLOCK columns of one result. Rows of x are a tile's first axis, and weights' rows likewise.
 """
 
@@ -21,25 +21,35 @@ from vendorfuse.kernels.norm_steps import (
     AT_SQUARE,
     AT_SUM,
     inverse_rms,
-    load_columns,
     normalise,
 )
 from vendorfuse.kernels.rounding import narrow, rounded, rounded_term, widen
-from vendorfuse.kernels.rows import load, masked, store, tile_columns, tile_of, turns
+from vendorfuse.kernels.rows import masked, store, tile_columns, tile_of, turns
 
 # PASSES has a bit for each: the branch's squares, the mean, what is left of it, and the squares.
 BRANCH_PASS, SQUARES_PASS = tl.constexpr(0), tl.constexpr(3)
 
 
 @triton.jit
+def _unless_held(held, IS_HELD: tl.constexpr, P, at, mask):
+    """The compiler moves no load over a reduction, so a row that fits in one step is loaded before them all."""
+    if P is None or IS_HELD:
+        values = held
+    else:
+        values = tl.load(P + at, mask, 0.0)
+    return values
+
+
+@triton.jit
 def _summed(
-    x_rows, RESIDUAL, residual_at, BRANCH_W, live, k, branch_scale, K: tl.constexpr, ROUNDS: tl.constexpr,
+    X, x_at, held_x, RESIDUAL, residual_at, held_residual, BRANCH_W, w_at, held_w, live, k, branch_scale,
+    K: tl.constexpr, WHOLE: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
 ):  # fmt: skip
     """Columns k of what the norm reads."""
     mask = live & (k < K)
-    h = load(x_rows + k, mask)
-    branch_w = load_columns(BRANCH_W, k, k < K)
+    h = widen(_unless_held(held_x, WHOLE, X, x_at + k, mask))
+    branch_w = _unless_held(held_w, WHOLE, BRANCH_W, w_at, w_at < K)
     if BRANCH_EPS is not None:
         h = rounded_term(
             normalise(h, branch_scale, BRANCH_W, branch_w, BRANCH_OFFSET, BRANCH_ROUNDS), BRANCH_ROUNDS, AT_RESULT
@@ -48,7 +58,7 @@ def _summed(
         h *= widen(branch_w)
     if RESIDUAL is not None:
         h = rounded_term(h * FACTOR, ROUNDS, AT_BRANCH)
-        h = rounded(h + load(RESIDUAL + residual_at + k, mask), ROUNDS, AT_SUM)
+        h = rounded(h + widen(_unless_held(held_residual, WHOLE, RESIDUAL, residual_at + k, mask)), ROUNDS, AT_SUM)
     return h
 
 
@@ -61,32 +71,44 @@ def _centred(h, mean, CENTRED: tl.constexpr, ROUNDS: tl.constexpr):
 
 
 @triton.jit
-def _load_weights(W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, dtype: tl.constexpr):
+def _load_weights(
+    W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, WARY: tl.constexpr,
+    dtype: tl.constexpr,
+):  # fmt: skip
     """Rounded here if autocast would have, so that no copy is made."""
-    k, col = tile_columns(start, DEPTH_BLOCK), cols.to(tl.int64)[:, None]
+    k, col = tile_columns(start, DEPTH_BLOCK // SPLITS), cols.to(tl.int64)[:, None]
+    if SPLITS > 1:
+        k, col = k[None, :, :] + DEPTH_BLOCK // SPLITS * tl.arange(0, SPLITS)[:, None, None], col[None, :, :]
     w = tl.load(W + col * w_row + k, (col < N) & (k < K), 0.0, eviction_policy="evict_first")
     if w.dtype != dtype:
         w = narrow(widen(w), dtype)
-    if K % DEPTH_BLOCK:  # Kunlunxin may ignore `other`
+    if WARY:  # of a compiler that ignores `other`. It costs the weights a second trip through shared memory
         w = tl.where(k < K, w, tl.zeros_like(w))
     return w
 
 
 @triton.jit
-def _accumulate(acc, x, w, TF32: tl.constexpr):
-    """One row keeps a sum for each column of the step, and adds those up at the end."""
+def _accumulate(acc, x, w, SPLITS: tl.constexpr, TF32: tl.constexpr):
+    """One row keeps a sum for each column of the step. More go on the tensor cores' shorter side, the second.
+
+    Warps would all repeat so small a product, so with SPLITS each takes a part of the step.
+    """
     if x.shape[0] == 1:
         acc += widen(w) * widen(x)
+    elif SPLITS > 1:
+        acc = dot(w, tl.permute(tl.reshape(x, [x.shape[0], SPLITS, x.shape[1] // SPLITS]), (1, 2, 0)), acc, TF32)
     else:
-        acc = dot(w, tl.trans(x), acc, TF32)  # the tensor cores' shorter side is the second
+        acc = dot(w, tl.trans(x), acc, TF32)
     return acc
 
 
 @triton.jit
-def _product(acc, BIAS, cols, N, dtype: tl.constexpr, ROWS: tl.constexpr):
+def _product(acc, BIAS, bias, dtype: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr):
+    if SPLITS > 1:
+        acc = tl.sum(acc, 0)
     acc = tl.sum(acc, 1)[None, :] if ROWS == 1 else tl.trans(acc)
     if BIAS is not None:
-        acc += as_stored(load(BIAS + cols, cols < N), dtype)[None, :]
+        acc += as_stored(widen(bias), dtype)
     return as_stored(acc, dtype)
 
 
@@ -97,26 +119,39 @@ def _project(
     K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, WARY: tl.constexpr,
 ):  # fmt: skip
     """One tile of one linear, or of a gate and its UP."""
     dtype: tl.constexpr = Y.dtype.element_ty
     GATED: tl.constexpr = FIRST & (UP is not None)
+    WHOLE: tl.constexpr = K <= DEPTH_BLOCK
+    # Whether the first step's weights are loaded before the loop. That would hold up a pipelined loop's own loads.
+    EARLY: tl.constexpr = WHOLE | (ROWS == 1)
     cols = tile * BLOCK + tl.arange(0, BLOCK)
+    span = tl.broadcast_to(tile_columns(0, DEPTH_BLOCK), [ROWS, DEPTH_BLOCK])
     if PDL:
         if not PREFETCH:
             wait_for_earlier()
-    first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, dtype)
-    first_up = first_w
-    if GATED:
-        first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, dtype)
+    if EARLY:
+        first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, WARY, dtype)
+        if GATED:
+            first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, WARY, dtype)
+    held_w = _unless_held(1.0, not WHOLE, NORM_W, span, span < K)
+    held_b = _unless_held(0.0, not WHOLE, NORM_B, span, span < K)
+    held_branch_w = _unless_held(1.0, not WHOLE, BRANCH_W, span, span < K)
     if PDL:
         if PREFETCH:
             wait_for_earlier()
         let_next_start()  # only now: the next kernel's prefetch counts on all before this one being done
 
-    row = tl.arange(0, ROWS).to(tl.int64)[:, None]
-    live, x_rows, residual_at = row < rows, X + row * x_row, row * residual_row
+    row, col = tl.arange(0, ROWS).to(tl.int64)[:, None], cols[None, :]
+    live, x_at, residual_at = row < rows, row * x_row, row * residual_row
+    held_x = _unless_held(0.0, not WHOLE, X, x_at + span, live & (span < K))
+    held_residual = _unless_held(0.0, not WHOLE, RESIDUAL, residual_at + span, live & (span < K))
+    addend = _unless_held(0.0, not FIRST, ADDEND, row * N + col, live & (col < N))
+    bias = _unless_held(0.0, False, BIAS, col, col < N)
+    up_bias = _unless_held(0.0, not FIRST, UP_BIAS, col, col < N)
+
     mean = tl.zeros([ROWS, 1], tl.float32)
     branch_scale, scale = mean, mean
     for PASS in tl.static_range(4):
@@ -125,12 +160,12 @@ def _project(
             for start in range(0, K, DEPTH_BLOCK):
                 k = tile_columns(start, DEPTH_BLOCK)
                 if PASS == BRANCH_PASS:
-                    x = load(x_rows + k, live & (k < K))
+                    x = widen(_unless_held(held_x, WHOLE, X, x_at + k, live & (k < K)))
                     terms = rounded(x * x, BRANCH_ROUNDS, AT_SQUARE)
                 else:
                     terms = _summed(
-                        x_rows, RESIDUAL, residual_at, BRANCH_W, live, k, branch_scale, K, ROUNDS,
-                        FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
+                        X, x_at, held_x, RESIDUAL, residual_at, held_residual, BRANCH_W, start + span, held_branch_w,
+                        live, k, branch_scale, K, WHOLE, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
                     )  # fmt: skip
                     if PASS == SQUARES_PASS:
                         terms = _centred(terms, mean, CENTRED, ROUNDS)
@@ -146,40 +181,48 @@ def _project(
             else:
                 mean += average
 
-    acc = tl.zeros([BLOCK, DEPTH_BLOCK if ROWS == 1 else ROWS], tl.float32)
+    if SPLITS > 1:
+        acc = tl.zeros([SPLITS, BLOCK, ROWS], tl.float32)
+    else:
+        acc = tl.zeros([BLOCK, DEPTH_BLOCK if ROWS == 1 else ROWS], tl.float32)
     up = acc
-    for LATER in tl.static_range(1 + (K > DEPTH_BLOCK)):  # the first step's weights are here already
-        for start in range(LATER * DEPTH_BLOCK, K if LATER else DEPTH_BLOCK, DEPTH_BLOCK):
+    for LATER in tl.static_range(0 if EARLY else 1, 1 if WHOLE else 2):
+        for start in range(DEPTH_BLOCK if LATER & EARLY else 0, K if LATER else DEPTH_BLOCK, DEPTH_BLOCK):
             k = tile_columns(start, DEPTH_BLOCK)
             mask = live & (k < K)
             x = _summed(
-                x_rows, RESIDUAL, residual_at, BRANCH_W, live, k, branch_scale, K, ROUNDS,
-                FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
+                X, x_at, held_x, RESIDUAL, residual_at, held_residual, BRANCH_W, k, held_branch_w,
+                live, k, branch_scale, K, WHOLE, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
             )  # fmt: skip
             if FIRST & (SUM is not None):
                 store(SUM + row * K + k, x, mask & (tile == 0))
             if PASSES:
                 x = _centred(x, mean, CENTRED, ROUNDS)
-                x = normalise(x, scale, NORM_W, load_columns(NORM_W, k, k < K), OFFSET, ROUNDS)
+                x = normalise(x, scale, NORM_W, _unless_held(held_w, WHOLE, NORM_W, k, k < K), OFFSET, ROUNDS)
                 if NORM_B is not None:
-                    x = rounded_term(x, ROUNDS, AT_PRODUCT) + widen(load_columns(NORM_B, k, k < K))
+                    x = rounded_term(x, ROUNDS, AT_PRODUCT) + widen(_unless_held(held_b, WHOLE, NORM_B, k, k < K))
                 x = rounded(rounded(x, ROUNDS, AT_NORMED), ROUNDS, AT_RESULT)
                 if FIRST & (NORMED is not None):
                     store(NORMED + row * K + k, x, mask & (tile == 0))
             operand = narrow(masked(x, mask), dtype)
-            w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, dtype) if LATER else first_w
-            acc = _accumulate(acc, operand, w, TF32)
+            if LATER:
+                w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, WARY, dtype)
+            else:
+                w = first_w
+            acc = _accumulate(acc, operand, w, SPLITS, TF32)
             if GATED:
-                w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, dtype) if LATER else first_up
-                up = _accumulate(up, operand, w, TF32)
+                if LATER:
+                    w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, WARY, dtype)
+                else:
+                    w = first_up
+                up = _accumulate(up, operand, w, SPLITS, TF32)
 
-    at, stored = row * N + cols[None, :], live & (cols < N)[None, :]
-    y = _product(acc, BIAS, cols, N, dtype, ROWS)
+    y = _product(acc, BIAS, bias, dtype, ROWS, SPLITS)
     if FIRST & (ACTIVATION is not None):
-        y, _ = finish(y, _product(up, UP_BIAS, cols, N, dtype, ROWS), y, ACTIVATION, GATED, False)
+        y, _ = finish(y, _product(up, UP_BIAS, up_bias, dtype, ROWS, SPLITS), y, ACTIVATION, GATED, False)
     if FIRST & (ADDEND is not None):
-        y += load(ADDEND + at, stored)
-    store(Y + at, y, stored)
+        y += widen(addend)
+    store(Y + row * N + col, y, live & (col < N))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -189,7 +232,8 @@ def linear_decode(
     K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr, LINEARS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, WARY: tl.constexpr,
+    LOOPS: tl.constexpr,
 ):  # fmt: skip
     """Up to three linears of one input. The activation, UP and ADDEND belong to the first, and NORMED and SUM are
     stored by its first tile. An absent linear has an N of 0.
@@ -208,5 +252,5 @@ def linear_decode(
                     UP, UP_BIAS, ADDEND, Y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
                     tile, rows, eps, x_row, residual_row, w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row,
                     width, AT == 0, K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET,
-                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK,
+                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, WARY,
                 )  # fmt: skip

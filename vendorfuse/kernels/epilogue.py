@@ -77,9 +77,9 @@ def finish(product, up, given, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BA
 
 
 @triton.jit
-def tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Tiles go down eight rows of them at a time, so that those running together share operands in the cache."""
-    per_group = 8 * ((N + COLUMNS - 1) // COLUMNS)
-    first = tile // per_group * 8
-    height = tl.minimum((M + ROWS - 1) // ROWS - first, 8)
+def tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr, group=8):
+    """Tiles go down a group of their rows at a time, so that those running together share operands in the cache."""
+    per_group = group * ((N + COLUMNS - 1) // COLUMNS)
+    first = tile // per_group * group
+    height = tl.minimum((M + ROWS - 1) // ROWS - first, group)
     return (first + tile % per_group % height) * ROWS, tile % per_group // height * COLUMNS

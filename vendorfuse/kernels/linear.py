@@ -77,3 +77,23 @@ def linear_plain(
             store(OUT2 + at, second, mask)
         if OUT3 is not None:
             store(OUT3 + at, up, mask)
+
+
+@triton.jit
+def linear_epilogue(
+    PRODUCT, UP, GIVEN, OUT, OUT2, count,
+    ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+):  # fmt: skip
+    """The same epilogue as a pass of its own, over products that the vendor's BLAS has stored. OUT may be PRODUCT."""
+    for turn in range(turns(tl.cdiv(count, ROWS * BLOCK), LOOPS)):
+        at = tile_of(turn).to(tl.int64) * (ROWS * BLOCK) + tl.arange(0, ROWS * BLOCK)
+        product = load(PRODUCT + at, at < count)
+        up, given = product, product
+        if UP is not None:
+            up = load(UP + at, at < count)
+        if GIVEN is not None:
+            given = load(GIVEN + at, at < count)
+        first, second = finish(product, up, given, ACTIVATION, UP is not None, BACKWARD)
+        store(OUT + at, first, at < count)
+        if OUT2 is not None:
+            store(OUT2 + at, second, at < count)

@@ -8,6 +8,7 @@ at a time and from the cache; the compiler drops whatever follows the statistic 
 import triton
 import triton.language as tl
 
+from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
 from vendorfuse.kernels.norm_steps import (
     AT_ACTIVATION,
     AT_BRANCH,
@@ -95,6 +96,7 @@ def rms_norm_forward(
     FORMAT: tl.constexpr, NATIVE: tl.constexpr, SMOOTH_DIVIDES: tl.constexpr, PEAKS: tl.constexpr,
     PEAK_GROUP: tl.constexpr, SCALE_STEPS: tl.constexpr, SCALES_BY_COLUMN: tl.constexpr,
     FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, CODE_STEPS: tl.constexpr, BYTE_RUN: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Every pointer but X may be None. OTHER is the gate if there is a GATE, and else the residual.
 
@@ -102,7 +104,11 @@ def rms_norm_forward(
     BRANCH_EPS is None unless X has a norm of its own before the add.
     REFINES corrects the mean by that of the centred row: far from zero, an fp32 result shows its last bits.
     REREAD_SUM says that SUM holds the sum exactly, so that a later pass need not add again.
+    PDL makes it a link in a chain of dependent launches, as `linear_decode` is.
     """
+    if PDL:
+        wait_for_earlier()
+        let_next_start()
     WHOLE: tl.constexpr = PASSES == 1 << 4
     SUM_PASS: tl.constexpr = WRITE_PASS if WHOLE else (MEAN_PASS if CENTRED else SQUARES_PASS)
     width = aligned(WIDTH if WIDTH else width, ALIGN)

@@ -1,4 +1,4 @@
-"""Kernels that compete with the vendor's BLAS, and that no benchmark of ours has timed: they race on the card."""
+"""Kernels that compete with the vendor's BLAS, and their race against it on the user's card."""
 
 import concurrent.futures
 import contextlib
@@ -23,17 +23,24 @@ from vendorfuse.torch_compat import cache_folder, hint
 
 MARGIN = 1.03  # a smaller gain is within the noise of so short a race
 ROUNDS = 3
+REPEATS = 7  # in a round
 
 
 @dataclass(frozen=True)
 class Contender(Variant):
-    """Chosen only when it is forced, or when it wins its race."""
+    """Chosen when it is forced, when it wins its race, or when the figures of a proven target say that it would."""
 
-    proven = False
+    def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
+        """Its speed-up on a proven target, or why there is none. The tensors are the op's, and may be None."""
+        raise NotImplementedError
 
-    def why_slow(self, target: Target, tensors: Sequence[Any]) -> str | None:
-        """The tensors are the op's, in its order, and may be None."""
-        return None
+    def races(self, target: Target) -> bool:
+        """Whether max-autotune measures it."""
+        return True
+
+    def at_any_size(self) -> "Contender":
+        """The variant for a graph whose sizes may change, if it was chosen at the example's."""
+        return self
 
     def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
         if not target.masks_safely:
@@ -96,8 +103,17 @@ def card_name(device: torch.device) -> str:
 
 
 def time_ms(work: Callable[[], None], device: torch.device) -> float:
-    """With a cold L2 cache, as a model's weights find it."""
-    from triton.testing import do_bench
-
+    """Clearing memory first leaves L2 cold, as a model's weights find it, and lets the host get ahead of the card."""
+    junk, spans = torch.empty(2**26, dtype=torch.int32, device=device), []
     with torch.accelerator.device_index(device.index):
-        return float(do_bench(work, warmup=5, rep=25, return_mode="median"))
+        work()
+        for _ in range(REPEATS):
+            start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+            for _ in range(24):
+                junk.zero_()
+            start.record()
+            work()
+            end.record()
+            spans.append((start, end))
+        end.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in spans)

@@ -25,12 +25,10 @@ NAMES = tuple(
 )
 
 
-def find(view: AtenView, disabled: Collection[str], contenders: bool = True) -> Iterator[list[Match] | Miss]:
+def find(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Miss]:
     """For each anchor, its near misses or its matches, a bare one first. Then those that must win a contest."""
     places = list(_at_anchors(view, disabled))
     yield from places
-    if not contenders:
-        return
     others = [found for place in places for found in (place if isinstance(place, list) else [place])]
     yield from rope_pair.find(others)
     if linear.NAME not in disabled:

@@ -22,22 +22,11 @@ keep_order = gl.amd.hint.sched_barrier if hasattr(gl.amd, "hint") else _opaque
 _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
-def describer(like, block, transposed=False):
-    """A function from a tensor with these sizes and strides to its TMA descriptor. It checks them only once."""
-    fields = vars(TensorDescriptor.from_tensor(like.t() if transposed else like, list(block), _SWIZZLED)) | {
-        "base": None
-    }
-
-    def describe(tensor):
-        descriptor = object.__new__(TensorDescriptor)
-        vars(descriptor).update(fields, base=tensor)
-        return descriptor
-
-    return describe
+def descriptor(tensor, block, transposed=False):
+    return TensorDescriptor.from_tensor(tensor.t() if transposed else tensor, list(block), _SWIZZLED)
 
 
 def descriptor_type(dtype, block):
     from triton.runtime.jit import mangle_type
 
-    like = torch.empty(block, dtype=dtype)
-    return mangle_type(describer(like, block)(like))
+    return mangle_type(descriptor(torch.empty(block, dtype=dtype), block))

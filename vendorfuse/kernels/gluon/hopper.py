@@ -23,11 +23,11 @@ HALF_BYTES = gl.constexpr(128 * 64 * 2)
 
 
 @gluon.jit
-def _produce(A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr):
+def _produce(A, B, B_UP, a_ring, b_ring, full, free, M, N, K, group, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr):
     STAGES: gl.constexpr = a_ring.shape[0]
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, SIDE) * gl.cdiv(N, BLOCK), gl.num_programs(0)):
-        m, n = tile_origin(tile, M, N, SIDE, BLOCK)
+        m, n = tile_origin(tile, M, N, SIDE, BLOCK, group)
         for k in range(0, K, HALF):
             slot = step % STAGES
             mbarrier.wait(free.index(slot), (step // STAGES & 1) ^ 1)
@@ -64,7 +64,11 @@ def _multiply(a_ring, b_ring, full, free, next_turn, step, steps, BY_COLUMN: gl.
     acc = warpgroup_mma_wait(0, (acc,))
     barrier()
     mbarrier.arrive(free.index((step + STAGES - 1) % STAGES))
+    return _halves(acc)
 
+
+@gluon.jit
+def _halves(acc):
     left, right = gl.split(acc.reshape(SIDE, 2, HALF).permute(0, 2, 1))
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 16])
     return gl.convert_layout(left, layout, assert_trivial=True), gl.convert_layout(right, layout, assert_trivial=True)
@@ -92,21 +96,22 @@ def _store(OUT, m, n, values, buffer):
 
 @gluon.jit
 def _consume(
-    BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched, M, N, K,
-    TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr,
+    BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched,
+    M, N, K, group, TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr,
+    BY_COLUMN: gl.constexpr,
 ):  # fmt: skip
-    """Each half of a tile has a buffer, or two in a gated backward. Given tiles arrive and results leave there."""
-    EACH: gl.constexpr = buffers.shape[0] // 4
-    OWN: gl.constexpr = 2 * EACH * TEAM
+    """Each half of a given tile arrives in a buffer of its own, and its result leaves from there. Others share one."""
+    EACH: gl.constexpr = buffers.shape[0] // 2
+    OWN: gl.constexpr = EACH * TEAM
     steps = gl.cdiv(K, HALF)
     done = 0
     programs = gl.num_programs(0)
     for tile in range(gl.program_id(0) + TEAM * programs, gl.cdiv(M, SIDE) * gl.cdiv(N, BLOCK), 2 * programs):
-        m, n = tile_origin(tile, M, N, SIDE, BLOCK)
+        m, n = tile_origin(tile, M, N, SIDE, BLOCK, group)
         if GIVEN is not None:
             tma.store_wait(0)
             barrier()
-            mbarrier.expect(fetched, 2 * EACH * HALF_BYTES)
+            mbarrier.expect(fetched, EACH * HALF_BYTES)
             for part in gl.static_range(2):
                 tma_load(GIVEN, [m, n + part * HALF], fetched, buffers.index(OWN + part))
                 if GIVEN_UP is not None:
@@ -133,23 +138,23 @@ def _consume(
             if GIVEN_UP is not None:
                 up = buffers.index(OWN + 2 + part).load(product.type.layout).to(gl.float32)
             first, second = finish(product, up, given, ACTIVATION, BLOCK == HALF or GIVEN_UP is not None, BACKWARD)
-            _store(OUT, m, start, first, buffers.index(OWN + part))
-            _store(OUT2, m, start, second, buffers.index(OWN + (1 - part if GIVEN_UP is None else 2 + part)))
+            _store(OUT, m, start, first, buffers.index(OWN + part % EACH))
+            _store(OUT2, m, start, second, buffers.index(OWN + (2 + part) % EACH))
             _store(OUT3, m, start, up, buffers.index(OWN))
         done += 1
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["M", "N", "K"])
+@gluon.jit(do_not_specialize=["M", "N", "K", "group"])
 def linear_hopper(
-    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, M, N, K,
+    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, M, N, K, group,
     ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr,
-    STAGES: gl.constexpr,
+    STAGES: gl.constexpr, BUFFERS: gl.constexpr,
 ):  # fmt: skip
     """All but the biases are TMA descriptors. B is K x N if BY_COLUMN. BLOCK is HALF with a B_UP, and else SIDE."""
     a_ring = gl.allocate_shared_memory(A.dtype, [STAGES, SIDE, HALF], A.layout)
     b_ring = gl.allocate_shared_memory(B.dtype, [STAGES, HALF, SIDE] if BY_COLUMN else [STAGES, SIDE, HALF], B.layout)
-    buffers = gl.allocate_shared_memory(OUT.dtype, [4 if GIVEN_UP is None else 8, SIDE, HALF], OUT.layout)
+    buffers = gl.allocate_shared_memory(OUT.dtype, [BUFFERS, SIDE, HALF], OUT.layout)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
@@ -166,13 +171,13 @@ def linear_hopper(
         [
             (_consume, (
                 BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
-                fetched.index(0), M, N, K, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
+                fetched.index(0), M, N, K, group, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
             )),
             (_consume, (
                 BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
-                fetched.index(1), M, N, K, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
+                fetched.index(1), M, N, K, group, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
             )),
-            (_produce, (A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK, BY_COLUMN)),
+            (_produce, (A, B, B_UP, a_ring, b_ring, full, free, M, N, K, group, BLOCK, BY_COLUMN)),
         ],
         [4, 1], [232, 40],  # the warps and registers of the second team and of the producer
     )  # fmt: skip

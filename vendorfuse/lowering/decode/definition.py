@@ -11,10 +11,13 @@ from torch import Tensor
 
 from vendorfuse.lowering import rms_norm
 from vendorfuse.lowering.fused_op import Input, Probe, named_dtype
+from vendorfuse.lowering.layout import is_aligned
 from vendorfuse.lowering.linear.definition import activated
 from vendorfuse.lowering.measure import Contender
 from vendorfuse.lowering.rms_norm import RMSNorm
-from vendorfuse.torch_compat import hint
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.plans import Product
+from vendorfuse.torch_compat import hint, is_static
 
 MOST_ROWS = 16
 MOST_LINEARS = 3
@@ -46,6 +49,13 @@ class Arguments(NamedTuple):
         pairs = (self.weight0, self.bias0), (self.weight1, self.bias1), (self.weight2, self.bias2)
         return [pair for pair in pairs if pair[0] is not None]
 
+    @property
+    def of_norm(self) -> rms_norm.Arguments:
+        return rms_norm.Arguments(
+            self.x, self.residual, weight=self.norm_weight, bias=self.norm_bias, branch_weight=self.branch_weight,
+            eps=self.eps,
+        )  # fmt: skip
+
 
 SCHEMA = ", ".join(["Tensor x", *(f"Tensor? {name}" for name in Arguments._fields[1:-1]), "float eps"])
 
@@ -66,6 +76,34 @@ class Decode(Contender):
     gate_half: int | None = None  # if the first weight holds `up` too, which half of it is the activation's
     tf32: bool = False
 
+    def passes(self, dtype: torch.dtype) -> int:
+        """The kernel's PASSES, for a result of this dtype."""
+        norm = self.norm or RMSNorm()
+        # Far from zero, an fp32 result shows the last bits of the mean.
+        refines = norm.centred and dtype == torch.float32 and "centre" not in dict(norm.roundings)
+        return sum(bool(wanted) << i for i, wanted in enumerate([norm.branch, norm.centred, refines, self.norm]))
+
+    def product(self, args: Arguments) -> Product:
+        """For separate weights."""
+        *leading, depth = map(hint, args.x.shape)
+        width = sum(hint(weight.shape[0]) for weight, _ in args.linears)
+        passes = self.passes(named_dtype(self.dtype, args.x.dtype)).bit_count()
+        return Product(math.prod(leading), width, depth, args.weight0.itemsize, args.up is not None, passes)
+
+    def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
+        args = self.with_up(Arguments(*tensors))
+        product = self.product(args)
+        if product.rows > 1 and named_dtype(self.dtype, args.x.dtype) == torch.float32:
+            return "its kernel has not been timed on several rows of float32"
+        weights = [weight for weight in (args.weight0, args.weight1, args.weight2, args.up) if weight is not None]
+        if not all(is_aligned(weight) and hint(weight.stride(0)) % 16 == 0 for weight in weights):
+            return "its weights' rows do not start at multiples of 16 elements, so its loads would be narrow"
+        return target.why_few_rows_lose(product) or 1.0
+
+    def races(self, target: Target) -> bool:
+        """A race would not see what the launches gain by overlapping."""
+        return not target.proven
+
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         """The sizes stay, as the tile follows them, but for widths past those at which it stops growing."""
         args = Arguments(*tensors)
@@ -73,10 +111,14 @@ class Decode(Contender):
         widest = 40 if args.x.device.type == "cpu" else 9000 * (1 if self.gate_half is None else 2)
         weights = args.weight0, args.weight1, args.weight2, args.up
         widths = [0 if weight is None else min(hint(weight.shape[0]), widest) for weight in weights]
-        shapes = [(rows, depth)] * 2 + [(depth,)] * 3 + [(n, depth) for n in widths] + [(n,) for n in widths]
-        shapes += [(rows, widths[0]), (1,)]
-        inputs = [None if t is None else Input(shape, t.dtype) for t, shape in zip(tensors, shapes)]
-        return [Probe(replace(self, tf32=False), (*inputs, 1e-6)).untrained()]
+
+        def probe(rows: int) -> Probe:
+            shapes = [(rows, depth)] * 2 + [(depth,)] * 3 + [(n, depth) for n in widths] + [(n,) for n in widths]
+            shapes += [(rows, widths[0]), (1,)]
+            inputs = [None if t is None else Input(shape, t.dtype) for t, shape in zip(tensors, shapes)]
+            return Probe(replace(self, tf32=False), (*inputs, 1e-6)).untrained()
+
+        return [probe(rows)] if all(map(is_static, args.x.shape)) else [probe(rows), probe(MOST_ROWS + 1)]
 
     def rival(self, build: str, *args: Any) -> list[Tensor]:
         """Our norm kernel, the BLAS, and one launch for the activation. The next norm would take the add."""
@@ -103,15 +145,11 @@ def normed(args: Arguments, variant: Decode, build: str) -> list[Tensor]:
     """The linears' input, then the sum if it is wanted. By the row kernel, where that applies."""
     if variant.norm is None:
         return [args.x]
-    own = rms_norm.Arguments(
-        args.x, args.residual, weight=args.norm_weight, bias=args.norm_bias, branch_weight=args.branch_weight,
-        eps=args.eps,
-    )  # fmt: skip
-    return torch.ops.vendorfuse.rms_norm(*own, variant.norm.encode(), build)
+    return torch.ops.vendorfuse.rms_norm(*args.of_norm, variant.norm.encode(), build)
 
 
 def forward(args: Arguments, variant: Decode, build: str) -> list[Tensor]:
-    """For matrices, and separate weights. It is also the path of more than `MOST_ROWS` rows."""
+    """For matrices, and separate weights."""
     dtype = named_dtype(variant.dtype, args.x.dtype)
     y, *total = normed(args, variant, build)
     x = y.to(dtype)

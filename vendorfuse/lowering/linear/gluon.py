@@ -23,6 +23,16 @@ def why_unfit(target: Target, operands: Operands) -> str | None:
     return _module(target).why_unfit(operands)
 
 
+def expected(target: Target, operands: Operands, epilogue: Epilogue) -> float | str:
+    """Its speed-up over the BLAS and a pass, by the figures of a proven target; or why there is none."""
+    if not (target.proven and target.gluon):
+        return f"its kernel has not been timed on {target.name}"
+    if reason := why_unfit(target, operands):
+        return reason
+    found = _module(target).speed_up(target, operands, epilogue)
+    return found if found >= 1.02 else f"at this size it is expected to run at {found:.2f} times its rival's speed"
+
+
 def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue) -> Any:
     return _module(target).call(target, operands, outputs, epilogue)
 

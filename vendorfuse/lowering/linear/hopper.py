@@ -30,6 +30,20 @@ def _is_addressable(matrix: Tensor) -> bool:
     return is_aligned(matrix) and step == 1 and pitch % 8 == 0 and hint(matrix.shape[1]) <= pitch < 2**39
 
 
+def speed_up(target: Target, operands: Operands, epilogue: Epilogue) -> float:
+    """In microseconds, fitted to 400 shapes in bf16 on an H200. Ours loses where its last wave of tiles is short."""
+    (rows, depth), width = map(hint, operands.a.shape), hint(operands.b.shape[0])
+    weights = 1 if operands.b_up is None else 2
+    waves = cdiv(cdiv(rows, SIDE) * cdiv(width, SIDE // weights), target.cores)
+    extras = epilogue.keeps + (epilogue.activation == "gelu")
+    least_depth = (576 + 192 * extras) / weights  # a shorter product does not hide the epilogue
+    ours = 4 + (2.5 + 2 * extras) / weights + waves * max(depth, least_depth) * 5.7e-3
+    blas, one_pass = weights * (2 + rows * width * depth / 395e6), rows * width / 2.1e6
+    if epilogue.activation:
+        return (blas + 2 + (1 + weights) * one_pass) / ours
+    return (blas + 1.75 * one_pass) / (1.05 * ours)  # the next norm reads and writes one tensor less, partly in L2
+
+
 def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue) -> Call:
     from vendorfuse.kernels.gluon.hopper import linear_hopper
 
@@ -42,12 +56,16 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
 
     b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if operands.by_column else tiled(b, block)
     arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (given, given_up, *outputs)))
-    buffers = 4 if given_up is None else 8
+    buffers = 2 if given is None else 4 if given_up is None else 8
     constants = {
         "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": operands.by_column,
-        "BLOCK": block,
+        "BLOCK": block, "BUFFERS": buffers,
         "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // 2,  # all that is left
     }  # fmt: skip
     programs = min(hint(cdiv(rows, SIDE) * cdiv(width, block)), target.cores)
     options = {"num_warps": 4, "maxnreg": 168}  # an SM's registers over twelve warps, before the roles share them out
-    return Call(linear_hopper, programs, options, (*arguments, rows, width, depth), constants)
+    return Call(linear_hopper, programs, options, (*arguments, rows, width, depth, _group(hint(depth))), constants)
+
+
+def _group(depth: int) -> int:
+    return 8

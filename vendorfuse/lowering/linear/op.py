@@ -12,7 +12,7 @@ from vendorfuse.lowering.availability import kernels_apply
 from vendorfuse.lowering.fused_op import composite_op
 from vendorfuse.lowering.linear import definition
 from vendorfuse.lowering.linear.variant import Accumulation, Arguments, Epilogue, Linear, Operands
-from vendorfuse.torch_compat import known
+from vendorfuse.torch_compat import below_autograd, known, without_dynamo
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -21,16 +21,22 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return torch.autocast(device.type, enabled=False) if is_available else contextlib.nullcontext()
 
 
-@torch.library.custom_op("vendorfuse::blas_accumulate", mutates_args=["total"])
 def _blas_accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Inductor would make `addmm_` copy the total first."""
-    total.addmm_(a, b)
+    """An op, because Inductor would make `addmm_` copy the total first. `custom_op` would double the host's time."""
+    with below_autograd():
+        total.addmm_(a, b)
+
+
+_LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
+_LIBRARY.define("blas_accumulate(Tensor(a!) total, Tensor a, Tensor b) -> ()", tags=[torch.Tag.needs_exact_strides])
+_LIBRARY.impl("blas_accumulate", without_dynamo(_blas_accumulate), "CompositeExplicitAutograd")
+torch.library.register_fake("vendorfuse::blas_accumulate", lambda *_: None, lib=_LIBRARY)
 
 
 def _accumulated(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """total + a @ b. Inductor drops the copy if nothing else reads the total later."""
     total = total.clone(memory_format=torch.contiguous_format)
-    _blas_accumulate(total, a, b)
+    torch.ops.vendorfuse.blas_accumulate(total, a, b)
     return total
 
 
@@ -39,7 +45,7 @@ def _gemm(operands: Operands, variant: Linear, build: str, **settings: Any) -> l
     if b_up is not None and not all(known(x == y) for x, y in zip(b.stride(), b_up.stride())):
         b, b_up = b.contiguous(), b_up.contiguous()
     a = a if known(a.stride(1) == 1) else a.contiguous()
-    epilogue = Epilogue(tf32=variant.tf32, **settings)
+    epilogue = Epilogue(tf32=variant.tf32, by_size=variant.by_size, **settings)
     return torch.ops.vendorfuse.linear_gemm(a, b, b_up, *map(layout.contiguous, rest), epilogue.encode(), build)
 
 

@@ -1,5 +1,6 @@
 """The options of a fused linear, and of each GEMM that it launches."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from vendorfuse.lowering.layout import same_shape
 from vendorfuse.lowering.measure import Contender
 from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat import hint, is_static
 
 
 class Arguments(NamedTuple):
@@ -52,6 +53,7 @@ class Epilogue(Encodable):
     backward: bool = False
     keeps: bool = False  # the products, for the backward
     tf32: bool = False
+    by_size: bool = False  # at sizes where our GEMM is expected to lose, the BLAS and a pass take its place
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Linear(Contender):
     gate_half: int | None = None  # if the weight holds `up` too, which half of it is the activation's
     transposed: tuple[str, ...] = ()  # the weights that are given as [in, out]
     tf32: bool = False
+    by_size: bool = False
 
     def matrices(self, args: Arguments) -> Arguments:
         """In one dtype, with x and the residual as matrices, and with separate weights of [out, in]."""
@@ -87,11 +90,27 @@ class Linear(Contender):
             )
         return Arguments(**found)
 
-    def why_slow(self, target: Target, tensors: Sequence[Any]) -> str | None:
+    @property
+    def proven(self) -> bool:  # type: ignore[override]
+        """Gluon changes between releases."""
+        from vendorfuse.kernels.compat import VERSION
+
+        return VERSION == (3, 6)
+
+    def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
         from vendorfuse.lowering.linear import gluon
 
         args = self.matrices(Arguments(*tensors))
-        return gluon.why_unfit(target, Operands(args.x, args.weight, args.up))
+        if args.residual is not None and (trains or not is_static(args.x.shape[0])):
+            # In training the norm's backward would lose the add too. With dynamic rows it may have to be a pass.
+            return f"{'in training' if trains else 'with a dynamic row count'} the add is better left to what reads it"
+        if args.down is not None and args.up is not None:
+            return "the gated backward GEMM is slower than the BLAS and a pass"
+        operands = Operands(args.x, args.weight, args.up, given=args.residual)
+        return gluon.expected(target, operands, Epilogue(self.activation, keeps=trains))
+
+    def at_any_size(self) -> "Linear":
+        return replace(self, by_size=True)
 
     def splits(self, tensors: Sequence[Any]) -> Iterator[Split]:
         """Between rows; or between columns, as a column-parallel linear is, unless `down` sums over them."""
@@ -139,10 +158,12 @@ class Accumulation(Linear):
     """The vendor's BLAS adds the product into the residual's memory. For inference, where nothing reads that later."""
 
     kernel = "blas_accumulate"
-    proven = True
 
-    def why_slow(self, target: Target, tensors: Sequence[Any]) -> str | None:
-        return None
+    def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
+        """On an H200 it costs the GEMM 0% to 13%, at most what one pass would, and saves the next norm two."""
+        if math.prod(map(hint, Arguments(*tensors).residual.shape)) < 2**22:
+            return "it is too small for the bytes saved to pay for the host's time"
+        return 2.0  # ahead of our own GEMM, which was never faster
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         return []

@@ -1,6 +1,6 @@
 """Allocate a row norm's results and launch its kernels. Needs Triton."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,8 +53,8 @@ def _allocate(name: str, x: Tensor, variant: RMSNorm) -> Tensor:
 
 def forward_into(
     outputs: Mapping[str, Tensor], args: Arguments, variant: RMSNorm, target: Target,
-    y_stride: int | None = None, sum_stride: int | None = None,
-) -> None:  # fmt: skip
+    y_stride: int | None = None, sum_stride: int | None = None, start: Callable[..., Any] = launch_tiles,
+) -> Any:  # fmt: skip
     """The rows of y and the codes lie `y_stride` apart, and those of the sum `sum_stride`; None if they touch."""
     other = args.residual if args.gate is None else args.gate
     rows, x, other, strides = _with_strides(args.x, other, target)
@@ -72,7 +72,7 @@ def forward_into(
     passes = [bool(wanted) and not whole for wanted in statistics] + [True]
     rounds_mean = "centre" in dict(variant.roundings)
     columns = map(contiguous, (args.weight, args.bias, args.branch_weight, args.smooth))
-    launch_tiles(
+    return start(
         rms_norm_forward, cdiv(rows.count, tile.rows) * variant.groups, tile,
         x, other, *columns, args.static_scale, *map(outputs.get, _OUTPUTS),
         rows.count, width, args.eps, *strides, y_stride, sum_stride, writes=list(outputs.values()),
@@ -85,7 +85,7 @@ def forward_into(
         ROUNDS=pack_roundings(POINTS, variant.roundings), GATE=variant.gate, GATE_FIRST=variant.gate_first,
         FACTOR=variant.branch_factor, BRANCH_EPS=variant.branch_eps if variant.branch else None,
         BRANCH_OFFSET=branch.offset, BRANCH_ROUNDS=pack_roundings(POINTS, branch.roundings),
-        BYTE_RUN=target.byte_run, **_quant_constants(quant or Quant("int8", ()), target),
+        BYTE_RUN=target.byte_run, PDL=False, **_quant_constants(quant or Quant("int8", ()), target),
     )  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from vendorfuse.lowering.fused_op import Probe, composite_op
 from vendorfuse.lowering.measure import Contender
 from vendorfuse.lowering.rope.definition import Rope
 from vendorfuse.lowering.rope.op import MAX_HEADS, heads_last
+from vendorfuse.lowering.targets.base import Target
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class RopePair(Contender):
     def each(self, q: Any, q_weight: Any, k: Any, k_weight: Any) -> list[tuple[Rope, Any, Any]]:
         assert self.q and self.k
         return [(self.q, q, q_weight), (self.k, k, k_weight)]
+
+    def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
+        return 2.0  # one launch for two
+
+    def races(self, target: Target) -> bool:
+        return not target.proven
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
         q, k = (rope.miniatures([x, weight, *tensors[4:6]])[0] for rope, x, weight in self.each(*tensors[:4]))

@@ -37,6 +37,7 @@ class Target:
     fp8: torch.dtype = torch.float8_e4m3fn  # the flavour of e4m3 that its matmuls take
     proven: bool = False  # it has run on its own hardware; else each kernel is checked before its first use
     gluon: str | None = None  # the module of `lowering/linear` that launches a GEMM of its own
+    chains_launches: bool = False  # it has programmatic dependent launch
     has_tf32: ClassVar[bool] = False
     widest_row: ClassVar[int] = 4096  # that a program keeps in registers
     most_warps: ClassVar[int] = 32
@@ -104,6 +105,14 @@ class Target:
         if product.rows > 1:
             return ProductPlan(Tile(16, 16, 4), 128)
         return ProductPlan(Tile(1, 4, 4), min(power_of_two(product.depth), 512))
+
+    def repeats_norm(self, product: Product) -> bool:
+        """Whether each program of `few_rows` computes the norm for itself. If not, that has a launch of its own."""
+        return True
+
+    def why_few_rows_lose(self, product: Product) -> str | None:
+        """To the vendor's BLAS. Asked only of a proven target."""
+        return "its kernel has not been timed"
 
     def column_sums(self, problem: Problem) -> Tile:
         rows = min(power_of_two(problem.rows), 64)

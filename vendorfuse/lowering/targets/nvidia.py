@@ -126,16 +126,50 @@ class Nvidia(Target):
         return ProductPlan(Tile(128, 64 if product.gated else 128, 8, options=(("num_stages", 3),)), 64)
 
     def few_rows(self, product: Product) -> ProductPlan:
-        """Not tuned. For one row, a program asks for 16 KiB of each weight at once."""
-        options = (("launch_pdl", True),) * (self.name != "sm80")
-        if product.rows == 1:
-            depth = min(power_of_two(product.depth), 4096)
-            return ProductPlan(Tile(1, min(16384 // product.itemsize // depth, 16), 8, options=options), depth)
-        # Each program repeats the norm for all rows, so there are few programs.
-        columns = min(max(power_of_two(product.width // (2 * self.cores)), 16), 64)
-        tile = Tile(max(power_of_two(product.rows), 8), columns, 8, options=(*options, ("num_stages", 3)))
-        # In bytes, and within the 99 KiB of shared memory of the smaller cards.
-        return ProductPlan(tile, (512 if columns <= 32 and not product.gated else 256) // product.itemsize)
+        """Swept over the linears of Llama-3.2-1B, Llama-3.1-8B, Qwen3-0.6B and Gemma3-1B, at 1, 8 and 16 rows."""
+        return self._one_row(product) if product.rows == 1 else self._several_rows(product)
+
+    def _one_row(self, product: Product) -> ProductPlan:
+        """A thread asks for 128 bytes at once, and a program for whole rows of the weights."""
+        whole, weights = power_of_two(product.depth), 1 + product.gated
+        step = min(whole, 32768 // product.itemsize // weights)
+        if product.depth < 0.85 * whole and whole >= 1024 and not product.passes:  # 5.4 us at 1152x6912, against 6.1
+            step = min(whole // 4, 2048)
+            return ProductPlan(Tile(1, 2048 // step, 4), step)
+        warps = 4 if step * product.itemsize <= 4096 else 8
+        columns = min(
+            warps * 4096 // product.itemsize // weights // step, power_of_two(product.width // self.cores), 16
+        )
+        return ProductPlan(Tile(1, max(columns, 1), warps), step)
+
+    def _several_rows(self, product: Product) -> ProductPlan:
+        def plan(columns: int, step_bytes: int, warps: int, splits: int, stages: int) -> ProductPlan:
+            if self.shared_bytes < 160 * 1024:
+                step_bytes, stages = step_bytes // 2, min(stages, 3)
+            tile = Tile(max(power_of_two(product.rows), 8), columns, warps, options=(("num_stages", stages),))
+            return ProductPlan(tile, step_bytes // product.itemsize, splits)
+
+        if product.width >= 48 * self.cores:
+            return plan(64, 256, 4, 1, 4) if product.gated else plan(64, 512, 4, 1, 3)
+        if product.depth * product.itemsize <= 2048:
+            return plan(16, max(power_of_two(product.depth * product.itemsize), 1024), 8, 8, 3)
+        if product.width > 24 * self.cores or product.gated:
+            return plan(32, 512, 4, 4, 4 - product.gated)
+        return plan(16, 1024, 4, 4, 4)
+
+    def repeats_norm(self, product: Product) -> bool:
+        """A launch for the norm takes 1.5 us. Repeating Gemma3-1B's took 7 us at 8 rows, and 9 in its MLP at one."""
+        work = power_of_two(product.depth) * product.passes  # for each row, with the lanes that are masked off
+        if product.rows > 1:
+            return max(power_of_two(product.rows), 8) * work <= 8192 and product.width < 48 * self.cores
+        return work <= 1.5 * product.depth or product.width <= 16 * self.cores
+
+    def why_few_rows_lose(self, product: Product) -> str | None:
+        """A program reads its rows of the weight by itself, where the BLAS would split them among the idle SMs."""
+        idle = 1 - product.width / (self.cores * (16 if product.rows > 1 else 1))
+        if product.depth * idle > (3700 if product.rows > 1 else 16384):  # level at 8x1152x6912
+            return "its weight has too few rows, and too long ones, to keep the card busy"
+        return None
 
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64
@@ -166,7 +200,10 @@ _FP8 = ("float8_e4m3fn", "float8_e5m2")
 SM80 = Nvidia("sm80", cores=108, shared_bytes=163 * 1024, offline=TritonTarget("cuda", 80, 32))
 SM90 = Nvidia(
     "sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32), converts_to=_FP8, proven=True,
-    gluon="hopper",
+    gluon="hopper", chains_launches=True,
 )  # fmt: skip
-SM100 = Nvidia("sm100", cores=148, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 100, 32), converts_to=_FP8)
+SM100 = Nvidia(
+    "sm100", cores=148, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 100, 32), converts_to=_FP8,
+    chains_launches=True,
+)  # fmt: skip
 TARGETS = (SM80, SM90, SM100)

@@ -81,12 +81,14 @@ class Product:
     depth: int
     itemsize: int
     gated: bool = False  # a program holds two such products
+    passes: int = 0  # over the rows, for the statistics of a norm in front
 
 
 @dataclass(frozen=True)
 class ProductPlan:
     tile: Tile  # of the result
     depth: int  # of one step
+    splits: int = 1  # of a step among the warps
 
 
 def power_of_two(at_least: int) -> int:
