@@ -21,10 +21,12 @@ from compare import BF16, DEVICE, build, check
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
 from vendorfuse.compiler.report import publish
+from vendorfuse.lowering import targets
 from vendorfuse.lowering.availability import kernels_switched_off
 from vendorfuse.lowering.launches import launches_of
 
 ROOT = Path(__file__).parents[1]
+needs_hopper = pytest.mark.skipif(targets.detect(torch.device(DEVICE)).name != "sm90", reason="needs an sm90 card")
 _OURS = re.compile(
     r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu|rope_pair"
     r"|linear_(?:plain|hopper|cdna|decode|epilogue))(_\d+)?"

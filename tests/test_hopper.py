@@ -9,7 +9,7 @@ import torch
 
 import hopper_model
 from compare import BF16, DEVICE, F16, assert_matches
-from observe import launches, run_python, sample
+from observe import launches, needs_hopper, run_python, sample
 from vendorfuse.kernels.compat import VERSION
 from vendorfuse.lowering import offline, targets
 from vendorfuse.lowering.availability import triton_problem
@@ -20,7 +20,6 @@ from vendorfuse.lowering.linear.variant import Epilogue, Operands
 
 SM90 = targets.named("sm90")
 needs_gluon = pytest.mark.skipif(VERSION < (3, 6), reason="needs Triton 3.6")
-needs_hopper = pytest.mark.skipif(targets.detect(torch.device(DEVICE)).name != "sm90", reason="needs an sm90 card")
 
 IN_CI = [pytest.mark.smoke, pytest.mark.slow]
 

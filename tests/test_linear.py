@@ -184,7 +184,7 @@ def test_inductor_goes_past_the_dispatcher_and_tells_its_calls_apart():
     from torch._inductor.utils import run_and_get_code
 
     def fn(*args):
-        x, w, b = (t.cumsum(0) / 8 for t in args)  # on a CPU, no input of the graph is known to be aligned
+        x, w, b = (t.cumsum(0) for t in args)  # on a CPU, no input of the graph is known to be aligned
         return [F.silu(F.linear(*args)) for args in ((x, w, b), (x, w * 2, b), (x, w[:8], b[:8]), (x, w[1:9], b[1:9]))]
 
     compiled = build(fn)

@@ -12,7 +12,7 @@ import transformers as hf
 import vendorfuse
 from compare import BF16, DEVICE, F16, F32, _InFloat64, assert_matches, needs_gpu
 from models import KINDS, MODELS, OTHER_MODELS, count_calls, inputs
-from observe import fusing, launches, lowered, rest_in_eager, sample
+from observe import fusing, launches, lowered, needs_hopper, rest_in_eager, sample
 
 
 @pytest.mark.parametrize(("name", "dtype"), sample(MODELS | OTHER_MODELS, [BF16, F32, F16], every=4))
@@ -231,7 +231,7 @@ def llama_1b(unforced):
         return hf.AutoModelForCausalLM.from_config(config, dtype=BF16)
 
 
-@needs_gpu
+@needs_hopper
 def test_llama_1b_prefill(llama_1b):
     ids = torch.randint(128256, (2, 1024), device="cuda")
     with torch.no_grad():
@@ -240,20 +240,20 @@ def test_llama_1b_prefill(llama_1b):
         with launches() as ran:
             got = compiled(ids).logits
         eager, exact = llama_1b(ids).logits, llama_1b.float()(ids).logits
-    assert ran == {"rms_norm_forward": 33}
+    assert ran == {"rms_norm_forward": 33, "linear_hopper": 16, "linear": 16}
     assert_matches("logits", got[:, -64:], eager[:, -64:], exact[:, -64:])
 
 
-@needs_gpu
+@needs_hopper
 def test_llama_1b_generates_with_a_static_cache(llama_1b):
     ids = torch.randint(128256, (1, 32), device="cuda")
     config = hf.CompileConfig(backend="vendorfuse", fullgraph=True)
-    with fusing("rms_norm", "add+rms_norm") as report:
+    with fusing("rms_norm+linear", "linear+add") as report:
         output = llama_1b.generate(
             ids, max_new_tokens=8, min_new_tokens=8, do_sample=False, cache_implementation="static",
             compile_config=config, output_logits=True, return_dict_in_generate=True,
         )  # fmt: skip
-    assert len(lowered(report)) == 33
+    assert len(lowered(report)) == 4 * 16 + 1
     # Random weights leave near ties between tokens, so compare the logits along the sequence that was chosen.
     with torch.no_grad():
         eager, exact = (model()(output.sequences[:, :-1]).logits[0, -8:] for model in (llama_1b.eval, llama_1b.float))
