@@ -21,7 +21,7 @@ import torch
 
 import vendorfuse
 from bench import tables, timing
-from bench.cases import OPERATORS, Call, Case, Shape, parse_shapes, select
+from bench.cases import OPERATORS, Call, Case, LinearCase, Shape, parse_shapes, select
 from bench.contenders import ceilings, contenders, step
 from bench.linears import LINEARS
 

@@ -183,9 +183,10 @@ def test_a_new_row_count_does_not_recompile():
 def test_inductor_goes_past_the_dispatcher_and_tells_its_calls_apart():
     from torch._inductor.utils import run_and_get_code
 
-    def fn(*args):
-        x, w, b = (t.cumsum(0) for t in args)  # on a CPU, no input of the graph is known to be aligned
-        return [F.silu(F.linear(*args)) for args in ((x, w, b), (x, w * 2, b), (x, w[:8], b[:8]), (x, w[1:9], b[1:9]))]
+    def fn(x, w, _):
+        x, w, b = x.flip(0), w.flip(0), (x[0] @ w.T)[0]  # on a CPU, no input of the graph is known to be aligned
+        calls = (x, w, b), (x, w * 2, b), (x, w[:8], b[:8]), (x, w[1:9], b[1:9])
+        return [F.silu(F.linear(*call)) for call in calls]
 
     compiled = build(fn)
     _, (code,) = run_and_get_code(compiled, *operands())

@@ -61,6 +61,7 @@ def test_lowered(fn):
     assert [site.reason for site in explain(fn).sites] == [None]
 
 
+@pytest.mark.usefixtures("norms_only")
 def test_one_declined_site_does_not_drag_down_the_layers_after_it():
     assert [bool(site.kernel) for site in explain(two_layers).sites] == [False, True]
 
