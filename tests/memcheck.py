@@ -38,16 +38,20 @@ def launch_all(only, device):
         assert ran >= 2 * len(DTYPES)
 
 
+def sanitized(tool, *arguments, flags=(), **settings):
+    """Run Python under that tool of compute-sanitizer."""
+    sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}{os.pathsep}/usr/local/cuda/bin")
+    assert sanitizer, "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"
+    # Loading libraries makes CUDA calls that are expected to fail, and Triton's compilers need no watching.
+    flags = "--error-exitcode=1", "--report-api-errors=no", "--target-processes=application-only", *flags
+    env = os.environ | UNCACHED | {"UNDER_MEMCHECK": "1"}
+    return subprocess.run([sanitizer, f"--tool={tool}", *flags, sys.executable, *arguments], env=env, **settings)
+
+
 def main(only=""):
     if os.environ.get("UNDER_MEMCHECK"):
         return launch_all(only, torch.device("cuda"))
-    sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}{os.pathsep}/usr/local/cuda/bin")
-    if sanitizer is None:
-        return "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"
-    # Loading libraries makes CUDA calls that are expected to fail, and Triton's compilers need no watching.
-    flags = ["--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no", "--target-processes=application-only"]
-    command = [sanitizer, *flags, sys.executable, __file__, only]
-    return subprocess.run(command, env=os.environ | UNCACHED | {"UNDER_MEMCHECK": "1"}).returncode
+    return sanitized("memcheck", __file__, only).returncode
 
 
 if __name__ == "__main__":

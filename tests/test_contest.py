@@ -1,8 +1,11 @@
 """The kernels that compete with the vendor's BLAS are chosen when forced, by a race on the card, or by a rule."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import test_decode
 import test_linear
@@ -106,6 +109,48 @@ def test_the_rule_of_sm90(fn, shapes, trains, expected):
     assert [("+".join(site.patterns), site.kernel) for site in sites if site.kernel] == expected
 
 
+def test_a_gemm_that_would_be_computed_again_is_left_to_the_blas():
+    def checkpointed(**settings):
+        return lambda *args: checkpoint(swiglu, *args, use_reentrant=False, **settings)
+
+    def reasons(fn):
+        return [site.reason for site in vendorfuse.explain(fn, "sm90")(*args).sites]
+
+    with without_data():
+        args = [torch.empty(8192, 1024, dtype=BF16, requires_grad=True) for _ in range(3)]
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    assert reasons(checkpointed()) == [None]
+    assert "selective checkpointing" in reasons(checkpointed(context_fn=contexts))[0]
+    with torch._functorch.config.patch(activation_memory_budget=0.7):
+        assert "selective checkpointing" in reasons(swiglu)[0]
+
+
+def test_rows_that_depend_on_data_are_left_to_the_blas():
+    def expert(x, w, up):
+        return swiglu(x[x[:, 0] > 0], w, up)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        (site,) = vendorfuse.explain(expert, "sm90")(*(rand(n, 1024, dtype=BF16) for n in (8, 3072, 3072))).sites
+    assert site.reason == "its size depends on data"
+
+
+def test_a_backward_gemm_that_tma_cannot_address_is_left_to_the_blas():
+    with without_data():
+        sizes = (16384, 1024), (4096, 1024), (4096,), (1001, 4096)
+        args = [torch.empty(size, dtype=BF16, requires_grad=True) for size in sizes]
+    (site,) = vendorfuse.explain(mlp, "sm90")(*args).sites
+    assert [launch.kernel for launch in site.launches] == ["linear_hopper", "linear_epilogue"]
+
+
+def test_with_dynamic_rows_the_add_goes_with_the_next_norm():
+    def fn(x, gain, w):
+        return normed(x + normed(x, gain, w), gain, w)
+
+    args = rand(4, 64, dtype=BF16), rand(64, dtype=BF16), rand(64, 64, dtype=BF16)
+    torch._dynamo.mark_dynamic(args[0], 0)
+    assert lowered(vendorfuse.explain(fn, "sm90")(*args)) == ["rms_norm+linear", "add+rms_norm+linear"]
+
+
 @pytest.mark.parametrize(("fn", "grad"), [(mlp, False), (mlp, True), (gated_mlp, True)])
 def test_with_dynamic_rows_the_blas_takes_the_sizes_that_we_would_lose(fn, grad, monkeypatch):
     monkeypatch.setattr(hopper, "speed_up", lambda _, operands, __: hint(operands.a.shape[0]) / 50)
@@ -201,6 +246,13 @@ def test_the_add_goes_to_the_faster_of_our_kernel_and_the_blas(ours, blas, kerne
     assert sites == [("linear+add", kernel), ("rms_norm", "rms_norm_forward")]
 
 
+def test_the_blas_never_writes_to_what_it_reads():
+    h, w = rand(600, 512), rand(512, 512, scale=0.05)
+    expected = h + h @ w
+    torch.ops.vendorfuse.blas_accumulate(h, h, w)
+    torch.testing.assert_close(h, expected)
+
+
 def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
     from torch._inductor.utils import run_and_get_code
 
@@ -217,7 +269,10 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
     def still_needed(x, w, gain):
         return (residual := x.cumsum(0)) + F.linear(x, w), residual
 
-    for fn in (still_needed, lambda x, w, gain: x + F.linear(x, w)):
+    def its_own_input(x, w, gain):
+        return (h := x.cumsum(0)) + F.linear(F.dropout(h, 0.1, False), w), (g := x.cumsum(1)).clone() + F.linear(g, w)
+
+    for fn in (still_needed, its_own_input, lambda x, w, gain: x + F.linear(x, w)):
         assert not lowered(vendorfuse.explain(fn, "sm90")(*args))
 
 

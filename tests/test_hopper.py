@@ -9,6 +9,7 @@ import torch
 
 import hopper_model
 from compare import BF16, DEVICE, F16, assert_matches
+from memcheck import sanitized
 from observe import launches, needs_hopper, run_python, sample
 from vendorfuse.kernels.compat import VERSION
 from vendorfuse.lowering import offline, targets
@@ -176,3 +177,22 @@ def test_thousands_of_launches_give_the_same_bits(name):
             wrong |= (got != wanted).any()
             got.fill_(torch.nan)  # the next launch gets this memory
     assert not wrong
+
+
+@needs_hopper
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_under_the_sanitizer(tool):
+    done = sanitized(tool, __file__, flags=["--kernel-name", "kns=linear_hopper"], capture_output=True, text=True)
+    assert done.returncode == 0 and "all right" in done.stdout, done.stdout[:6000] + done.stderr[-2000:]
+
+
+if __name__ == "__main__":  # under the sanitizer, with few programs so that each team of each takes several tiles
+    few = dataclasses.replace(SM90, cores=2)
+    targets.choose = lambda *_: few
+    for name in EPILOGUES:
+        for size in SIZES[::2]:
+            given, epilogue = operands(name, *size, device="cuda")
+            assert recorded(name, *size).kernel == "linear_hopper"
+            assert_right(gemm(epilogue, *given), given, epilogue)
+    print("all right")

@@ -3,16 +3,19 @@
 import math
 import re
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import vendorfuse
-from compare import BF16, DEVICE, F16, F32, INF, NAN, build, check, rand, without_recompiling
+from compare import BF16, DEVICE, F16, F32, INF, NAN, assert_matches, build, check, rand, without_recompiling
 from formulas import quick_gelu, rms_norm
 from observe import check_fused, fusing, launches, lowered, sample, without_inductor
 from vendorfuse import ops
+from vendorfuse.lowering import direct
 
 M, N, K = 70, 72, 40
 
@@ -183,18 +186,23 @@ def test_a_new_row_count_does_not_recompile():
 def test_inductor_goes_past_the_dispatcher_and_tells_its_calls_apart():
     from torch._inductor.utils import run_and_get_code
 
-    def fn(x, w, _):
-        x, w, b = x.flip(0), w.flip(0), (x[0] @ w.T)[0]  # on a CPU, no input of the graph is known to be aligned
-        calls = (x, w, b), (x, w * 2, b), (x, w[:8], b[:8]), (x, w[1:9], b[1:9])
-        return [F.silu(F.linear(*call)) for call in calls]
+    def fn(x, w, b):
+        return [F.silu(F.linear(*call)) for call in ((x, w, b), (x, w * 2, b), (x, w[:8], b[:8]))]
 
+    x, w, b = operands()
     compiled = build(fn)
-    _, (code,) = run_and_get_code(compiled, *operands())
-    sites = Counter(re.findall(r'= torch.ops.vendorfuse.linear_gemm.default.at\("(\w*)"\)\(', code))
-    assert sites.pop("") == 1 and sorted(sites.values()) == [1, 2]  # the last is misaligned
-    with launches() as ran:
-        check(fn, *operands(), compiled=compiled)
-    assert ran["linear"] == 4
+    _, (code,) = run_and_get_code(compiled, x, nn.Parameter(w, False), b)
+    sites = Counter(re.findall(r'= torch.ops.vendorfuse.linear_gemm.default.at\("(\w+)"\)\(', code))
+    assert sorted(sites.values()) == [1, 2]
+
+    # Inductor never looks at a parameter's address again.
+    misaligned = torch.cat([w[0, :1], w.flatten()])[1:].view_as(w)
+    for weight, plans in ((w, 0), (misaligned, 2)):
+        with launches() as ran, mock.patch.object(direct, "first_launch", wraps=direct.first_launch) as planned:
+            results = without_recompiling(compiled)(x, nn.Parameter(weight, False), b)
+        assert ran["linear"] == 3 and planned.call_count == plans
+        for got, *references in zip(results, fn(x, w, b), fn(x.double(), w.double(), b.double())):
+            assert_matches("result", got, *references)
 
 
 def test_overflow_and_nan_fall_where_eagers_do():

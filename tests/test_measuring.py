@@ -106,7 +106,8 @@ def test_on_a_gpu(phase):
     results = json.loads(run_python("-m", "vendorfuse", *argv)[0])
     ours = results["contenders"]["vendorfuse"]
     assert set(results["speedup"]) == {"plain", "cuda_graph"} and ours["peak_bytes"] > results["weight_bytes"]
-    assert {"vendorfuse", "matmul", "attention"} <= set(ours["profile"])
+    assert {"vendorfuse", "attention"} <= set(ours["profile"])
+    assert "matmul" in results["contenders"]["inductor"]["profile"]
 
 
 # The check of results

@@ -68,6 +68,10 @@ def hint(number: Any) -> Any:
     return int(size.subs({symbol: examples.get(symbol, 4096) for symbol in size.free_symbols}))
 
 
+def depends_on_data(size: Size) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
 def guard(number: torch.SymInt | torch.SymFloat) -> None:
     """Make Dynamo recompile when the number changes."""
     (float if isinstance(number, torch.SymFloat) else int)(number)
@@ -277,6 +281,13 @@ def checkpointed_region(node: Node) -> GraphModule | None:
     return None
 
 
+def saves_only_matmuls(graph: torch.fx.Graph) -> bool:
+    """Whether a checkpoint's policy or a memory budget says what to compute again. Both know matmuls by name."""
+    from torch._functorch import config
+
+    return "_checkpoint_context_fn" in getattr(graph.owning_module, "meta", ()) or config.activation_memory_budget < 1
+
+
 def snapshot(gm: GraphModule) -> Callable[[], None]:
     """Return a function that undoes any edit to the graphs of gm and of its subgraphs."""
     saved = [(module, copy.deepcopy(module.graph)) for module in gm.modules() if isinstance(module, GraphModule)]
@@ -428,7 +439,7 @@ _SHORTCUTS: list[OpOverload] = []
 def offer_shortcut(op: OpOverload, at: Callable[[str], Callable[..., Any]]) -> None:
     """After `take_shortcuts`, Inductor's code calls `at(site)` for the op. The dispatcher costs half a launch.
 
-    Calls with one `site` differ only in their tensors' addresses, which are aligned. It is "" if that is not known.
+    Calls with one `site` differ only in their tensors' addresses. It is "" if their sizes may differ too.
     """
     vars(op)["at"] = at
     _SHORTCUTS.append(op)
@@ -444,8 +455,7 @@ def take_shortcuts() -> None:
         tensors = [(t.get_device(), t.get_dtype(), *t.get_size(), *t.get_stride()) for t in call.inputs]
         others = [isinstance(arg, ir.IRNode) or arg for arg in (*args, *kwargs.values())]
         is_symbolic = any(getattr(leaf, "free_symbols", None) for leaf in tree_leaves([tensors, others]))
-        is_known = not is_symbolic and not any(map(ir.is_unaligned, call.inputs))
-        site = hashlib.sha256(repr([tensors, others]).encode()).hexdigest()[:16] if is_known else ""
+        site = "" if is_symbolic else hashlib.sha256(repr([tensors, others]).encode()).hexdigest()[:16]
         if not V.graph.cpp_wrapper:
             call.python_kernel_name = f'torch.ops.{op}.at("{site}")'
         return results

@@ -24,9 +24,9 @@ def speed_up(match: Match, target: Target, options: Options) -> float | str:
     assert isinstance(match.variant, measure.Contender)
     if options.force:
         return _why_dropped(match, target, options) or 1.0
-    if reason := _why_a_pass_remains(match):
+    if reason := _why_unsuited(match):
         return reason
-    if compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time() and match.variant.races(target):
+    if _races(match, target, options):
         return _why_dropped(match, target, options) or _raced(match, target, options)
     if not target.proven:
         return f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
@@ -38,19 +38,31 @@ def speed_up(match: Match, target: Target, options: Options) -> float | str:
     return found if isinstance(found, str) else _why_dropped(match, target, options) or found
 
 
-def as_chosen(match: Match, options: Options) -> Match:
+def as_chosen(match: Match, target: Target, options: Options) -> Match:
+    """The rule is applied again to each GEMM as it runs: the backward's, a shard's and those of other sizes."""
     assert isinstance(match.variant, measure.Contender)
-    if options.force or all(map(compat.is_static, match.result.shape)):
+    was_timed = _races(match, target, options) and all(map(compat.is_static, match.result.shape))
+    if options.force or was_timed or not target.proven:
         return match
     return dataclasses.replace(match, variant=match.variant.at_any_size())
+
+
+def _races(match: Match, target: Target, options: Options) -> bool:
+    assert isinstance(match.variant, measure.Contender)
+    is_wanted = compat.autotunes_gemms(options.inductor) and match.variant.races(target)
+    return is_wanted and not options.dry_run and can_time()
 
 
 def _why_dropped(match: Match, target: Target, options: Options) -> str | None:
     return None if options.dry_run else availability.why_dropped(target, match.variant, match.tensors, match.trains)
 
 
-def _why_a_pass_remains(match: Match) -> str | None:
-    """Then the pass that the rival is charged for is not saved."""
+def _why_unsuited(match: Match) -> str | None:
+    """What neither a race nor the rule would see."""
+    if any(map(compat.depends_on_data, match.result.shape)):
+        return "its size depends on data"
+    if match.trains and compat.saves_only_matmuls(match.anchor.node.graph):
+        return "selective checkpointing would save a matmul's result, but compute ours again"
     if isinstance(match.args, linear.Arguments) and match.args.residual:
         return profit.why_unstored(match, match.args.residual)
     ends_in_activation = getattr(match.variant, "activation", None) and not getattr(match.args, "down", None)

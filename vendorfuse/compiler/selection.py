@@ -46,9 +46,10 @@ def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[
 
 
 def _after_contest(match: Match, options: Options, outcome: float | str) -> Decision:
+    target = _target(match, options)
     if isinstance(outcome, str):
-        return Decision(match, _target(match, options), outcome)
-    return Decision(contest.as_chosen(match, options), _target(match, options), None)
+        return Decision(match, target, outcome)
+    return Decision(contest.as_chosen(match, target, options), target, None)
 
 
 def _against_inductor(view: AtenView, match: Match, options: Options, stored: set[Value]) -> Decision:

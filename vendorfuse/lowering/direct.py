@@ -73,7 +73,8 @@ def direct_op(
         return plan(results, *args) if compat.hint(results[0].shape[0]) else []
 
     def run(site: str, *args: Any) -> list[Tensor]:
-        key = site or _signature(args)
+        is_known = site and not any(a.data_ptr() & 15 for a in args if type(a) not in _NOT_TENSORS)
+        key = site if is_known else _signature(args)
         if replay := replays.get(key):
             return replay(args)
         args = tuple(a.detach() if isinstance(a, Tensor) else a for a in args)  # two may be one tensor, this time only

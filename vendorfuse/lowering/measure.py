@@ -39,7 +39,7 @@ class Contender(Variant):
         return True
 
     def at_any_size(self) -> "Contender":
-        """The variant for a graph whose sizes may change, if it was chosen at the example's."""
+        """The variant that turns to the BLAS at sizes where it is expected to lose."""
         return self
 
     def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:

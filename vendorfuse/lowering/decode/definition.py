@@ -95,6 +95,8 @@ class Decode(Contender):
         product = self.product(args)
         if product.rows > 1 and named_dtype(self.dtype, args.x.dtype) == torch.float32:
             return "its kernel has not been timed on several rows of float32"
+        if args.addend is not None and not all(map(is_static, args.x.shape)):
+            return "with a dynamic row count the add is better left to what reads it"  # at more rows it would be a pass
         weights = [weight for weight in (args.weight0, args.weight1, args.weight2, args.up) if weight is not None]
         if not all(is_aligned(weight) and hint(weight.stride(0)) % 16 == 0 for weight in weights):
             return "its weights' rows do not start at multiples of 16 elements, so its loads would be narrow"

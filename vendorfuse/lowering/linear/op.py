@@ -12,7 +12,7 @@ from vendorfuse.lowering.availability import kernels_apply
 from vendorfuse.lowering.fused_op import composite_op
 from vendorfuse.lowering.linear import definition
 from vendorfuse.lowering.linear.variant import Accumulation, Arguments, Epilogue, Linear, Operands
-from vendorfuse.torch_compat import below_autograd, known, without_dynamo
+from vendorfuse.torch_compat import below_autograd, known, storage_id, without_dynamo
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -23,6 +23,8 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 
 def _blas_accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
     """An op, because Inductor would make `addmm_` copy the total first. `custom_op` would double the host's time."""
+    # Inductor may have dropped a copy that kept them apart.
+    a, b = (t.clone() if storage_id(t) == storage_id(total) else t for t in (a, b))
     with below_autograd():
         total.addmm_(a, b)
 

@@ -8,7 +8,7 @@ import torch
 from vendorfuse.compiler.patterns.linear.layer import Layer
 from vendorfuse.compiler.patterns.linear.product import Product, Products
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, same_shape
+from vendorfuse.compiler.values import Value, chain, same_shape
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.linear import Accumulation, Arguments, Linear
 from vendorfuse.torch_compat import allows_tf32, known
@@ -40,9 +40,11 @@ def _follows(down: Product, layer: Layer) -> bool:
 
 def _dies(residual: Value, layer: Layer) -> bool:
     """Whether its memory is free once the add has read it. If not, the op would start with a copy."""
-    is_own = residual.node.op.startswith("call") and not (residual.is_view and residual.names == [residual.node])
-    readers = (reader for reader in residual.readers if reader is not layer.result)
-    return is_own and all(reader.index < layer.first.anchor.index and not reader.is_view for reader in readers)
+    copies = chain(residual, lambda v: v.op == "clone")  # which Inductor drops
+    source = copies[-1]
+    is_own = source.node.op.startswith("call") and not (source.is_view and source.names == [source.node])
+    readers = [reader for copy in copies for reader in copy.readers if reader not in (*copies, layer.result)]
+    return is_own and all(r.index < layer.first.anchor.index and not r.is_view and r.op != "clone" for r in readers)
 
 
 def _match(layer: Layer, last: Layer | None = None) -> Match:
