@@ -4,6 +4,7 @@ Worker processes compile in parallel, wait for each other, then take the card on
 """
 
 import argparse
+import contextlib
 import functools
 import gc
 import importlib.metadata
@@ -11,7 +12,7 @@ import json
 import multiprocessing
 import os
 import sys
-import threading
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
@@ -100,24 +101,30 @@ def _measure(case: Case, calls: dict[str, Call], notes: dict[str, str]) -> dict[
 
 
 def _work(cases: list[Case], waiting: Any, max_autotune: bool, card: Any, all_compiled: Any, rows: Any) -> None:
-    try:
-        torch.cuda.set_stream(torch.cuda.Stream())
-        _tune_alone(card)
-        prepared = {}
-        for index in iter(waiting.get, None):
+    torch.cuda.set_stream(torch.cuda.Stream())
+    _tune_alone(card)
+    prepared = {}
+    for index in iter(waiting.get, None):
+        with _excusing(cases[index]):
             prepared[index] = _prepare(cases[index], max_autotune, card)
             torch.cuda.empty_cache()
-    except BaseException:
-        all_compiled.abort()
-        raise
     gc.collect()
     gc.freeze()  # or every later collection would walk the compilers' heaps, with the card held
     all_compiled.wait()
     for index, ready in prepared.items():
-        with card:
+        with card, _excusing(cases[index]):
             rows[index] = _measure(cases[index], *ready)
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _excusing(case: Case) -> Iterator[None]:
+    """A case that fails costs only its own row. The run then ends with an error."""
+    try:
+        yield
+    except Exception:
+        print(f"{case} failed:\n{traceback.format_exc()}", file=sys.stderr)
 
 
 def run(cases: list[Case], max_autotune: bool, jobs: int) -> Iterator[list[dict[str, Any]]]:
@@ -126,18 +133,18 @@ def run(cases: list[Case], max_autotune: bool, jobs: int) -> Iterator[list[dict[
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        rows, waiting = manager.dict(), manager.Queue()
+        rows, waiting, all_compiled = manager.dict(), manager.Queue(), manager.Barrier(jobs)
         slowest_first = sorted(range(len(cases)), key=lambda i: (cases[i].operator not in LINEARS, not cases[i].train))
         for index in (*slowest_first, *[None] * jobs):
             waiting.put(index)
-        shared = max_autotune, manager.RLock(), manager.Barrier(jobs), rows
-        futures = [pool.submit(_work, cases, waiting, *shared) for _ in range(jobs)]
-        running = set(futures)
+        shared = cases, waiting, max_autotune, manager.RLock(), all_compiled, rows
+        running = {pool.submit(_work, *shared) for _ in range(jobs)}
         while running:
-            running = wait(running, timeout=1).not_done
+            done, running = wait(running, timeout=1)
+            for error in filter(None, (future.exception() for future in done)):
+                all_compiled.abort()
+                raise error
             yield [row for _, row in sorted(rows.items())]
-    if errors := [error for future in futures if (error := future.exception())]:
-        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
 
 
 def _versions() -> dict[str, str]:
@@ -189,6 +196,8 @@ def main() -> None:
             if args.json:  # as they come, so that an interrupted run keeps them
                 args.json.write_text(json.dumps(results, indent=1) + "\n")
     print(tables.render(results))
+    if failed := len(cases) - len(results["rows"]):
+        sys.exit(f"{failed} of {len(cases)} cases failed")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,11 @@ def test_norm(target, shape, dtype, adds, monkeypatch):
     check_norm(rand(*shape, dtype=dtype), rand(shape[-1], dtype=dtype), *[rand(*shape, dtype=dtype)] * adds)
 
 
+@needs_gpu
+def test_the_width_that_sm90_reads_twice():
+    check_norm(rand(4099, 8192, dtype=BF16), rand(8192, dtype=BF16))
+
+
 @pytest.mark.smoke
 @pytest.mark.parametrize("target", ["sm80", "sm90", "sm100", "generic"])
 def test_gemma_norm_with_an_fp32_weight(target, monkeypatch):

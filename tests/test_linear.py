@@ -187,7 +187,7 @@ def test_inductor_goes_past_the_dispatcher_and_tells_its_calls_apart():
     from torch._inductor.utils import run_and_get_code
 
     def fn(x, w, b):
-        return [F.silu(F.linear(*call)) for call in ((x, w, b), (x, w * 2, b), (x, w[:8], b[:8]))]
+        return [F.silu(F.linear(*call)) for call in ((x, w, b), (x * 2, w, b), (x, w[:8], b[:8]))]
 
     x, w, b = operands()
     compiled = build(fn)

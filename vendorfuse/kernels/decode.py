@@ -95,10 +95,16 @@ def _accumulate(acc, x, w, SPLITS: tl.constexpr, TF32: tl.constexpr):
     """
     if x.shape[0] == 1:
         acc += widen(w) * widen(x)
-    elif SPLITS > 1:
-        acc = dot(w, tl.permute(tl.reshape(x, [x.shape[0], SPLITS, x.shape[1] // SPLITS]), (1, 2, 0)), acc, TF32)
     else:
-        acc = dot(w, tl.trans(x), acc, TF32)
+        if SPLITS > 1:
+            columns = tl.permute(tl.reshape(x, [x.shape[0], SPLITS, x.shape[1] // SPLITS]), (1, 2, 0))
+        else:
+            columns = tl.trans(x)
+        if (w.dtype == tl.float32) & (not TF32):
+            # One long chain of sums loses more bits than the BLAS does. Triton would fold an add back into the chain.
+            acc -= dot(w, -columns, tl.zeros_like(acc), TF32)
+        else:
+            acc = dot(w, columns, acc, TF32)
     return acc
 
 

@@ -1,10 +1,11 @@
 """Time whole models at steady state, and replay them as CUDA graphs."""
 
+import contextlib
 import gc
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -15,18 +16,23 @@ from vendorfuse.cli.measuring.step import Call
 Turn = tuple[Callable[[], Any], float]  # what to call, and for how many seconds
 
 
+@contextlib.contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """Or each collection would walk the compilers' heaps, for a second, and perhaps in the middle of a turn."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def in_turns(turns: Mapping[str, Turn], rounds: int, wait: Callable[[], None]) -> dict[str, dict[str, float]]:
     """The median, least and most milliseconds of a call over the rounds. Each round starts with another contender."""
     names = list(turns)
     times: dict[str, list[float]] = {name: [] for name in names}
-    gc.collect()
-    gc.freeze()  # or a collection would walk the compilers' heaps in the middle of a turn
-    try:
-        for first in range(rounds):
-            for name in (names[(first + i) % len(names)] for i in range(len(names))):
-                times[name].append(1e3 * _seconds_per_call(*turns[name], wait))
-    finally:
-        gc.unfreeze()
+    for first in range(rounds):
+        for name in (names[(first + i) % len(names)] for i in range(len(names))):
+            times[name].append(1e3 * _seconds_per_call(*turns[name], wait))
     return {name: {"median": statistics.median(ms), "min": min(ms), "max": max(ms)} for name, ms in times.items()}
 
 

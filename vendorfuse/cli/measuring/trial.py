@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import importlib.metadata
 import math
 import platform
@@ -110,11 +111,12 @@ class Trial:
                     if name not in contenders.EAGER:
                         self._found[name]["compile_s"] = self._compile(name, call)
                     self._calls[name] = call
+        gc.collect()
         if self.device.type != "cpu":
             torch.accelerator.empty_cache()
 
     def measure(self) -> dict[str, Any]:
-        with self._running():
+        with self._running(), timing.old_objects_frozen():
             self.progress("running in higher precision")
             judge = Judge(self.workload)
             self._notes += judge.notes

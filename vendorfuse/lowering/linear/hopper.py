@@ -37,7 +37,9 @@ def speed_up(target: Target, operands: Operands, epilogue: Epilogue) -> float:
     waves = cdiv(cdiv(rows, SIDE) * cdiv(width, SIDE // weights), target.cores)
     extras = epilogue.keeps + (epilogue.activation == "gelu")
     least_depth = (576 + 192 * extras) / weights  # a shorter product does not hide the epilogue
-    ours = 4 + (2.5 + 2 * extras) / weights + waves * max(depth, least_depth) * 5.7e-3
+    padding = 0.7 * (-rows % SIDE) / SIDE  # TMA is slow to fill in zeros
+    ours = 4 + (2.5 + 2 * extras) / weights + (waves + padding) * max(depth, least_depth) * 5.5e-3
+    ours += weights * width * depth / 28e6  # the ring does not quite hide the weights' first trip from memory
     blas, one_pass = weights * (2 + rows * width * depth / 395e6), rows * width / 2.1e6
     if epilogue.activation:
         return (blas + 2 + (1 + weights) * one_pass) / ours
@@ -63,9 +65,7 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
         "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // 2,  # all that is left
     }  # fmt: skip
     programs = min(hint(cdiv(rows, SIDE) * cdiv(width, block)), target.cores)
+    # Rows of tiles that go together. With weights past half of L2, 16 gain 1%, if their part of A still fits.
+    group = 16 if hint(width * depth) * SIDE // block > 2**24 and hint(depth) <= 4096 else 8
     options = {"num_warps": 4, "maxnreg": 168}  # an SM's registers over twelve warps, before the roles share them out
-    return Call(linear_hopper, programs, options, (*arguments, rows, width, depth, _group(hint(depth))), constants)
-
-
-def _group(depth: int) -> int:
-    return 8
+    return Call(linear_hopper, programs, options, (*arguments, rows, width, depth, group), constants)

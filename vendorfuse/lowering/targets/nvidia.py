@@ -57,7 +57,11 @@ class Nvidia(Target):
 
     def holds_whole(self, problem: Problem) -> bool:
         spills = problem.width > self.widest_row // 2 and not problem.plain and problem.loads > 4
-        return super().holds_whole(problem) and not spills
+        return super().holds_whole(problem) and not spills and not self._rereads(problem)
+
+    def _rereads(self, problem: Problem) -> bool:
+        """At 16384x8192, a bare forward is 2.5% faster in two passes, the second from the cache."""
+        return self.proven and problem.plain and (problem.width, problem.loads) == (8192, 2) and problem.rows >= 4096
 
     def pointwise(self, problem: Problem) -> Tile:
         elements, warps = 2048, 4 if problem.loads <= 2 else 8
@@ -74,6 +78,8 @@ class Nvidia(Target):
         if block > self.widest_row and problem.plain:
             # 1024x65536: 2% to 3% more than with half the block, which two fp32 inputs need so as not to spill.
             return Tile(1, 32768 if problem.loads <= 4 else 16384, 32, "evict_first")
+        if self._rereads(problem):
+            return Tile(1, 4096, 16)
         if not self.holds_whole(problem):
             block = min(block, 8192)
         rows = max(1024 // block, 1)
@@ -132,33 +138,32 @@ class Nvidia(Target):
     def _one_row(self, product: Product) -> ProductPlan:
         """A thread asks for 128 bytes at once, and a program for whole rows of the weights."""
         whole, weights = power_of_two(product.depth), 1 + product.gated
+        if product.depth < 0.85 * whole and not product.passes:  # shorter steps leave fewer lanes masked off
+            if whole > 2048:  # 1152x6912: 5.4 us, against 6.1
+                step = min(whole // 4, 2048)
+                return ProductPlan(Tile(1, 2048 // step, 4), step)
+            if product.width > 16 * self.cores:  # 262144x1152: 135 us, against 165
+                return ProductPlan(Tile(1, 16 // weights, 4), min(whole, 128))
         step = min(whole, 32768 // product.itemsize // weights)
-        if product.depth < 0.85 * whole and whole >= 1024 and not product.passes:  # 5.4 us at 1152x6912, against 6.1
-            step = min(whole // 4, 2048)
-            return ProductPlan(Tile(1, 2048 // step, 4), step)
-        warps = 4 if step * product.itemsize <= 4096 else 8
-        columns = min(
-            warps * 4096 // product.itemsize // weights // step, power_of_two(product.width // self.cores), 16
-        )
-        return ProductPlan(Tile(1, max(columns, 1), warps), step)
+        warps = 4 if step * product.itemsize <= 4096 and product.passes <= 1 else 8
+        columns = warps * 4096 // product.itemsize // weights // step
+        return ProductPlan(Tile(1, max(min(columns, power_of_two(product.width // self.cores), 16), 1), warps), step)
 
     def _several_rows(self, product: Product) -> ProductPlan:
-        def plan(columns: int, step_bytes: int, warps: int, splits: int, stages: int) -> ProductPlan:
-            if self.shared_bytes < 160 * 1024:
-                step_bytes, stages = step_bytes // 2, min(stages, 3)
-            tile = Tile(max(power_of_two(product.rows), 8), columns, warps, options=(("num_stages", stages),))
-            return ProductPlan(tile, step_bytes // product.itemsize, splits)
-
+        """As many columns as leave each SM a program."""
         if product.width >= 48 * self.cores:
-            return plan(64, 256, 4, 1, 4) if product.gated else plan(64, 512, 4, 1, 3)
-        if product.depth * product.itemsize <= 2048:
-            return plan(16, max(power_of_two(product.depth * product.itemsize), 1024), 8, 8, 3)
-        if product.width > 24 * self.cores or product.gated:
-            return plan(32, 512, 4, 4, 4 - product.gated)
-        return plan(16, 1024, 4, 4, 4)
+            columns, step_bytes, splits, stages = 64, 256, 1, 4
+        elif product.width > 16 * self.cores or product.gated:
+            columns, step_bytes, splits, stages = 32, 512, 4, 3 if product.gated else 4
+        else:
+            columns, step_bytes, splits, stages = 16, 1024, 4, 4
+        if self.shared_bytes < 160 * 1024:
+            step_bytes, stages = step_bytes // 2, 3
+        tile = Tile(max(power_of_two(product.rows), 8), columns, 4, options=(("num_stages", stages),))
+        return ProductPlan(tile, min(step_bytes // product.itemsize, max(power_of_two(product.depth), 64)), splits)
 
     def repeats_norm(self, product: Product) -> bool:
-        """A launch for the norm takes 1.5 us. Repeating Gemma3-1B's took 7 us at 8 rows, and 9 in its MLP at one."""
+        """A launch for the norm takes 2 us. Repeating Gemma3-1B's took 7 us at 8 rows, and 9 in its MLP at one."""
         work = power_of_two(product.depth) * product.passes  # for each row, with the lanes that are masked off
         if product.rows > 1:
             return max(power_of_two(product.rows), 8) * work <= 8192 and product.width < 48 * self.cores
@@ -166,10 +171,11 @@ class Nvidia(Target):
 
     def why_few_rows_lose(self, product: Product) -> str | None:
         """A program reads its rows of the weight by itself, where the BLAS would split them among the idle SMs."""
-        idle = 1 - product.width / (self.cores * (16 if product.rows > 1 else 1))
-        if product.depth * idle > (3700 if product.rows > 1 else 16384):  # level at 8x1152x6912
-            return "its weight has too few rows, and too long ones, to keep the card busy"
-        return None
+        if product.rows == 1:
+            loses = product.depth * (1 - product.width / self.cores) > 16384
+        else:  # 1152x6912 is level at 8 rows, and 30% behind at 16
+            loses = product.depth * ((1 if product.rows <= 8 else 1.35) - product.width / (16 * self.cores)) > 3700
+        return "its weight has too few rows, and too long ones, to keep the card busy" if loses else None
 
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64
