@@ -14,7 +14,7 @@ from compare import BF16, F32, check, needs_gpu, rand, without_recompiling
 from formulas import quick_gelu, rms_norm
 from observe import launches, lowered, rest_in_eager, without_inductor
 from vendorfuse.compiler import contest
-from vendorfuse.lowering import measure
+from vendorfuse.lowering import availability, measure
 from vendorfuse.lowering.linear import Accumulation, hopper
 from vendorfuse.torch_compat import hint, without_data
 
@@ -219,6 +219,14 @@ def test_only_a_clear_winner_is_chosen(cost, expected, grad, race):
     costs["linear"] = cost
     assert sites_after_a_race(activated, *test_linear.operands(), grad=grad) == [expected]
     assert [ran["linear"] for ran in runs] == [0, 1]
+
+
+@pytest.mark.parametrize(("mode", "races"), [("max-autotune", True), ("reduce-overhead", False)])
+def test_the_mode_opens_the_race(mode, races, race, monkeypatch):
+    monkeypatch.setattr(availability, "has_inductor", lambda *_: False)  # whose own tuning takes a minute
+    with torch._inductor.config.patch(max_autotune_gemm=False):
+        torch.compile(activated, backend="vendorfuse", mode=mode)(*test_linear.operands())
+    assert bool(race[1]) == races
 
 
 def test_a_race_is_run_once_and_a_damaged_record_only_costs_another(race, tmp_path):

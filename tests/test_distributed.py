@@ -289,7 +289,7 @@ def test_tensor_and_sequence_parallelism(local):
 def test_one_nccl_rank(wrap, tmp_path):
     dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
-        check_parallel(wrap, layer_by_layer)
+        check_parallel(wrap, compiled if wrap is with_ddp else layer_by_layer)
     finally:
         mesh.cache_clear()
         dist.destroy_process_group()

@@ -213,10 +213,10 @@ def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt, b
         model.encoder.forward = torch.compile(model.encoder.forward, backend=backend)
         monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
         kinds, kernels = ("rms_norm", "add+rms_norm"), {"rms_norm_forward": 13 + 4 * 19}
-    else:  # the prompt's last row is cut out between its last norm and the head
+    else:  # the norm before the head has a launch of its own
         kinds, kernels = (
             ("rms_norm+linear", "linear+add", "rms_norm"),
-            {"linear_decode": 4 * 121 - 1, "rms_norm_forward": 1},
+            {"linear_decode": 4 * 121 - 1, "rms_norm_forward": 4},
         )
     with fusing(*kinds), launches() as ran:
         assert torch.equal(model.generate(**ids, **settings), expected)

@@ -1,5 +1,6 @@
 """`torch.compile(backend="vendorfuse")`: our pass, then Inductor."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class Backend:
         change = dump.Change(gm) if ours.dump else None
         report, untouched = Report(), False
         try:
-            report = fuse(gm, ours, change)
+            report = fuse(gm, _with_mode(ours, mode), change)
             untouched = not _fused_ops(gm)
             _retag(gm, lambda tag: faults.marked(tag, ours.strict))
             build = inductor if untouched else _watched(inductor, ours.strict)
@@ -71,6 +72,11 @@ class Backend:
         """Called by `torch.compiler.reset()`, to release CUDA graphs."""
         while self._inductors:
             self._inductors.pop().reset()
+
+
+def _with_mode(ours: Options, mode: str | None) -> Options:
+    """The pass reads Inductor's options, and a mode stands for some."""
+    return dataclasses.replace(ours, inductor=compat.mode_options(mode) | ours.inductor) if mode else ours
 
 
 def _graphs(gm: GraphModule) -> list[GraphModule]:
