@@ -93,7 +93,7 @@ def test_gpu_sample(name):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=slow if name == "sm100" else exhaustive) for name in GPUS])
 def test_gpu_sample_of_linears(name):
     launches = launches_at(name, lambda _, entry: re.search("linear|q and k", entry.name) and (4096, 4096), BF16)
-    assert len({launch.kernel for launch in launches.values()}) == 3
+    assert len({launch.kernel for launch in launches.values()}) == 4  # with the norm that goes apart
     assert_no_faults(gpu_faults(name, launches))
 
 

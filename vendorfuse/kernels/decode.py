@@ -100,7 +100,7 @@ def _accumulate(acc, x, w, SPLITS: tl.constexpr, TF32: tl.constexpr):
             columns = tl.permute(tl.reshape(x, [x.shape[0], SPLITS, x.shape[1] // SPLITS]), (1, 2, 0))
         else:
             columns = tl.trans(x)
-        if (w.dtype == tl.float32) & (not TF32):
+        if False if TF32 else w.dtype == tl.float32:
             # One long chain of sums loses more bits than the BLAS does. Triton would fold an add back into the chain.
             acc -= dot(w, -columns, tl.zeros_like(acc), TF32)
         else:
@@ -126,6 +126,7 @@ def _project(
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, WARY: tl.constexpr,
+    SPREADS: tl.constexpr,
 ):  # fmt: skip
     """One tile of one linear, or of a gate and its UP."""
     dtype: tl.constexpr = Y.dtype.element_ty
@@ -134,7 +135,9 @@ def _project(
     # Whether the first step's weights are loaded before the loop. That would hold up a pipelined loop's own loads.
     EARLY: tl.constexpr = WHOLE | (ROWS == 1)
     cols = tile * BLOCK + tl.arange(0, BLOCK)
-    span = tl.broadcast_to(tile_columns(0, DEPTH_BLOCK), [ROWS, DEPTH_BLOCK])
+    span = tile_columns(0, DEPTH_BLOCK)
+    if SPREADS:  # the norm's weights over the rows, as `load_columns` does
+        span = tl.broadcast_to(span, [ROWS, DEPTH_BLOCK])
     if PDL:
         if not PREFETCH:
             wait_for_earlier()
@@ -239,7 +242,7 @@ def linear_decode(
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr, LINEARS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, WARY: tl.constexpr,
-    LOOPS: tl.constexpr,
+    SPREADS: tl.constexpr, LOOPS: tl.constexpr,
 ):  # fmt: skip
     """Up to three linears of one input. The activation, UP and ADDEND belong to the first, and NORMED and SUM are
     stored by its first tile. An absent linear has an N of 0.
@@ -258,5 +261,5 @@ def linear_decode(
                     UP, UP_BIAS, ADDEND, Y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
                     tile, rows, eps, x_row, residual_row, w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row,
                     width, AT == 0, K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET,
-                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, WARY,
+                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, WARY, SPREADS,
                 )  # fmt: skip

@@ -106,6 +106,7 @@ def _fused(target: Target, args: Arguments, variant: Decode, results: list[Tenso
         BRANCH_ROUNDS=pack_roundings(POINTS, branch.roundings), ACTIVATION=variant.activation,
         TF32=variant.tf32 and target.has_tf32 and dtype == torch.float32, PDL=chains, PREFETCH=args.after is not None,
         DEPTH_BLOCK=plan.depth, SPLITS=plan.splits, WARY=not target.proven and product.depth % plan.depth != 0,
+        SPREADS=tile.spreads,
     )  # fmt: skip
 
 
