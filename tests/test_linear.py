@@ -89,6 +89,7 @@ GATED = {
     "up first": lambda x, w, b, u: (x.flatten(0, 1) @ u.T) * F.silu(x.flatten(0, 1) @ w.T),
     "halves": halves,
     "halves, the gate last": halves_with_the_gate_last,
+    "halves, cut twice": lambda x, w, b, u: F.silu((y := F.linear(x, w)).chunk(2, -1)[0]) * y.chunk(2, -1)[1],
 }
 
 
@@ -241,6 +242,23 @@ def test_one_side_of_a_gate_may_pass_no_gradient_on():
         return F.silu(F.linear(x, w, b)) * F.linear(same, u)
 
     check_fused(fn, "linear", *operands(), weight(), grad=True)
+
+
+@pytest.mark.parametrize(
+    ("fn", "patterns", "grad"),
+    [
+        (lambda x, w, u, r: F.silu(F.linear(x, w)) * (x @ u.view(K, N)), "linear", False),
+        (lambda x, w, u, r: F.silu(F.linear(x, w)) * F.linear(x, u), "linear", (2,)),
+        (lambda x, w, u, r: F.linear(x, w) + r, "linear+add", (3,)),
+    ],
+    ids=["up is [in, out]", "only up trains", "only the residual trains"],
+)
+def test_a_few_rows_that_the_decode_kernel_cannot_take_go_to_the_gemm(fn, patterns, grad):
+    with fusing(patterns) as report:
+        check(
+            fn, rand(4, K), weight(dtype=F32), weight(dtype=F32), rand(4, N), grad=grad, compiled=without_inductor(fn)
+        )
+    assert [site.kernel for site in report.sites] == ["linear"]
 
 
 def test_a_gate_of_another_input_is_only_an_activation():

@@ -122,7 +122,8 @@ class AtenView:
                 self.autocasts[node] = autocasts
                 self._visit(node)
         for value in self.values:
-            if value.output and not value.readers:  # the indices of a `max`, say: they keep nothing alive
+            # The indices of a `max`, say, or a piece of a split: they keep nothing alive.
+            if (value.output or value.op in ("split", "split_with_sizes")) and not value.readers:
                 for operand in dict.fromkeys(value.operands):
                     operand.readers.remove(value)
 

@@ -19,8 +19,8 @@ def find(view: AtenView, others: Sequence[Match | Miss], disabled: Collection[st
     products = Products(view.values)
     layers = list(layer.find(view.values, products, others))
     norms = [match for match in others if isinstance(match, Norm)]
-    few = [own for own in layers if decode.takes(own.first)]
-    many = [own for own in layers if not decode.takes(own.first)]
+    few = [own for own in layers if decode.takes_layer(own)]
+    many = [own for own in layers if not decode.takes_layer(own)]
     for match in (*gemm.matches(many, products), *decode.matches(few, products, norms)):
         if set(match.patterns).isdisjoint(disabled) and _is_closed(match):
             yield [match]

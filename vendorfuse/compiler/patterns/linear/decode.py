@@ -21,8 +21,11 @@ def takes(product: Product) -> bool:
     return product.rows <= MOST_ROWS and is_along_rows and not product.result.requires_grad
 
 
+def takes_layer(layer: Layer) -> bool:
+    return all(map(takes, layer.products)) and not layer.result.requires_grad
+
+
 def matches(layers: Sequence[Layer], products: Products, norms: Sequence[Norm]) -> Iterator[Match]:
-    layers = [layer for layer in layers if all(map(takes, layer.products)) and not layer.result.requires_grad]
     yield from (_match([layer]) for layer in layers)
 
     readers: dict[Value, list[Product]] = defaultdict(list)
