@@ -48,6 +48,7 @@ class Program:
         self.inputs, self.outputs, self.lines = {}, [], []
         self.trained = []  # the positions of the inputs that may get gradients
         self.least, self.most = Counter(), Counter()  # how often each pattern must and may be found
+        self.not_in_prologue = Counter()  # of `least`, what is lost if a linear takes the norm
         self.reads = self.writes = 0  # the disturbances so far
         self.is_last_block = self.changes_grad_mode = False
         self._copies = set()  # the lines that cast
@@ -63,16 +64,18 @@ class Program:
     def one_in(self, count):
         return self.random.randrange(count) == count - 1
 
-    def input(self, *shape, dtype=None, trained=True, positive=False, plain=False):
+    def input(self, *shape, dtype=None, trained=True, positive=False, plain=False, depth=None):
+        """With a `depth` it is a linear's weight, which keeps the size of what it multiplies."""
+
         def make(shape):
-            values = torch.randn(shape, generator=self._generator)
+            values = torch.randn(shape, generator=self._generator) / (depth or 1) ** 0.5
             return (values.abs() + 0.25 if positive else values).to(DEVICE, dtype)
 
         dtype = dtype or self.pick(*[self.dtype] * 7, F32)
         tensor = make(shape) if plain else self.pick(*LAYOUTS)(make, shape)
         if dtype != F32 and not all(tensor.stride()):
             tensor = tensor.contiguous()  # torch traces a sum with it to other strides than eager's, for Inductor too
-        if self._is_extreme and not plain and len(shape) > 1 and self.one_in(2):
+        if self._is_extreme and not (plain or depth) and len(shape) > 1 and self.one_in(2):
             self.pick(*EXTREMES)(tensor[(0,) * (len(shape) - 1)])
         self.trained += [len(self.inputs)] * (trained and not self.one_in(8))
         name = f"a{len(self.inputs)}"
@@ -91,6 +94,13 @@ class Program:
         if self._is_disturbed and self.one_in(12):
             self._disturb(name)
         return name
+
+    def unpack(self, expression):
+        """Write an expression that gives two tensors."""
+        texts = [f"v{len(self.lines)}{part}" for part in "ab"]
+        self._scope.update(zip(texts, eval(expression, self._scope), strict=True))
+        self.lines.append(f"{', '.join(texts)} = {expression}")
+        return [self._name(text) for text in texts]
 
     def update(self, x, call):
         """In place, where the caller or a view may see it. An expanded tensor cannot be written."""

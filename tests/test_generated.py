@@ -5,11 +5,14 @@ GENERATED=route:count, as in GENERATED=inductor:300, makes `test_random_programs
     definitions  the ops' PyTorch definitions, and the rest in eager
     kernels      our kernels, and the rest in eager
     inductor     the whole backend
+
+It stops at the first failure. `sweep_programs.py` runs a range of seeds to its end.
 """
 
 import os
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -17,10 +20,10 @@ from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
 from hypothesis import strategies as st
 
 import compare
-import vendorfuse
-from compare import build, check
+from compare import check
 from observe import launches
 from program_blocks import COUNTED, generate
+from vendorfuse.compiler import selection
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
 from vendorfuse.lowering.availability import kernels_switched_off
@@ -47,30 +50,59 @@ def is_well_posed(p):
     return all(torch.equal(v.double().isfinite(), exact.values[k].double().isfinite()) for k, v in eager.values.items())
 
 
-def check_program(p, route):
-    def run(compiled):
-        check(fn, *p.inputs.values(), grad=gradients(p), compiled=compiled, reference=p.function(for_float64=True))
+def parts(match):
+    """Its patterns and, for a linear, what the op is given to do: the names alone would not show a gate left out."""
+    if "linear" not in match.patterns:
+        return match.patterns
+    variant, args = match.variant, match.args
+    is_decode = variant.op == "decode"
+    return (
+        *match.patterns,
+        *[f"linear+{variant.activation}"] * bool(variant.activation),
+        *["linear+gate"] * (bool(args.up) or variant.gate_half is not None),
+        *["linear+down"] * bool(not is_decode and args.down),
+        *["linear+add"] * bool(args.addend if is_decode else args.residual),
+        *["norm+linear"] * (len(args.linears) if is_decode and variant.norm else 0),
+    )
 
+
+def check_values(p, compiled):
+    torch.manual_seed(0)  # of the upstream gradients
+    reference = p.function(for_float64=True)
+    check(p.function(), *p.inputs.values(), grad=gradients(p), compiled=compiled, reference=reference)
+
+
+def check_program(p, route):
     def rest_in_eager(gm, inputs):
-        sites[:] = fuse(gm, parse(None)).sites  # `record` would rehearse every launch
+        fuse(gm, parse(None))
         return kernels_switched_off()(gm.forward) if route == "definitions" else gm.forward
 
-    torch.compiler.reset()
-    fn, sites = p.function(), []
-    with launches() as ran:
-        if route == "inductor":
-            with vendorfuse.record() as report:
-                run(build(fn, dynamic=p.dynamic))
-            sites = report.sites
-        else:
-            run(torch.compile(fn, backend=rest_in_eager, fullgraph=True, dynamic=p.dynamic))
+    def noting(*args):
+        decisions[:] = decide(*args)
+        return decisions
 
-    found = Counter(pattern for site in sites if site.kernel for pattern in site.patterns)
-    assert not p.least - found, f"not found: {p.least - found}; {[site.reason for site in sites]}"
+    torch.compiler.reset()
+    backend = "vendorfuse" if route == "inductor" else rest_in_eager
+    decide, decisions, inexact = selection.decide, [], None
+    with launches() as ran, mock.patch.object(selection, "decide", noting):
+        try:
+            check_values(p, torch.compile(p.function(), backend=backend, fullgraph=True, dynamic=p.dynamic))
+        except AssertionError as error:
+            inexact = error  # a wrong match, if there is one, says more
+
+    matches = [decision.match for decision in decisions if not decision.reason]
+    found = Counter(part for match in matches for part in parts(match))
+    missed = p.least - found - (p.not_in_prologue if found["norm+linear"] else Counter())
+    if not p.training:  # which may have been decided after the block was written
+        del missed["linear+down"]
+    assert not missed, f"not found: {missed}; {[decision.reason for decision in decisions]}"
     assert all(sum(found[name] - p.most[name] for name in kind) <= 0 for kind in COUNTED), f"too many: {found}"
+    if inexact:
+        raise inexact
+    kernels = {match.variant.kernel for match in matches} - {"blas_accumulate"}
     if route == "kernels":  # Inductor drops those whose results are not read
-        assert {site.kernel for site in sites if site.kernel} <= set(ran)
-    assert bool(ran) == (route != "definitions" and bool(found))
+        assert kernels <= set(ran), f"launches: {ran}"
+    assert bool(ran) == (route != "definitions" and bool(kernels)), f"launches: {ran}"
 
 
 @pytest.mark.parametrize("run", [os.environ["GENERATED"]] if os.environ.get("GENERATED") else RUNS)
