@@ -10,12 +10,14 @@ from tabulate import tabulate
 
 from vendorfuse.cli.errors import UsageError, blaming
 from vendorfuse.cli.measuring import render as rendering
+from vendorfuse.cli.measuring.profiling import KINDS
 from vendorfuse.cli.measuring.render import TIMINGS, Row, title
 from vendorfuse.cli.measuring.trial import SCHEMA_VERSION
 from vendorfuse.cli.models.workload import PHASES
 from vendorfuse.compiler.tables import size
 
 SLOWEST_ALLOWED = 0.99  # of Inductor
+_PAIR = "vendorfuse", "inductor"
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -49,15 +51,16 @@ def render(results: dict[str, Any]) -> str:
     rows = in_order(results)
     names = list(dict.fromkeys(name for row in rows for name in row["contenders"]))
     timings = [how for how in TIMINGS if any(how in row["speedup"] for row in rows)]
-    parts = [f"{conditions(results)}."]
+    parts = [f"{conditions(results)}; {results['rounds']} rounds of {results['seconds']:g} s."]
     if rows:
         parts += ["Speed-up over Inductor: geometric mean (worst).", _summary(rows, timings)]
         for how in timings:
             parts += [f"### Time {TIMINGS[how]}", _times(rows, names, how)]
+        if decoding := _decoding(rows):
+            parts += ["### Decode with CUDA graphs", decoding]
         parts += ["### Memory, compile time and error", "Each cell is vendorfuse / Inductor.", _costs(rows)]
-    for row in rows:
-        if profile := rendering.profile(row, "github"):
-            parts += [f"### Profile of {title(row)}", profile]
+        if profiles := _profiles(rows):
+            parts += ["### Profile", "Milliseconds of each kind of kernel, vendorfuse / Inductor.", profiles]
     parts.append("\n".join(f"- {note}" for note in _notes(results, rows)))
     return "\n\n".join(filter(None, parts))
 
@@ -86,23 +89,56 @@ def _times(rows: list[Row], names: list[str], how: str) -> str:
     def line(row: Row) -> list[str]:
         times = {name: found["time_ms"].get(how) for name, found in row["contenders"].items()}
         cells = [rendering.milliseconds(times[name]) if times.get(name) else "" for name in names]
-        speedup, ours = row["speedup"].get(how), times["vendorfuse"]
-        tokens = f"{1e3 * row['batch'] / ours['median']:.0f}" if ours and row["phase"] == "decode" else ""
-        return [title(row), *cells, "WRONG" if not row["correct"] else f"{speedup:.3f}x" if speedup else "", tokens]
+        speedup = row["speedup"].get(how)
+        return [title(row), *cells, "WRONG" if not row["correct"] else f"{speedup:.3f}x" if speedup else ""]
 
-    return _table(list(map(line, rows)), "milliseconds", *names, "vs inductor", "our tokens/s")
+    return _table(list(map(line, rows)), "milliseconds", *names, "vs inductor")
+
+
+def _decoding(rows: list[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        seconds = {
+            name: found["time_ms"]["cuda_graph"]["median"] / 1e3
+            for name, found in row["contenders"].items() if "cuda_graph" in found["time_ms"]
+        }  # fmt: skip
+        pair = seconds["vendorfuse"], seconds["inductor"]
+        least = row.get("read_weight_bytes", 0) / row.get("ceiling_bytes_per_s", 1)
+        modes = [seconds[name] for name in ("max-autotune", "coordinate-descent") if name in seconds]
+        return [
+            title(row), " / ".join(f"{row['batch'] / own:.0f}" for own in pair),
+            " / ".join(f"{least / own:.0%}" for own in pair) if least else "",
+            f"{min(*modes, pair[1]) / pair[0]:.3f}x" if modes else "",
+        ]  # fmt: skip
+
+    lines = [
+        line(row) for row in rows if row["phase"] == "decode" and "cuda_graph" in row["speedup"] and row["correct"]
+    ]
+    headers = "vendorfuse / Inductor", "tokens/s", "weights read, share of the ceiling", "vs Inductor's best mode"
+    return _table(lines, *headers) if lines else ""
+
+
+def _profiles(rows: list[Row]) -> str:
+    pairs = {title(row): [row["contenders"][name].get("profile") for name in _PAIR] for row in rows}
+    pairs = {name: pair for name, pair in pairs.items() if all(pair)}
+    kinds = [kind for kind in KINDS if any(kind in own for pair in pairs.values() for own in pair)]
+    lines = [
+        [name, *(" / ".join(f"{own[kind]['ms']:.2f}" if kind in own else "-" for own in pair) for kind in kinds)]
+        for name, pair in pairs.items()
+    ]
+    return _table(lines, "", *kinds) if lines else ""
 
 
 def _costs(rows: list[Row]) -> str:
     def line(row: Row) -> list[str]:
-        pair = [row["contenders"][name] for name in ("vendorfuse", "inductor")]
-        formats = {"peak_bytes": size, "compile_s": "{:.0f} s".format, "error": "{:.1e}".format}
+        pair = [row["contenders"][name] for name in _PAIR]
+        seconds = "{:.0f} s".format
+        formats = {"peak_bytes": size, "compile_s": seconds, "warm_compile_s": seconds, "error": "{:.1e}".format}
         cells = [
-            " / ".join("-" if own[key] is None else show(own[key]) for own in pair) for key, show in formats.items()
+            " / ".join("-" if own.get(key) is None else show(own[key]) for own in pair) for key, show in formats.items()
         ]
         return [title(row), f"{row['sites']['lowered']} of {row['sites']['found']}", *cells]
 
-    return _table(list(map(line, rows)), "", "sites lowered", "peak memory", "cold compile", "error")
+    return _table(list(map(line, rows)), "", "sites lowered", "peak memory", "cold compile", "warm compile", "error")
 
 
 def _notes(results: dict[str, Any], rows: list[Row]) -> list[str]:

@@ -9,7 +9,9 @@ import json
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -61,18 +63,34 @@ def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: i
     for job in jobs:
         if job.measuring > memory and not results.is_settled(job):
             results.add("skipped", job, f"does not fit: with its reference it needs about {job.measuring / 1e9:.0f} GB")
-    waves = suite.waves([job for job in jobs if not results.is_settled(job)], most, memory)
-    for number, wave in enumerate(waves, 1):
-        print(f"Wave {number} of {len(waves)}: {', '.join(job.name for job in wave)}", file=sys.stderr)
-        for job, outcome in workers.run(wave, method):
-            if not isinstance(outcome, workers.Failure):
-                results.add("rows", job, outcome | {"compiled_beside": len(wave) - 1})
-            elif not outcome.out_of_memory:
-                results.add("failed", job, outcome.reason)
-            elif len(wave) == 1:
-                results.add("skipped", job, "does not fit: it ran out of memory alone on the card")
-            else:
-                waves.append([job])
+    jobs = [job for job in jobs if not results.is_settled(job)]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        cold = {(job, name): seconds for job, name, seconds in workers.compile_cold(jobs, method, caches, most, memory)}
+        waves = suite.waves(jobs, most, memory)
+        for number, wave in enumerate(waves, 1):
+            print(f"Wave {number} of {len(waves)}: {', '.join(job.name for job in wave)}", file=sys.stderr)
+            for job, outcome in workers.run(wave, method, caches):
+                if not isinstance(outcome, workers.Failure):
+                    for name, found in outcome["contenders"].items():
+                        found |= _compile_times(cold.get((job, name)), found.get("compile_s"))
+                    results.add("rows", job, outcome | {"compiled_beside": len(wave) - 1})
+                elif not outcome.out_of_memory:
+                    results.add("failed", job, outcome.reason)
+                elif len(wave) == 1:
+                    results.add("skipped", job, "does not fit: it ran out of memory alone on the card")
+                else:
+                    waves.append([job])
+
+
+def _compile_times(cold: float | workers.Failure | None, warm: float | None) -> dict[str, float | None]:
+    """After a cold compile that failed, the caches are neither empty nor full."""
+    if cold is None:
+        return {}
+    return (
+        dict.fromkeys(("compile_s", "warm_compile_s"))
+        if isinstance(cold, workers.Failure)
+        else {"compile_s": cold, "warm_compile_s": warm}
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,6 +105,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--dynamic", action="store_true", help="compile for any sizes")
     parser.add_argument("--jobs", type=positive, default=max((os.cpu_count() or 1) - 1, 1), help="compiling processes")
     Method.add_arguments(parser)
+    parser.add_argument(
+        "--also-on", nargs="+", default=["*"], metavar="ROW", help="only these get the further columns: '*/decode/1'"
+    )
     return parser
 
 
@@ -100,6 +121,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         method = Method.requested(args)
         jobs = list(suite.jobs(dict.fromkeys(args.models), list(dict.fromkeys(args.phases)), Request("", **sizes)))
+        jobs = [
+            dataclasses.replace(job, also=method.also) if any(fnmatch(job.name, row) for row in args.also_on) else job
+            for job in jobs
+        ]
+        if method.also and jobs and not any(job.also for job in jobs):
+            raise UsageError(f"--also-on names none of the rows: {', '.join(job.name for job in jobs)}")
         if not jobs:
             raise UsageError("none of these models has any of these phases")
         if device.type == "cpu" and args.models == list(BUILT_IN):

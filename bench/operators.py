@@ -5,7 +5,6 @@ Worker processes compile in parallel, wait for each other, then take the card on
 
 import argparse
 import contextlib
-import functools
 import gc
 import importlib.metadata
 import json
@@ -21,7 +20,7 @@ from typing import Any
 import torch
 
 import vendorfuse
-from bench import tables, timing
+from bench import card_lock, tables, timing
 from bench.cases import OPERATORS, Call, Case, LinearCase, Shape, parse_shapes, select
 from bench.contenders import ceilings, contenders, step
 from bench.linears import LINEARS
@@ -29,24 +28,6 @@ from bench.linears import LINEARS
 SCHEMA_VERSION = 1
 # On the relative error's norm, by the result's bytes: catches a wrong result, while the tests judge accuracy.
 TOLERANCES = {1: 1e-1, 2: 2e-2, 4: 2e-2}
-
-
-def _tune_alone(card: Any) -> None:
-    """Inductor and FlagGems pick their kernels by timing them, which they must not do while another worker runs."""
-    import triton.testing
-    from torch._inductor.runtime.benchmarking import benchmarker
-
-    def alone(benchmark: Call) -> Call:
-        @functools.wraps(benchmark)
-        def run(candidate: Call, *args: Any, **kwargs: Any) -> Any:
-            candidate()  # it may have to compile, which needs no card
-            with card:
-                return benchmark(candidate, *args, **kwargs)
-
-        return run
-
-    benchmarker.benchmark_gpu = alone(benchmarker.benchmark_gpu)
-    triton.testing.do_bench = alone(triton.testing.do_bench)
 
 
 def _is_near(got: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -102,7 +83,7 @@ def _measure(case: Case, calls: dict[str, Call], notes: dict[str, str]) -> dict[
 
 def _work(cases: list[Case], waiting: Any, max_autotune: bool, card: Any, all_compiled: Any, rows: Any) -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
-    _tune_alone(card)
+    card_lock.tune_alone(card)
     prepared = {}
     for index in iter(waiting.get, None):
         with _excusing(cases[index]):

@@ -22,6 +22,13 @@ class Job:
     request: Request
     weights: float
     activations: float
+    layers: int = 1
+    also: tuple[str, ...] = ()  # its further columns
+
+    @property
+    def effort(self) -> float:
+        """Of a compile, only to tell the longer from the shorter."""
+        return self.layers * {"train": 2.5, "prefill": 1.2, "decode": 1}[self.request.phase]
 
     @property
     def name(self) -> str:
@@ -60,19 +67,21 @@ def jobs(names: Iterable[str], phases: Iterable[str], settings: Request) -> Iter
                 request = replace(
                     settings, model=name, phase=phase, batch=batch, seq=settings.seq if reads_text else None
                 )
-                yield Job(request, weights, _activations(config, request))
+                yield Job(request, weights, _activations(config, request), _layers(config))
 
 
 def _activations(config: object, request: Request) -> float:
     """A layer keeps some twenty vectors of its width for a token, and the loss three copies of the logits."""
-    sizes = {
-        name: getattr(config, name, 0) for name in ("hidden_size", "num_hidden_layers", "vocab_size", "patch_size")
-    }
+    sizes = {name: getattr(config, name, 0) for name in ("hidden_size", "vocab_size", "patch_size")}
     length = (config.image_size // sizes["patch_size"]) ** 2 if sizes["patch_size"] else request.seq or 1024
     if request.phase != "train":
         return request.batch * length * 44 * sizes["hidden_size"]
-    layers = sizes["num_hidden_layers"] * (3 if getattr(config, "is_encoder_decoder", False) else 1)
-    return request.batch * length * (44 * sizes["hidden_size"] * layers + 6 * sizes["vocab_size"])
+    return request.batch * length * (44 * sizes["hidden_size"] * _layers(config) + 6 * sizes["vocab_size"])
+
+
+def _layers(config: object) -> int:
+    """With cross-attention, a decoder's layer counts as two."""
+    return getattr(config, "num_hidden_layers", 0) * (3 if getattr(config, "is_encoder_decoder", False) else 1)
 
 
 def waves(jobs: Sequence[Job], most: int, memory: float = math.inf) -> list[list[Job]]:

@@ -1,22 +1,23 @@
-"""Run a wave of the model suite: a process for each row, all compiling at once, then timing one at a time."""
+"""The model suite's processes. `compile_cold` fills each contender's caches, and `run` measures from them."""
 
 import contextlib
-import gc
-import multiprocessing
+import multiprocessing.connection
 import os
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import quote
 
 import filelock
 
+from bench import card_lock, weight_traffic
 from bench.suite import Job
 from vendorfuse.cli.errors import is_out_of_memory, one_line
+from vendorfuse.cli.measuring.contenders import compilers
 from vendorfuse.cli.measuring.trial import Method, Trial, default_device
 
 
@@ -26,66 +27,98 @@ class Failure:
     out_of_memory: bool = False
 
 
-def run(wave: Sequence[Job], method: Method) -> Iterator[tuple[Job, dict[str, Any] | Failure]]:
-    """Each row as soon as it is measured. A process that dies costs only its own."""
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.ExitStack() as stack:
-        workers = []
-        for job in wave:
-            pipe, their_end = context.Pipe()
-            process = context.Process(target=_work, args=(job, method, their_end, folder))
-            process.start()
-            their_end.close()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-            workers.append((job, process, pipe))
-
-        ready = []
-        for job, process, pipe in workers:
-            if failure := _answer(process, pipe):
-                yield job, failure
-                process.join()
+def compile_cold(
+    jobs: Sequence[Job], method: Method, folder: str, most: int, memory: float
+) -> Iterator[tuple[Job, str, float | Failure]]:
+    """The seconds of each compiler of each row, in a process of its own. As many run at once as fit, longest first."""
+    waiting = [(job, name) for job in jobs for name in compilers(job.also)]
+    waiting.sort(key=lambda task: -task[0].effort * (2 if task[1] in task[0].also else 1))
+    running: dict[Any, tuple[Job, str, _Worker]] = {}
+    with contextlib.ExitStack() as stack:
+        while waiting or running:
+            room = 0.9 * memory - sum(job.compiling for job, _, _ in running.values())
+            task = next((task for task in waiting if task[0].compiling <= room or not running), None)
+            if task and len(running) < most:
+                waiting.remove(task)
+                worker = _Worker(stack, task[0], method, folder, only=task[1])
+                running[worker.pipe] = *task, worker
             else:
-                ready.append((job, process, pipe))
-        for job, process, pipe in ready:
+                job, name, worker = running.pop(multiprocessing.connection.wait(list(running))[0])
+                yield job, name, worker.last_answer()
+
+
+def run(wave: Sequence[Job], method: Method, folder: str) -> Iterator[tuple[Job, dict[str, Any] | Failure]]:
+    """All rows compile at once, and are then timed one at a time. A process that dies costs only its own."""
+    with contextlib.ExitStack() as stack:
+        ready = []
+        for job, worker in [(job, _Worker(stack, job, method, folder)) for job in wave]:
+            if failure := worker.answer():
+                yield job, failure
+                worker.stop()
+            else:
+                ready.append((job, worker))
+        for job, worker in ready:
             with contextlib.suppress(ConnectionError):
-                pipe.send("measure")
-            yield job, _answer(process, pipe)
-            process.join()  # its memory is free once it has gone
+                worker.pipe.send("measure")
+            yield job, worker.last_answer()
 
 
-def _answer(process: Any, pipe: Connection) -> Any:
-    try:
-        return pipe.recv()
-    except (EOFError, ConnectionError):
-        process.join()
-        return Failure(f"its process ended with status {process.exitcode}")
+class _Worker:
+    def __init__(self, stack: contextlib.ExitStack, job: Job, method: Method, folder: str, only: str = "") -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, their_end = context.Pipe()
+        self._process = context.Process(
+            target=_work, args=(job, replace(method, also=job.also), folder, only, their_end)
+        )
+        self._process.start()
+        their_end.close()
+        stack.callback(self.stop)
+
+    def answer(self) -> Any:
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            return Failure(f"its process ended with status {self._process.exitcode}")
+
+    def last_answer(self) -> Any:
+        try:
+            return self.answer()
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """Its memory is free once it has gone. Left to itself, it would first walk the compilers' heaps."""
+        self._process.kill()
+        self._process.join()
 
 
-def _work(job: Job, method: Method, pipe: Connection, folder: str) -> None:
-    """Answers None once it has compiled and then, when told to measure, its row. Or else a Failure."""
+def _work(job: Job, method: Method, folder: str, only: str, pipe: Any) -> None:
+    """Answers with the seconds of `only`; or with None and then, when told to measure, its row. Or with a Failure."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     tempfile.tempdir = folder
-    start = time.monotonic()
-
-    def progress(doing: str) -> None:
-        print(f"[{time.monotonic() - start:4.0f} s] {job.name}: {doing}", flush=True)
-
     try:
         device = default_device()
-        if device.type == "cuda":
-            from bench.operators import _tune_alone
-
-            _tune_alone(filelock.FileLock(os.path.join(folder, "card")))  # which a dead process does not keep
-        trial = Trial(job.request, method, device, progress)
-        trial.compile()
-        pipe.send(None)
-        pipe.recv()
-        pipe.send(trial.measure())
+        lock = filelock.FileLock(os.path.join(folder, "card"))  # which a dead process does not keep
+        waits = card_lock.tune_alone(lock) if device.type == "cuda" else []
+        trial = Trial(
+            job.request, method, device, _progress(job), os.path.join(folder, quote(job.name, safe="")[-200:])
+        )
+        seconds = trial.compile(only)
+        if only:
+            pipe.send(seconds[only] - sum(waits) if only in seconds else Failure("it cannot run"))
+        else:
+            pipe.send(None)
+            pipe.recv()
+            pipe.send(trial.measure() | weight_traffic.of(trial.workload, job.request, device))
     except (EOFError, BrokenPipeError, KeyboardInterrupt):
         pass  # the suite was interrupted
     except Exception as error:
         if not is_out_of_memory(error):
             traceback.print_exc()
         pipe.send(Failure(one_line(error), is_out_of_memory(error)))
-    gc.freeze()  # or walking the compilers' heaps at exit would keep the next row waiting
+
+
+def _progress(job: Job) -> Callable[[str], None]:
+    start = time.monotonic()
+    return lambda doing: print(f"[{time.monotonic() - start:4.0f} s] {job.name}: {doing}", flush=True)

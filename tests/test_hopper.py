@@ -31,6 +31,7 @@ EPILOGUES = {
     "gated, kept": ("b_up bias bias_up", Epilogue("gelu_tanh", keeps=True)),
     "residual": ("bias given", Epilogue()),
     "backward": ("given", Epilogue("gelu", backward=True)),
+    "relu backward": ("given", Epilogue("relu", backward=True)),
     "gated backward": ("given given_up", Epilogue("silu", backward=True)),
 }
 

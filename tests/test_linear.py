@@ -41,6 +41,8 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu_tanh, written out": written_gelu,
+    "relu": F.relu,
+    "relu in place": torch.relu_,
 }
 FORMS = {
     "linear": F.linear,
@@ -86,6 +88,7 @@ def halves_with_the_gate_last(x, w, b, _):
 GATED = {
     "swiglu": two_weights(F.silu),
     "geglu": two_weights(ACTIVATIONS["gelu_tanh"]),
+    "reglu": two_weights(F.relu),
     "up first": lambda x, w, b, u: (x.flatten(0, 1) @ u.T) * F.silu(x.flatten(0, 1) @ w.T),
     "halves": halves,
     "halves, the gate last": halves_with_the_gate_last,
@@ -143,6 +146,23 @@ def test_training_keeps_no_more_than_inductor_does():
     with fusing("linear+linear+add"):
         ours = saved_bytes("vendorfuse")
     assert 0 < ours <= saved_bytes("inductor")
+
+
+def test_a_relu_keeps_only_its_result_and_stops_an_infinite_gradient():
+    def fn(x, w, b, down):
+        return F.linear(F.relu(F.linear(x, w, b)), down)
+
+    (x, w, b), down = operands(), weight(K, N)
+    b[3], b[4], down[0, 3] = -100, NAN, INF
+    for args in ((*operands(), weight(K, N)), (x, w, b, down)):
+        torch.compiler.reset()
+        with launches() as ran:
+            check_fused(fn, "linear+linear", *args, grad=True)
+        assert ran["linear"] == 2
+    kept = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add((t.data_ptr(), t.shape)), lambda _: None):
+        without_inductor(fn)(x, w.requires_grad_(), b, down.requires_grad_())
+    assert [shape for _, shape in kept].count((M, N)) == 1
 
 
 def test_second_derivatives():

@@ -2,13 +2,15 @@
 
 import json
 import multiprocessing
+import re
 
 import pytest
+import torch
 
-from bench import models, publish, suite, workers
+from bench import model_tables, models, publish, suite, weight_traffic, workers
 from models import MODELS
 from vendorfuse.cli.measuring.trial import Method
-from vendorfuse.cli.models import Request
+from vendorfuse.cli.models import Request, load
 from vendorfuse.cli.models.builtin import BUILT_IN
 from vendorfuse.cli.models.workload import PHASES
 
@@ -41,11 +43,15 @@ def stand_in(monkeypatch, outcome):
     """For the workers. Returns the waves that they are given."""
     waves = []
 
-    def run(wave, method):
+    def compile_cold(jobs, *_):
+        return ((job, name, 30.0) for job in jobs for name in ("vendorfuse", "inductor"))
+
+    def run(wave, *_):
         waves.append(sorted(job.name.partition("tiny/")[2] for job in wave))
         return ((job, outcome(job, wave)) for job in wave)
 
     monkeypatch.setattr(workers, "run", run)
+    monkeypatch.setattr(workers, "compile_cold", compile_cold)
     return waves
 
 
@@ -118,9 +124,52 @@ def test_publishing_replaces_the_results_and_shows_losses(argv, tmp_path, monkey
     text = page.read_text()
     assert text.startswith("# Method\n\n## Results\n\n![") and "None yet" not in text
     assert f"{results['card']}, torch" in text and "2.000x (0.500x)" in text and "2.000 ±1.0%" in text
+    assert re.search(r"\| 30 s / 30 s +\| 9 s / 9 s", text)
     assert "Under 0.99x" in text and "WRONG RESULT from vendorfuse" in text and "9.000x" not in text
     assert sorted(bar.get_width() + 1 for bar in publish.chart(results).axes[0].patches) == [0.5, 4, 4, 8]
     assert results["card"] in (tmp_path / "page.svg").read_text()
+
+
+def test_further_columns_go_only_to_the_rows_named(argv, monkeypatch, capsys):
+    seen = {}
+    stand_in(monkeypatch, lambda job, _: seen.update({job.request.batch: job.also}) or row(job.request))
+    argv += ["--phases", "decode", "--also", "max-autotune", "--also-on"]
+    with pytest.raises(SystemExit, match="2"):
+        models.main([*argv, "*/train/*"])
+    assert "names none of the rows" in capsys.readouterr().err
+    assert models.main([*argv, "*/decode/1"]) == 0 and seen == {1: ("max-autotune",), 8: ()}
+
+
+def test_cold_compiles_keep_within_the_cores_and_the_memory(jobs, monkeypatch):
+    running, loads = [], []
+
+    class Worker:
+        def __init__(self, stack, job, *_, only):
+            self.pipe, self.bytes = self, job.compiling
+            running.append(self)
+            loads.append((len(running), sum(worker.bytes for worker in running)))
+
+        def last_answer(self):
+            running.remove(self)
+            return 1.0
+
+    monkeypatch.setattr(workers, "_Worker", Worker)
+    monkeypatch.setattr("multiprocessing.connection.wait", lambda pipes: pipes)
+    done = {(job.name, name) for job, name, _ in workers.compile_cold(jobs, Method(), "", 15, H200)}
+    assert len(done) == 2 * len(jobs) == len(loads)
+    assert max(count for count, _ in loads) == 15 and 0.8 * H200 < max(used for _, used in loads) < H200
+
+
+def test_a_decode_step_is_set_against_the_weights_that_it_reads(argv):
+    workload = load(Request(argv[3], "decode", dtype="float32"), torch.device("cpu"))
+    matrices = [weight for name, weight in workload.model.named_parameters() if "proj.w" in name or "lm_head" in name]
+    assert weight_traffic.read_bytes(workload) == sum(weight.nbytes for weight in matrices)
+
+    found = row(Request("m", "decode", batch=8), 2.0) | {"read_weight_bytes": 3e9, "ceiling_bytes_per_s": 4e12}
+    found["contenders"]["max-autotune"] = row(Request("m"), 1.6)["contenders"]["vendorfuse"]
+    for times in (found["speedup"], *(own["time_ms"] for own in found["contenders"].values())):
+        times["cuda_graph"] = times["plain"]
+    assert re.search(r"\| 8000 / 4000 +\| 75% / 38% +\| 1.250x", model_tables._decoding([found]))
 
 
 def test_a_file_of_something_else_is_left_alone(argv, tmp_path, capsys):
@@ -137,10 +186,16 @@ def test_real_workers_compile_together_time_in_turn_and_outlive_a_failure(tmp_pa
     requests = [Request(f"{tmp_path}/fatal.py:f"), Request(small, dtype="float32"), Request(small, dtype="bfloat16")]
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    outcomes = workers.run([suite.Job(request, 0, 0) for request in requests], Method(seconds=0.05))
+    jobs, method = [suite.Job(request, 0, 0) for request in requests], Method(seconds=0.05)
+    cold = {name: seconds for _, name, seconds in workers.compile_cold(jobs[1:2], method, str(tmp_path), 2, 1)}
+    capfd.readouterr()
+    outcomes = workers.run(jobs, method, str(tmp_path))
     dead, *rows = (outcome for _, outcome in outcomes)
     assert dead == workers.Failure("its process ended with status -6")
     assert [(row["dtype"], row["correct"]) for row in rows] == [("float32", True), ("bfloat16", True)]
+    assert set(cold) == {"vendorfuse", "inductor"}
+    (filled,) = tmp_path.glob("*small*/inductor/fxgraph")
+    assert len(list(filled.glob("*/*/*"))) == 2  # one for each dtype: the cold compile's was found again
     steps = [line.rpartition(": ")[2].split()[0] for line in capfd.readouterr().err.splitlines() if ":small/" in line]
     measuring = [step for step in steps[steps.index("running") :] if step != "capturing"]
     assert "compiling" not in measuring and measuring[: len(measuring) // 2] == measuring[len(measuring) // 2 :]

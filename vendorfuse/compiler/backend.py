@@ -41,7 +41,7 @@ class Backend:
             report = fuse(gm, _with_mode(ours, mode), change)
             untouched = not _fused_ops(gm)
             _retag(gm, lambda tag: faults.marked(tag, ours.strict))
-            build = inductor if untouched else _watched(inductor, ours.strict)
+            build = inductor if untouched else _watched(inductor, inputs, ours.strict)
             compiled = caches.despite_damage(lambda: build(gm, inputs))
         except Exception as error:
             if ours.strict or untouched or compat.is_dynamo_signal(error):
@@ -60,10 +60,10 @@ class Backend:
 
     def _inductor(self, inputs: Sequence[Any], mode: str | None, ours: Options) -> Callable[..., Any]:
         """What compiles the rest of the graph. Where a stack has no Inductor, the rest runs eagerly."""
-        devices = {value.device for value in inputs if isinstance(value, torch.Tensor)}
+        devices = _devices(inputs)
         if not all(availability.has_inductor(targets.choose(ours.target, device), device) for device in devices):
             return compat.aot_eager
-        inductor = compat.inductor(mode, ours.inductor)
+        inductor = compat.inductor_wrapper(mode, ours.inductor)
         if inductor not in self._inductors:
             self._inductors.append(inductor)
         return inductor
@@ -77,6 +77,10 @@ class Backend:
 def _with_mode(ours: Options, mode: str | None) -> Options:
     """The pass reads Inductor's options, and a mode stands for some."""
     return dataclasses.replace(ours, inductor=compat.mode_options(mode) | ours.inductor) if mode else ours
+
+
+def _devices(inputs: Sequence[Any]) -> set[torch.device]:
+    return {value.device for value in inputs if isinstance(value, torch.Tensor)}
 
 
 def _graphs(gm: GraphModule) -> list[GraphModule]:
@@ -97,12 +101,14 @@ def _retag(gm: GraphModule, change: Callable[[str], str]) -> None:
         module.recompile()
 
 
-def _watched(inductor: Callable[..., Any], strict: bool) -> Callable[..., Any]:
+def _watched(inductor: Callable[..., Any], inputs: Sequence[Any], strict: bool) -> Callable[..., Any]:
     """Inductor builds a backward at its first use, long after the backend has returned."""
     if inductor is compat.aot_eager:
         return inductor
     compat.take_shortcuts()
-    return compat.reading_each_kernel_once()(compat.inductor_through(inductor, functools.partial(_build, strict)))
+    is_proven = any(targets.detect(device).proven for device in _devices(inputs))
+    build = compat.inductor_through(inductor, functools.partial(_build, strict), static_launches=is_proven)
+    return compat.reading_each_kernel_once()(build)
 
 
 @compat.reading_each_kernel_once()

@@ -42,7 +42,7 @@ def dry_run(
     folder: Folder | None = None,
 ) -> Report:  # fmt: skip
     """Run the model once, and the pass on each of its graphs. Adds the graphs to the folder, if there is one."""
-    compat.inductor(None, options.inductor)  # rejects unknown options as a real compile would
+    compat.inductor_wrapper(None, options.inductor)  # rejects unknown options as a real compile would
     options = dataclasses.replace(options, dry_run=True)
     report = Report()
 

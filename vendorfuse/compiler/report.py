@@ -78,18 +78,25 @@ class Report:
 
 
 _log = logging.getLogger("vendorfuse")
-_recording: list[Report] = []
+_recording: list[tuple[Report, bool]] = []
 
 
 @contextlib.contextmanager
 def record() -> Iterator[Report]:
     """Collect a report from every graph that is compiled inside the block, in any thread."""
+    with collecting(in_detail=True) as report:
+        yield report
+
+
+@contextlib.contextmanager
+def collecting(in_detail: bool) -> Iterator[Report]:
+    """Without the sites' launches and traffic, it adds nothing to a compile's time."""
     report = Report()
-    _recording.append(report)
+    _recording.append((report, in_detail))
     try:
         yield report
     finally:
-        _recording.pop(next(i for i, other in enumerate(_recording) if other is report))
+        _recording.pop(next(i for i, (other, _) in enumerate(_recording) if other is report))
 
 
 def merge(report: Report, into: Report) -> None:
@@ -103,11 +110,11 @@ def merge(report: Report, into: Report) -> None:
 
 def is_collected() -> bool:
     """Whether anyone would see a site's launches and traffic, which take time to work out."""
-    return bool(_recording) or compat.is_tracing_to_file()
+    return any(in_detail for _, in_detail in list(_recording)) or compat.is_tracing_to_file()
 
 
 def publish(report: Report) -> None:
-    for recording in list(_recording):
+    for recording, _ in list(_recording):
         merge(report, recording)
     has_news = report.sites or report.near_misses or report.fallbacks or report.faults
     _log.log(logging.INFO if has_news else logging.DEBUG, "%s", report)

@@ -41,6 +41,8 @@ def activate(x, ACTIVATION: tl.constexpr):
         value, slope = _logistic(x, 1.702 * x, 1.702)
     elif ACTIVATION == "silu":
         value, slope = _logistic(x, x, 1.0)
+    elif ACTIVATION == "relu":
+        value, slope = tl.where(x < 0, 0.0, x), 1.0  # `finish` zeroes the gradient, which may be infinite
     elif ACTIVATION == "gelu_tanh":
         cubic = 0.07135481627260025 * x * x  # 0.044715 * sqrt(8 / pi)
         value, slope = _logistic(x, x * (1.5957691216057308 + cubic), 1.5957691216057308 + 3 * cubic)
@@ -69,6 +71,8 @@ def finish(product, up, given, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BA
     elif BACKWARD:
         value, slope = activate(given, ACTIVATION)
         first = product * up * slope if GATED else product * slope
+        if ACTIVATION == "relu":
+            first = tl.where(given <= 0, 0.0, first)
         second = product * value
     else:
         value, _ = activate(product, ACTIVATION)

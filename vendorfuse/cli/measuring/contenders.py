@@ -23,6 +23,10 @@ def check_installed(extras: tuple[str, ...]) -> None:
         raise UsageError("Liger's columns need the package liger-kernel, which is not installed")
 
 
+def compilers(extras: tuple[str, ...]) -> list[str]:
+    return [name for name in ("vendorfuse", "inductor", *extras) if name not in EAGER]
+
+
 def make(name: str, workload: Workload, mode: str, dynamic: bool) -> Call:
     """All share the weights and the inputs. Nothing is compiled until the first call."""
 

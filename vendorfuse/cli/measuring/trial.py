@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import importlib.metadata
 import math
+import os
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from vendorfuse.cli.errors import UsageError, blaming, is_out_of_memory, one_lin
 from vendorfuse.cli.measuring import contenders, profiling, timing
 from vendorfuse.cli.measuring.accuracy import Judge
 from vendorfuse.cli.measuring.step import Call, Step, switch_off_dropout
-from vendorfuse.compiler.report import Report, record
+from vendorfuse.compiler.report import Report, collecting
 from vendorfuse.lowering.availability import interpreting
 from vendorfuse.lowering.fused_op import build_tag, dtype_name
 
@@ -71,14 +72,19 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 class Trial:
-    """`compile` may run beside other processes. `measure` must have the machine to itself."""
+    """`compile` may run beside other processes. `measure` must have the machine to itself.
+
+    Each contender's caches are a folder of its name in `caches`. By default they start empty.
+    """
 
     def __init__(
-        self, request: models.Request, method: Method, device: torch.device, progress: Callable[[str], None]
-    ) -> None:
+        self, request: models.Request, method: Method, device: torch.device, progress: Callable[[str], None],
+        caches: str | None = None,
+    ) -> None:  # fmt: skip
         self.request, self.method, self.device, self.progress = request, method, device, progress
         self._wait = torch.get_device_module(device).synchronize
-        self._caches = tempfile.TemporaryDirectory(prefix="vendorfuse-bench-", ignore_cleanup_errors=True)
+        self._own_folder = tempfile.TemporaryDirectory(prefix="vendorfuse-bench-", ignore_cleanup_errors=True)
+        self._caches = caches or self._own_folder.name
         self._stream = torch.cuda.Stream() if device.type == "cuda" else None  # the default cannot be captured
         self._calls: dict[str, Call] = {}
         self._report = Report()
@@ -100,11 +106,12 @@ class Trial:
         with self._running(), blaming(f"{self.request.model} fails in eager PyTorch"):
             Step(self.workload)()
 
-    def compile(self) -> None:
+    def compile(self, only: str | None = None) -> dict[str, float]:
+        """The seconds that each compiler took."""
         with self._running():
             with blaming("torch.compile does not work here"):
                 self._warm_up_compilers()
-            for name in list(self._found):
+            for name in [only] if only else list(self._found):
                 self.progress(f"{'starting' if name in contenders.EAGER else 'compiling'} {name}")
                 with self._excusing_extras(name):
                     call = contenders.make(name, self.workload, self.method.mode, self.request.dynamic)
@@ -114,6 +121,7 @@ class Trial:
         gc.collect()
         if self.device.type != "cpu":
             torch.accelerator.empty_cache()
+        return {name: found["compile_s"] for name, found in self._found.items() if "compile_s" in found}
 
     def measure(self) -> dict[str, Any]:
         with self._running(), timing.old_objects_frozen():
@@ -172,15 +180,13 @@ class Trial:
                 y.backward(torch.ones_like(y))
 
     def _compile(self, name: str, call: Call) -> float:
-        """The seconds that the first call takes, with empty caches."""
-        with compat.cold_caches(self._caches.name), record() as report:
+        """The seconds that the first call takes."""
+        watching = collecting(in_detail=False) if name == "vendorfuse" else contextlib.nullcontext(self._report)
+        with compat.caches_in(os.path.join(self._caches, name)), watching as self._report:
             start = perf_counter()
             call()
             self._wait()
-            seconds = perf_counter() - start
-        if name == "vendorfuse":
-            self._report = report
-        return seconds
+            return perf_counter() - start
 
     def _check(self, name: str, call: Call, judge: Judge) -> None:
         """Keeps the worse of this verdict and an earlier one."""
@@ -221,10 +227,9 @@ class Trial:
 
     def _profile(self) -> None:
         self.progress("profiling")
-        ours = {launch.kernel for site in self._report.sites for launch in site.launches}
         for name, call in self._calls.items():
             if name not in contenders.EAGER:
-                kernels = ours if name == "vendorfuse" else ()  # Liger's may have the same names
+                kernels = profiling.our_kernels() if name == "vendorfuse" else ()  # Liger's may have the same names
                 self._found[name]["profile"] = profiling.by_kind(call, kernels, self.device, self._wait)
 
     def _caveats(self, lowered: int) -> Iterator[str]:

@@ -14,6 +14,7 @@ from vendorfuse.lowering.quick_gelu import SLOPE
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(SLOPE * x),
     "silu": F.silu,
+    "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }

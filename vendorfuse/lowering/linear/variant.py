@@ -67,7 +67,7 @@ class Linear(Contender):
     op = "linear"
     kernel = "linear"
 
-    activation: str | None = None  # "quick_gelu", "silu", "gelu" or "gelu_tanh"
+    activation: str | None = None  # "quick_gelu", "silu", "relu", "gelu" or "gelu_tanh"
     gate_half: int | None = None  # if the weight holds `up` too, which half of it is the activation's
     transposed: tuple[str, ...] = ()  # the weights that are given as [in, out]
     tf32: bool = False
@@ -90,6 +90,10 @@ class Linear(Contender):
             )
         return Arguments(**found)
 
+    def needs_products(self, args: Arguments) -> bool:
+        """In the backward. A ReLU's result says as much as its input."""
+        return self.activation != "relu" or args.up is not None
+
     @property
     def proven(self) -> bool:  # type: ignore[override]
         """Gluon changes between releases."""
@@ -107,7 +111,7 @@ class Linear(Contender):
         if args.down is not None and args.up is not None:
             return "the gated backward GEMM is slower than the BLAS and a pass"
         operands = Operands(args.x, args.weight, args.up, given=args.residual)
-        return gluon.expected(target, operands, Epilogue(self.activation, keeps=trains))
+        return gluon.expected(target, operands, Epilogue(self.activation, keeps=trains and self.needs_products(args)))
 
     def at_any_size(self) -> "Linear":
         return replace(self, by_size=True)

@@ -10,7 +10,7 @@ from vendorfuse.compiler.patterns.match import last_complete
 from vendorfuse.compiler.patterns.quick_gelu import X, as_gate
 from vendorfuse.compiler.values import Value, between, same_shape, uncast
 
-ANCHORS = (*quick_gelu.ANCHORS, "gelu")
+ANCHORS = (*quick_gelu.ANCHORS, "gelu", "relu")
 
 # Each is  x * sigmoid(a x + b x^3).
 _CUBICS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
@@ -25,10 +25,10 @@ class Activation(NamedTuple):
 def match(anchor: Value, is_wanted: Callable[[Value], bool]) -> Activation | None:
     """Of an input that `is_wanted`."""
     operand = anchor.operands[0]
-    if anchor.op in ("gelu", "silu") and is_wanted(operand):
+    if anchor.op in ("gelu", "silu", "relu") and is_wanted(operand):
         return Activation("gelu_tanh" if anchor.args.get("approximate") == "tanh" else anchor.op, operand, anchor)
     x = next((uncast(value) for value in nearby_operands(operand) if is_wanted(value)), None)
-    if x is None or anchor.op == "gelu":
+    if x is None or anchor.op in ("gelu", "relu"):
         return None
     algebra = Algebra({x: X})
     names = {result: name for result in algebra.grow(anchor) if (name := _name(algebra.form(result)))}

@@ -1,0 +1,179 @@
+"""Inductor's entry points, settings and caches."""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+
+
+def inductor_wrapper(mode: str | None, options: dict[str, Any]) -> Any:
+    """The callable that `torch.compile` uses for this mode and these options."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+_SHORTCUTS: list[OpOverload] = []
+
+
+def offer_shortcut(op: OpOverload, at: Callable[[str], Callable[..., Any]]) -> None:
+    """After `take_shortcuts`, Inductor's code calls `at(site)` for the op. The dispatcher costs half a launch.
+
+    Calls with one `site` differ only in their tensors' addresses. It is "" if their sizes may differ too.
+    """
+    vars(op)["at"] = at
+    _SHORTCUTS.append(op)
+
+
+def take_shortcuts() -> None:
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    def lower(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        results = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        call: Any = next(call for call in reversed(V.graph.operations) if getattr(call, "op_overload", None) is op)
+        tensors = [(t.get_device(), t.get_dtype(), *t.get_size(), *t.get_stride()) for t in call.inputs]
+        others = [isinstance(arg, ir.IRNode) or arg for arg in (*args, *kwargs.values())]
+        is_symbolic = any(getattr(leaf, "free_symbols", None) for leaf in tree_leaves([tensors, others]))
+        site = "" if is_symbolic else hashlib.sha256(repr([tensors, others]).encode()).hexdigest()[:16]
+        if not V.graph.cpp_wrapper:
+            call.python_kernel_name = f'torch.ops.{op}.at("{site}")'
+        return results
+
+    while _SHORTCUTS:
+        op = _SHORTCUTS.pop()
+        lowering.needs_realized_inputs.add(op)
+        lowering.lowerings[op] = functools.partial(lower, op)
+
+
+def inductor_through(wrapper: Any, each_graph: Callable[..., Any], static_launches: bool) -> Callable[..., Any]:
+    """`wrapper`, but AOTAutograd's graphs go to `each_graph(build, gm, is_backward)`, where `build()` compiles gm.
+
+    With `static_launches`, Inductor launches hosted kernels as it does its own, and not by Triton's slower launcher.
+    """
+    from torch._inductor import compile_fx
+
+    def inner(gm: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        return each_graph(lambda: compile_fx.compile_fx_inner(gm, inputs, **kwargs), gm, kwargs.get("is_backward"))
+
+    settings = {"static_launch_user_defined_triton_kernels": True} if static_launches else {}
+    return functools.partial(compile_fx.compile_fx, inner_compile=inner, config_patches=settings | wrapper.config)
+
+
+@contextlib.contextmanager
+def reading_each_kernel_once() -> Iterator[None]:
+    """To learn what a launch writes, torch builds the kernel's IR: three or four times a launch, at 0.1 s each.
+
+    Inside the block it does so once for each form of a kernel of ours. Torch's compile lock must be held.
+    """
+    from torch._higher_order_ops import triton_kernel_wrap
+
+    generate, built = triton_kernel_wrap.generate_ttir, {}
+
+    def once(kernel: Any, kwargs: dict[str, Any], *rest: Any, **named: Any) -> Any:
+        if not kernel.fn.__module__.startswith("vendorfuse."):
+            return generate(kernel, kwargs, *rest, **named)
+        # A launch with options arrives in an autotuner of its own, which has one config.
+        given = kwargs | next((config.kwargs for config in getattr(kernel, "configs", ())), {})
+        form = sorted((name, getattr(value, "dtype", value)) for name, value in given.items())
+        key = repr((kernel.fn.__module__, kernel.fn.__name__, form, rest, named))
+        if key not in built:
+            built[key] = generate(kernel, kwargs, *rest, **named)
+        return built[key]
+
+    triton_kernel_wrap.generate_ttir = once
+    try:
+        yield
+    finally:
+        triton_kernel_wrap.generate_ttir = generate
+
+
+def uncached() -> contextlib.AbstractContextManager[None]:
+    """Neither Inductor nor AOTAutograd stores a graph that is compiled inside the block."""
+    from torch._inductor import config
+
+    return config.patch(fx_graph_cache=False, fx_graph_remote_cache=False)
+
+
+def mode_options(mode: str) -> dict[str, Any]:
+    """What a mode means, for use beside other options, which `torch.compile` does not allow."""
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode))
+
+
+@contextlib.contextmanager
+def caches_in(folder: str) -> Iterator[None]:
+    """Inside the block, Inductor and Triton have only what that folder holds. What they build stays in it."""
+    from unittest import mock
+
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=os.path.join(folder, "triton")), temporary_cache_dir(folder):
+        yield
+
+
+@contextlib.contextmanager
+def spare_caches(folder: str) -> Iterator[None]:
+    """Empty caches under the folder, with a backward built at once, as its first use comes after the block."""
+    from torch._functorch import config as autograd
+    from torch._inductor import config
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+    from torch._inductor.utils import fresh_cache
+
+    # Precompiled headers lie in the default folder, whichever is chosen.
+    is_default = os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir())
+    headers = config.patch(cpp_cache_precompile_headers=config.cpp_cache_precompile_headers and not is_default)
+    with headers, fresh_cache(dir=folder, delete=False), autograd.patch(force_non_lazy_backward_lowering=True):
+        yield
+
+
+def room_for_backends(count: int) -> contextlib.AbstractContextManager[None]:
+    """Dynamo counts the compiles of a function by all backends against one limit."""
+    config = torch._dynamo.config
+    return config.patch(recompile_limit=count * config.recompile_limit)
+
+
+def aot_eager(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """AOTAutograd's graphs, run op by op. Our Triton ops stay whole: taken apart, they copy each result."""
+    from torch._dynamo.backends.debugging import aot_eager
+    from torch._functorch import config
+
+    with config.patch(decompose_custom_triton_ops=False):
+        return aot_eager(gm, list(inputs))
+
+
+def inductor_knows(device: torch.device) -> bool:
+    """Whether a backend is registered for the device. Ascend's is once `torch_npu._inductor` is imported."""
+    from torch._inductor.codegen.common import get_scheduling_for_device, init_backend_registration
+
+    init_backend_registration()
+    return get_scheduling_for_device(device.type) is not None
+
+
+def cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def autotunes_gemms(options: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    return any(options.get(name, getattr(config, name)) for name in ("max_autotune", "max_autotune_gemm"))
+
+
+def allows_tf32() -> bool:
+    """For fp32 products on a GPU. Asking by the older name raises once the newer one has been set."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def emulates_precision_casts(options: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    return bool(options.get("emulate_precision_casts", config.emulate_precision_casts))

@@ -1,0 +1,57 @@
+"""Symbolic numbers."""
+
+import math
+from typing import Any
+
+import torch
+
+Size = int | torch.SymInt
+
+
+def known(condition: bool | torch.SymBool) -> bool:
+    """Whether the condition holds at every size. Adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def may_hold(condition: bool | torch.SymBool) -> bool:
+    """Whether the condition holds, with a guard on the answer. True if that depends on data."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    return guard_or_true(condition)
+
+
+def hint(number: Any) -> Any:
+    """A symbolic number's value in the example. Adds no guard.
+
+    A size that depends on data is taken to be 4096, and such a float to be NaN.
+    """
+    if not isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return number
+    if number.node.hint is not None or isinstance(number, torch.SymFloat):
+        return math.nan if number.node.hint is None else number.node.hint
+    shape_env, size = number.node.shape_env, expression(number)
+    examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return int(size.subs({symbol: examples.get(symbol, 4096) for symbol in size.free_symbols}))
+
+
+def depends_on_data(size: Size) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
+def guard(number: torch.SymInt | torch.SymFloat) -> None:
+    """Make Dynamo recompile when the number changes."""
+    (float if isinstance(number, torch.SymFloat) else int)(number)
+
+
+def expression(number: torch.SymInt | torch.SymFloat) -> Any:
+    return number.node.expr
+
+
+def is_static(size: Size) -> bool:
+    return isinstance(size, int) or bool(expression(size).is_number)
