@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from vendorfuse import torch_compat as compat
+from vendorfuse.compiler.trees import leaves, mapped
 from vendorfuse.compiler.values import Value, same_shape
 from vendorfuse.lowering.layout import is_dense
 
@@ -43,8 +44,8 @@ def storages(node: Node) -> list[int]:
 
 def _storages(tensors: Any) -> list[int]:
     """A subclass's are those of the tensors inside it, which plain tensors may share."""
-    leaves = filter(torch.is_tensor, compat.tree_leaves(tensors))
-    return [compat.storage_id(inner) for leaf in leaves for inner in compat.inner_tensors(leaf) if _is_plain(inner)]
+    found = filter(torch.is_tensor, leaves(tensors))
+    return [compat.storage_id(inner) for leaf in found for inner in compat.inner_tensors(leaf) if _is_plain(inner)]
 
 
 def is_shape_query(node: Node) -> bool:
@@ -52,8 +53,8 @@ def is_shape_query(node: Node) -> bool:
 
 
 def _gives_numbers(node: Node) -> bool:
-    leaves = compat.tree_leaves(example(node))
-    return bool(leaves) and all(isinstance(leaf, _NUMBERS) for leaf in leaves)
+    found = leaves(example(node))
+    return bool(found) and all(isinstance(leaf, _NUMBERS) for leaf in found)
 
 
 def _is_plain(value: Any) -> bool:
@@ -137,7 +138,7 @@ class AtenView:
             return
         args: Any
         args, kwargs = map_arg((node.args, node.kwargs), self._read)
-        inputs = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Value)]
+        inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
         if node.target is operator.getitem and isinstance(args[0], (tuple, list)) and not is_number:
             result = args[0][args[1]]
         elif compat.converts_dtensor(node):
@@ -156,6 +157,8 @@ class AtenView:
         """What the node stands for now. Memory that was written through another view is a new input."""
 
         def current(value: Value) -> Value:
+            if not self._last_write:
+                return value
             writes = filter(None, map(self._last_write.get, _storages(value.as_traced)))
             write = max(writes, key=lambda write: write.index, default=None)
             if write is None or write.index <= value.index:
@@ -163,7 +166,7 @@ class AtenView:
             names = [node] if value is self._held[node] else []
             return self._new(write.node, value.tensor, subclass=value.subclass, args={"after": write}, names=names)
 
-        self._held[node] = compat.tree_map_only(Value, current, self._held.get(node))
+        self._held[node] = mapped(Value, current, self._held.get(node))
         return self._held[node]
 
     def _new(self, node: Node, tensor: Any, **fields: Any) -> Value:
@@ -178,7 +181,7 @@ class AtenView:
             node.op == "call_function"
             and (node.target is getattr or getattr(node.target, "__module__", "") in _TENSOR_API)
         )
-        results = [] if node.target is operator.setitem else compat.tree_leaves(example(node))
+        results = [] if node.target is operator.setitem else leaves(example(node))
         return (
             is_tensor_api
             and bool(inputs)
@@ -191,7 +194,7 @@ class AtenView:
         """Fake tensors are slow and layers repeat, so a call that writes nothing is run once for each signature."""
         places = {value: place for place, value in enumerate(inputs)}
         tensors = [(v.dtype, v.shape, v.tensor.stride(), v.tensor.device) for v in inputs]
-        arguments = compat.tree_map_only(Value, lambda value: {"input": places[value]}, (args, kwargs))
+        arguments = mapped(Value, lambda value: {"input": places[value]}, (args, kwargs))
         signature = node.target, self.autocasts[node], repr((tensors, arguments))
         if signature in self._recordings:
             return self._recordings[signature]
@@ -201,7 +204,7 @@ class AtenView:
                     stack.enter_context(torch.autocast(*settings))
                 stack.enter_context(compat.fake_mode_of(inputs[0].tensor))
                 given = [value.tensor.detach() for value in inputs]
-                args, kwargs = compat.tree_map_only(Value, lambda value: given[places[value]], (args, kwargs))
+                args, kwargs = mapped(Value, lambda value: given[places[value]], (args, kwargs))
                 recorder = stack.enter_context(_Recorder())
                 result = callable_of(node)(*args, **kwargs)
         except Exception as error:
@@ -214,7 +217,7 @@ class AtenView:
 
     def _expand(self, node: Node, args: Any, kwargs: Any) -> Any:
         """The node's result as Values, or False if its ATen calls cannot be followed."""
-        inputs = list(dict.fromkeys(v for v in compat.tree_leaves((args, kwargs)) if isinstance(v, Value)))
+        inputs = list(dict.fromkeys(v for v in leaves((args, kwargs)) if isinstance(v, Value)))
         if (recording := self._record(node, args, kwargs, inputs)) is None:
             return False
         given, recorder, result = recording
@@ -227,7 +230,7 @@ class AtenView:
             compat.schema(op).is_mutable and _storages(to)[0] in stand_ins for op, _, to in recorder.calls
         ):
             return False  # a stand-in has none of the subclass's aliases
-        if not all(map(_agrees, compat.tree_leaves(result), compat.tree_leaves(example(node)))):
+        if not all(map(_agrees, leaves(result), leaves(example(node)))):
             return False
 
         def value_of(tensor: torch.Tensor) -> Value:
@@ -237,17 +240,17 @@ class AtenView:
 
         visible = {compat.storage_id(value.tensor) for value in inputs}
         for op, named, outputs in recorder.calls:
-            named = compat.tree_map_only(torch.Tensor, value_of, named)
+            named = mapped(torch.Tensor, value_of, named)
             mutates, name = compat.schema(op).is_mutable, op.overloadpacket.__name__
-            for output, tensor in enumerate(filter(torch.is_tensor, compat.tree_leaves(outputs))):
+            for output, tensor in enumerate(filter(torch.is_tensor, leaves(outputs))):
                 value = values[id(tensor)] = self._new(
                     node, tensor, op=name[:-1] if mutates else name, args=named, output=output,
                     is_view=op.is_view or name == "_unsafe_view", is_pointwise=torch.Tag.pointwise in op.tags,
                 )  # fmt: skip
                 if mutates and compat.storage_id(tensor) in visible:
                     self._overwrite(value.operands[0], value)
-        result = compat.tree_map_only(torch.Tensor, value_of, result)
-        for value, tensor in zip(compat.tree_leaves(result), compat.tree_leaves(example(node))):
+        result = mapped(torch.Tensor, value_of, result)
+        for value, tensor in zip(leaves(result), leaves(example(node))):
             if isinstance(value, Value) and value.node is node:
                 value.tensor, value.subclass = _seen(tensor)  # Dynamo's own, whose storage tells what aliases it
         return result
@@ -286,9 +289,9 @@ class AtenView:
         if has_effects and node.op.startswith("call") and not compat.is_functional_op(node.target):
             for storage in _storages([operand.as_traced for operand in call.operands]):
                 self._note_write(storage, call)
-            if not any(map(torch.is_tensor, compat.tree_leaves(example(node)))):
+            if not any(map(torch.is_tensor, leaves(example(node)))):
                 self.barriers.append(node)
-        return compat.tree_map_only(torch.Tensor, lambda tensor: self._traced(node, tensor), example(node))
+        return mapped(torch.Tensor, lambda tensor: self._traced(node, tensor), example(node))
 
 
 def callable_of(node: Node) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import profit
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value
+from vendorfuse.compiler.values import Value, signature
 from vendorfuse.lowering import availability, faults, linear, measure
 from vendorfuse.lowering.fused_op import Input, Probe
 from vendorfuse.lowering.targets.base import Target
@@ -19,8 +19,11 @@ def can_time() -> bool:
     return not availability.interpreting()
 
 
-def speed_up(match: Match, target: Target, options: Options) -> float | str:
-    """As measured or expected, or 1 if it is forced. Otherwise the reason why it is not chosen."""
+def speed_up(match: Match, target: Target, options: Options, expected: dict[Any, float | str]) -> float | str:
+    """As measured or expected, or 1 if it is forced. Otherwise the reason why it is not chosen.
+
+    `expected` keeps the rule's answers for the graph's other layers.
+    """
     assert isinstance(match.variant, measure.Contender)
     if options.force:
         return _why_dropped(match, target, options) or 1.0
@@ -32,9 +35,12 @@ def speed_up(match: Match, target: Target, options: Options) -> float | str:
         return f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
     if problem := availability.triton_problem():
         return problem
-    with compat.rehearsing(match.result.tensor):
-        tensors = compat.tree_map_only(torch.Tensor, torch.Tensor.detach, match.tensors)
-        found = match.variant.expected(target, tensors, match.trains)
+    key = signature(match.tensors), match.variant, match.trains, target.name
+    if key[0] is None or key not in expected:
+        with compat.rehearsing(match.result.tensor):
+            tensors = compat.tree_map_only(torch.Tensor, torch.Tensor.detach, match.tensors)
+            expected[key] = match.variant.expected(target, tensors, match.trains)
+    found = expected[key]
     return found if isinstance(found, str) else _why_dropped(match, target, options) or found
 
 

@@ -17,7 +17,7 @@ from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import placement
 from vendorfuse.compiler.aten_view import AtenView, callable_of, example
 from vendorfuse.compiler.selection import Decision
-from vendorfuse.compiler.values import Value, same_shape
+from vendorfuse.compiler.values import Value, same_shape, signature
 from vendorfuse.lowering.fused_op import build_tag
 from vendorfuse.lowering.layout import dim_order
 
@@ -25,8 +25,9 @@ _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 def apply(graph: Graph, view: AtenView, decisions: Sequence[Decision]) -> None:
+    examples: dict[Any, Any] = {}
     # All ops first, latest results first: an op that reads an earlier match's result is rewired too.
-    replacements = [pair for decision in decisions for pair in _Insertion(graph, view, decision).results()]
+    replacements = [pair for decision in decisions for pair in _Insertion(graph, view, decision, examples).results()]
     for value, nodes in sorted(replacements, key=lambda pair: -pair[0].index):
         _redirect(value, nodes)
 
@@ -49,10 +50,11 @@ def _redirect(value: Value, nodes: list[Node]) -> None:
 
 
 class _Insertion:
-    def __init__(self, graph: Graph, view: AtenView, decision: Decision) -> None:
+    def __init__(self, graph: Graph, view: AtenView, decision: Decision, examples: dict[Any, Any]) -> None:
         self.graph, self.view, self.match, self.target = graph, view, decision.match, decision.target
         self.position = placement.position(self.match)
         self.training = self.match.trains
+        self.examples = examples  # of the graph's new nodes, by call. Only their sizes and strides are read
 
     def results(self) -> list[tuple[Value, list[Node]]]:
         """Insert the op, and return the nodes that now stand for each result."""
@@ -114,6 +116,9 @@ class _Insertion:
         origin = self.match.result.node.meta
         node.meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
         args, kwargs = map_arg((args, kwargs), example)
-        with compat.fake_mode_of(self.match.result.tensor):
-            node.meta["example_value"] = callable_of(node)(*args, **kwargs)
+        key = signature(args) if getattr(target, "namespace", None) == "vendorfuse" else None
+        if key is None or (target, key) not in self.examples:
+            with compat.fake_mode_of(self.match.result.tensor):
+                self.examples[target, key] = callable_of(node)(*args, **kwargs)
+        node.meta["example_value"] = self.examples[target, key]
         return node

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import contest, placement, prefetch, profit, readers, subclasses
@@ -25,8 +26,9 @@ class Decision:
 def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[Decision]:
     matches = [match for place in places for match in _usable(view, place, options)]
     entrants = [match for match in matches if isinstance(match.variant, Contender)]
+    expected: dict[Any, float | str] = {}
     outcomes = {
-        id(match): _why_not(view, match, options) or contest.speed_up(match, _target(match, options), options)
+        id(match): _why_not(view, match, options) or contest.speed_up(match, _target(match, options), options, expected)
         for match in entrants
     }
     decisions = []

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from vendorfuse.compiler.trees import leaves
 from vendorfuse.lowering.layout import same_shape as same_shape
-from vendorfuse.torch_compat import Size, known, local_part, tree_leaves
+from vendorfuse.torch_compat import Size, is_plain, known, local_part
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
@@ -34,7 +35,7 @@ class Value:
     readers: list["Value"] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.operands: list[Value] = [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, Value)]
+        self.operands: list[Value] = [leaf for leaf in leaves(self.args) if isinstance(leaf, Value)]
         for operand in dict.fromkeys(self.operands):
             operand.readers.append(self)
 
@@ -98,6 +99,19 @@ class Value:
         if self.op in ("slice", "expand"):
             return known(self.tensor.numel() == self.operands[0].tensor.numel())
         return self.op in _RESHAPES and self.dtype == self.operands[0].dtype
+
+
+def signature(args: Iterable[Any]) -> str | None:
+    """All that an op sees of these fake tensors and numbers, unless one is a subclass. Layers repeat theirs."""
+    described = []
+    for arg in args:
+        if not isinstance(arg, torch.Tensor):
+            described.append(arg)
+        elif is_plain(arg):
+            described.append((arg.dtype, arg.shape, arg.stride(), arg.storage_offset(), arg.device))
+        else:
+            return None
+    return repr(described)
 
 
 def same_size(a: Value, b: Value) -> bool:
