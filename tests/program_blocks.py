@@ -11,11 +11,11 @@ from compare import F32
 from programs import Program
 
 # Besides the patterns, a block may claim these parts of a `linear` site. `test_generated.parts` reads them off a match.
-ACTIVATIONS = ("linear+silu", "linear+gelu", "linear+gelu_tanh", "linear+quick_gelu")
+ACTIVATIONS = ("linear+silu", "linear+gelu", "linear+gelu_tanh", "linear+relu", "linear+quick_gelu")
 LINEAR_PARTS = (*ACTIVATIONS, "linear+gate", "linear+down", "linear+add", "norm+linear")
 
 # Each of these may be found no more often than it was written.
-COUNTED = [("rms_norm", "layer_norm"), ("quick_gelu",), *((name,) for name in (*ACTIVATIONS[:3], "linear+gate"))]
+COUNTED = [("rms_norm", "layer_norm"), ("quick_gelu",), *((name,) for name in (*ACTIVATIONS[:-1], "linear+gate"))]
 EXTENSIONS = ("add", "gate", "rope", "quant", *LINEAR_PARTS)  # these give way to a reader, and to the next match
 WIDTHS = (32, 64, 48, 37)
 
@@ -327,6 +327,7 @@ def activated(p, x, name, up=None):
         spellings = {
             "linear+silu": [f"F.silu({z})", f"{z} * torch.sigmoid({z})", f"{z} / (1 + torch.exp(-{z}))"],
             "linear+gelu": [f"F.gelu({z})"],
+            "linear+relu": [f"F.relu({z})", f"{z}.relu()", f"{z}.clone().relu_()"],
             "linear+gelu_tanh": [
                 f"F.gelu({z}, approximate='tanh')",
                 f"0.5 * {z} * (1 + torch.tanh({math.sqrt(2 / math.pi)} * ({cubic})))",
@@ -353,7 +354,7 @@ def plain_layer(p, x, **options):
 
 def gated_layer(p, x, **options):
     width, has_two_weights = p.pick(*WIDTHS), p.one_in(2)
-    name = p.pick(*ACTIVATIONS[: 3 + has_two_weights])  # QuickGELU on a half is a near miss
+    name = p.pick(*ACTIVATIONS[: None if has_two_weights else -1])  # QuickGELU on a half is a near miss
     with claim(p, name, "linear+gate"):
         if has_two_weights:
             gate, up = (linear(p, x, width, **options) for _ in "gu")
