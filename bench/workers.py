@@ -85,6 +85,7 @@ class _Worker:
         try:
             return self.answer()
         finally:
+            self._process.join(0.2)  # for it to release its semaphores
             self.stop()
 
     def stop(self) -> None:

@@ -3,6 +3,8 @@
 import concurrent.futures
 import dataclasses
 import functools
+import re
+import sys
 
 import pytest
 import torch
@@ -180,22 +182,34 @@ def test_thousands_of_launches_give_the_same_bits(name):
     assert not wrong
 
 
-RACECHECK = pytest.mark.xfail(reason="it reports Triton's own hand-over to the worker warps, and then aborts")
-
-
 @needs_hopper
 @pytest.mark.slow
-@pytest.mark.parametrize("tool", ["memcheck", "synccheck", pytest.param("racecheck", marks=RACECHECK)])
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 def test_under_the_sanitizer(tool):
     done = sanitized(tool, __file__, flags=["--kernel-name", "kns=linear_hopper"], capture_output=True, text=True)
     assert done.returncode == 0 and "all right" in done.stdout, done.stdout[:6000] + done.stderr[-2000:]
 
 
+@needs_hopper
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_racecheck_objects_only_to_tritons_own_hand_over(name):
+    """At the kernel's entry each worker warp reads a byte that names its role. Barrier 1 orders that read and
+    Triton's writes of the byte, but racecheck reports them.
+    """
+    flags = "--kernel-name", "kns=linear_hopper"
+    out = sanitized("racecheck", __file__, name, flags=flags, capture_output=True, text=True).stdout
+    reads = re.findall(r"Race reported between (\w+) access at linear_hopper\+(\w+)", out)
+    assert "all right" in out and f"SUMMARY: {len(reads)} hazard" in out, out[:6000]
+    assert all(kind == "Read" and int(address, 16) < 0x180 for kind, address in reads), out[:6000]
+
+
 if __name__ == "__main__":  # under the sanitizer, with few programs so that each team of each takes several tiles
-    few = dataclasses.replace(SM90, cores=2)
+    only = sys.argv[1:]  # racecheck gives up on more work
+    few = dataclasses.replace(SM90, cores=1 if only else 2)
     targets.choose = lambda *_: few
-    for name in EPILOGUES:
-        for size in SIZES[::2]:
+    for name in only or EPILOGUES:
+        for size in [(512, 128, 256)] if only else SIZES[::2]:
             given, epilogue = operands(name, *size, device="cuda")
             assert recorded(name, *size).kernel == "linear_hopper"
             assert_right(gemm(epilogue, *given), given, epilogue)

@@ -159,6 +159,16 @@ def test_contenders_take_turns_and_only_the_second_half_of_a_turn_counts(monkeyp
 
 
 @pytest.mark.parametrize(
+    ("a", "b", "rounds"), [([1], [2], 2), ([1], [1.005], 6), ([1.005], [1], 6), ([1, 1.2], [1.2], 6)]
+)
+def test_rivals_that_are_too_close_to_call_get_more_rounds(a, b, rounds, monkeypatch):
+    monkeypatch.setattr(timing, "_seconds_per_call", lambda call, *_: call())
+    calls = {name: mock.Mock(side_effect=times * 6) for name, times in (("a", a), ("b", b), ("c", [1]))}
+    timing.in_turns({name: (call, 1) for name, call in calls.items()}, 2, None, "ab")
+    assert [call.call_count for call in calls.values()] == [rounds, rounds, 2]
+
+
+@pytest.mark.parametrize(
     ("kernel", "kind"),
     [
         ("rms_norm_forward_3", "vendorfuse"),

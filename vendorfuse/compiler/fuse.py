@@ -3,12 +3,14 @@
 from torch.fx import GraphModule
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import describe, patterns, repairs, rewrite, selection
+from vendorfuse.compiler import describe, patterns, repairs, rewrite, selection, sines
 from vendorfuse.compiler.aten_view import AtenView, Autocasts
 from vendorfuse.compiler.dump import Change
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Miss
 from vendorfuse.compiler.report import Report, is_collected, merge
+from vendorfuse.compiler.values import Value
+from vendorfuse.lowering.fused_op import build_tag
 
 
 def fuse(gm: GraphModule, options: Options, change: Change | None = None) -> Report:
@@ -45,7 +47,18 @@ def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: A
     if change:
         change.decisions += decisions
     lowered = [decision for decision in decisions if decision.reason is None]
+    tables = _tables_to_store(view, lowered, options)
+    report.stored_tables += [describe.source(table.node) for table in tables]
     if lowered and edits:
         rewrite.apply(gm.graph, view, lowered)
+        for table in tables:
+            sines.store(gm.graph, table, build_tag(lowered[0].target.name))
         gm.recompile()
     return report
+
+
+def _tables_to_store(view: AtenView, lowered: list[selection.Decision], options: Options) -> list[Value]:
+    """A graph in which nothing is lowered stays exactly Inductor's."""
+    if not lowered or patterns.rope.NAME in options.disable:
+        return []
+    return sines.worth_storing(view, {value for decision in lowered for value in decision.match.interior})

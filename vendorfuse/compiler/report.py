@@ -58,6 +58,7 @@ class Report:
     fallbacks: list[str] = field(default_factory=list)  # why whole graphs went to Inductor
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # of kernels, when it was too late to hand their graph to Inductor
+    stored_tables: list[str] = field(default_factory=list)  # file:line of each table of sines that is computed once
 
     def to_dict(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
@@ -74,7 +75,7 @@ class Report:
             dataclasses.replace(site, kernel=None, reason=site.reason or reason, launches=(), bytes_saved=0)
             for site in self.sites
         ]
-        return dataclasses.replace(self, sites=sites, fallbacks=[*self.fallbacks, reason])
+        return dataclasses.replace(self, sites=sites, fallbacks=[*self.fallbacks, reason], stored_tables=[])
 
 
 _log = logging.getLogger("vendorfuse")
@@ -104,6 +105,7 @@ def merge(report: Report, into: Report) -> None:
     into.near_misses += report.near_misses
     into.fallbacks += report.fallbacks
     into.faults += report.faults
+    into.stored_tables += report.stored_tables
     # Dynamo meets a break again in each function on the way to it.
     into.graph_breaks = list(dict.fromkeys([*into.graph_breaks, *report.graph_breaks]))
 

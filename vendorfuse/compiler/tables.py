@@ -25,6 +25,8 @@ class Table(NamedTuple):
 def text(report: "Report", detailed: bool = False) -> str:
     parts = [f"vendorfuse: {summary(report)}"]
     parts += [tabulate(table.rows, table.headers, disable_numparse=True) for table in of(report, detailed)]
+    if places := [os.path.basename(source) for source in report.stored_tables]:
+        parts.append(f"{len(places)} tables of sines or cosines are stored once: {', '.join(dict.fromkeys(places))}")
     parts += [f"A graph went to Inductor whole: {reason}" for reason in report.fallbacks]
     parts += [f"A fault: {fault}" for fault in report.faults]
     return "\n\n".join(parts)

@@ -93,6 +93,13 @@ def reading_each_kernel_once() -> Iterator[None]:
         triton_kernel_wrap.generate_ttir = generate
 
 
+def in_memory(x: torch.Tensor) -> torch.Tensor:
+    """x, which Inductor then neither inlines into its readers nor computes again in the backward."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(x, x.stride())
+
+
 def uncached() -> contextlib.AbstractContextManager[None]:
     """Neither Inductor nor AOTAutograd stores a graph that is compiled inside the block."""
     from torch._inductor import config

@@ -5,7 +5,7 @@ import gc
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from vendorfuse.cli.measuring.step import Call
 
 Turn = tuple[Callable[[], Any], float]  # what to call, and for how many seconds
+MOST_ROUNDS = 3  # times as many as were asked for
 
 
 @contextlib.contextmanager
@@ -26,14 +27,31 @@ def old_objects_frozen() -> Iterator[None]:
         gc.unfreeze()
 
 
-def in_turns(turns: Mapping[str, Turn], rounds: int, wait: Callable[[], None]) -> dict[str, dict[str, float]]:
-    """The median, least and most milliseconds of a call over the rounds. Each round starts with another contender."""
-    names = list(turns)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for first in range(rounds):
+def in_turns(
+    turns: Mapping[str, Turn], rounds: int, wait: Callable[[], None], rivals: Sequence[str] = ()
+) -> dict[str, dict[str, float]]:
+    """The median, least and most milliseconds of a call over the rounds. Each round starts with another contender.
+
+    While two `rivals` are too close to call, whichever leads, they go on alone.
+    """
+    times: dict[str, list[float]] = {name: [] for name in turns}
+
+    def play(names: Sequence[str], first: int) -> None:
         for name in (names[(first + i) % len(names)] for i in range(len(names))):
             times[name].append(1e3 * _seconds_per_call(*turns[name], wait))
+
+    for first in range(rounds):
+        play(list(turns), first)
+    for first in range(rounds, MOST_ROUNDS * rounds) if rivals and times.keys() >= set(rivals) else ():
+        if _are_close(*(times[name] for name in rivals)):
+            play(rivals, first)
     return {name: {"median": statistics.median(ms), "min": min(ms), "max": max(ms)} for name, ms in times.items()}
+
+
+def _are_close(a: list[float], b: list[float]) -> bool:
+    """Their medians are within 1% plus the wider of their ranges."""
+    first, second = statistics.median(a), statistics.median(b)
+    return abs(first - second) < 0.01 * min(first, second) + max(max(ms) - min(ms) for ms in (a, b))
 
 
 def _seconds_per_call(call: Callable[[], Any], seconds: float, wait: Callable[[], None]) -> float:

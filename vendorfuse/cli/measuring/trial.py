@@ -222,7 +222,7 @@ class Trial:
         about = self.method.rounds * sum(seconds.values())
         self.progress(f"timing {'with' if how == 'cuda_graph' else 'without'} CUDA graphs, for about {about:.0f} s")
         turns = {name: (call, seconds[name]) for name, call in calls.items()}
-        for name, times in timing.in_turns(turns, self.method.rounds, self._wait).items():
+        for name, times in timing.in_turns(turns, self.method.rounds, self._wait, ("inductor", "vendorfuse")).items():
             self._found[name].setdefault("time_ms", {})[how] = times
 
     def _profile(self) -> None:

@@ -1,0 +1,109 @@
+"""Tables of sines and cosines are stored once, where Inductor would compute them for every head."""
+
+import re
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+
+import vendorfuse
+from compare import BF16, DEVICE, F32, build, check, rand, without_recompiling
+from formulas import rms_norm, rotate
+from observe import fusing
+from vendorfuse.compiler import sines
+
+
+@pytest.fixture(autouse=True)
+def small_tables_count(monkeypatch):
+    monkeypatch.setattr(sines, "LEAST_WORK", 2**12)
+
+
+def tables(angles, dtype=F32):
+    both = torch.cat([angles, angles], -1)
+    return (both.cos() * 1.1).to(dtype), (both.sin() * 1.1).to(dtype)
+
+
+def layer(x, w, cos, sin):
+    return rotate(rms_norm(x, w).unflatten(-1, (8, 32)), cos[:, None], sin[:, None]).flatten(-2)
+
+
+def model(x, w, angles):
+    both = tables(angles, x.dtype)
+    return layer(layer(x, w, *both), w, *both)
+
+
+def arguments(tokens=20, dtype=F32):
+    return rand(tokens, 256, dtype=dtype), rand(256, dtype=dtype), rand(tokens, 16)
+
+
+def stored(fn, *args, **options):
+    return vendorfuse.explain(fn, "sm90", options)(*args).stored_tables
+
+
+@pytest.mark.smoke
+def test_inductor_computes_them_once_for_the_forward_and_the_backward():
+    def sines_computed(backend):
+        x, w, angles = arguments()
+        compiled = torch.compile(model, backend=backend)
+        _, codes = run_and_get_code(lambda: compiled(x.requires_grad_(), w, angles).sum().backward())
+        return [len(re.findall(r"(?:math\.|std::|\d\.)sin\(", code)) for code in codes]
+
+    (forward, backward), theirs = sines_computed("vendorfuse"), sines_computed("inductor")
+    assert backward == 0 and 0 < forward <= theirs[0] and (DEVICE == "cpu" or forward < sum(theirs))
+
+
+def test_results_and_gradients_at_any_length():
+    compiled = build(model, dynamic=True)
+    with fusing("rms_norm", backward=True) as report:
+        check(model, *arguments(), grad=(0, 1), compiled=compiled)
+        check(model, *arguments(7), grad=(0, 1), compiled=without_recompiling(compiled))
+    assert len(report.stored_tables) == 2 and "test_sines.py" in report.stored_tables[0]
+    assert "2 tables of sines" in str(report)
+
+
+def test_they_are_stored_as_the_model_rounds_them():
+    line = tables.__code__.co_firstlineno + 2
+    assert stored(model, *arguments(dtype=BF16)) == [f"{__file__}:{line}"] * 2
+
+
+def test_for_a_checkpointed_layer():
+    assert len(stored(lambda x, w, a: checkpoint(layer, x, w, *tables(a), use_reentrant=False), *arguments())) == 2
+
+
+def overwritten(x, w, angles):
+    cos, sin = tables(angles)
+    first_rows = cos[:2], sin[:2]
+    y = layer(x, w, cos, sin)
+    for rows in first_rows:
+        rows.zero_()
+    return layer(y, w, cos, sin), cos, *first_rows
+
+
+def test_their_views_and_updates_keep_their_meaning():
+    with fusing("rms_norm") as report:
+        check(overwritten, *arguments())
+    assert len(report.stored_tables) == 2
+
+
+def per_head(x, w, angles):
+    cos, sin = tables(angles)
+    return rotate(rms_norm(x.unflatten(-1, (8, 32)), w[:32]), cos[:, None], sin[:, None])
+
+
+LEFT_ALONE = {
+    "nothing else is ours": lambda x, w, a: rotate(x.view(-1, 8, 32), *(t[:, None] for t in tables(a))),
+    "not broadcast": lambda x, w, a: rms_norm(x, w) * x.sin(),
+    "little work": lambda x, w, a: model(x[:1], w, a[:1]),
+    "they have gradients": lambda x, w, a: model(x, w, a * torch.ones(16, device=a.device, requires_grad=True)),
+    "our kernel reads them": per_head,
+}
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_left_alone(name):
+    assert not stored(LEFT_ALONE[name], *arguments())
+
+
+def test_disabling_rope_leaves_them_too():
+    assert not stored(model, *arguments(), **{"vendorfuse.disable": "rope"})
