@@ -9,7 +9,6 @@ from vendorfuse.compiler.dump import Change
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Miss
 from vendorfuse.compiler.report import Report, is_collected, merge
-from vendorfuse.compiler.values import Value
 from vendorfuse.lowering.fused_op import build_tag
 
 
@@ -47,18 +46,16 @@ def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: A
     if change:
         change.decisions += decisions
     lowered = [decision for decision in decisions if decision.reason is None]
-    tables = _tables_to_store(view, lowered, options)
+    # A graph in which nothing is lowered, not even in its regions, stays exactly Inductor's.
+    target = next((site.target for site in report.sites if site.kernel), None)
+    if target is None:
+        return report
+    fused = {value for decision in lowered for value in decision.match.interior}
+    tables = [] if patterns.rope.NAME in options.disable else sines.worth_storing(view, fused)
     report.stored_tables += [describe.source(table.node) for table in tables]
-    if lowered and edits:
+    if edits:
         rewrite.apply(gm.graph, view, lowered)
         for table in tables:
-            sines.store(gm.graph, table, build_tag(lowered[0].target.name))
+            sines.store(gm.graph, table, build_tag(target))
         gm.recompile()
     return report
-
-
-def _tables_to_store(view: AtenView, lowered: list[selection.Decision], options: Options) -> list[Value]:
-    """A graph in which nothing is lowered stays exactly Inductor's."""
-    if not lowered or patterns.rope.NAME in options.disable:
-        return []
-    return sines.worth_storing(view, {value for decision in lowered for value in decision.match.interior})
