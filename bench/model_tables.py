@@ -44,7 +44,9 @@ def conditions(results: dict[str, Any]) -> str:
     depth = f"cut to {results['layers']} layers" if results["layers"] else "full depth"
     parts = [rendering.machine(results), results["dtype"], depth, f"mode {results['mode']}"]
     variables = [f"{name}={value}" for name, value in results["variables"].items()]
-    return ", ".join(parts + ["dynamic shapes"] * results["dynamic"] + variables)
+    return ", ".join(
+        parts + ["dynamic shapes"] * results["dynamic"] + ["autocast"] * results.get("autocast", False) + variables
+    )
 
 
 def render(results: dict[str, Any]) -> str:

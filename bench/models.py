@@ -102,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--batch", type=positive, help="in place of each row's own")
     parser.add_argument("--seq", type=positive, help="in place of each text row's own")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--autocast", action="store_true", help="keep the weights in float32, and autocast to --dtype")
     parser.add_argument("--dynamic", action="store_true", help="compile for any sizes")
     parser.add_argument("--jobs", type=positive, default=max((os.cpu_count() or 1) - 1, 1), help="compiling processes")
     Method.add_arguments(parser)
@@ -117,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the rows already fill the cores
     device = default_device()
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
-    sizes = {name: getattr(args, name) for name in ("batch", "seq", "dtype", "layers", "dynamic")}
+    sizes = {name: getattr(args, name) for name in ("batch", "seq", "dtype", "layers", "dynamic", "autocast")}
     try:
         method = Method.requested(args)
         jobs = list(suite.jobs(dict.fromkeys(args.models), list(dict.fromkeys(args.phases)), Request("", **sizes)))

@@ -54,7 +54,8 @@ def jobs(names: Iterable[str], phases: Iterable[str], settings: Request) -> Iter
         architecture, config = hugging_face.described(name, settings.layers)
         with torch.device("meta"):
             model = architecture(config)
-        weights = sum(weight.numel() for weight in model.parameters()) * getattr(torch, settings.dtype).itemsize
+        itemsize = 4 if settings.autocast else getattr(torch, settings.dtype).itemsize
+        weights = sum(weight.numel() for weight in model.parameters()) * itemsize
         reads_text, known = model.main_input_name == "input_ids", builtin.find(name)
         usual = known.batch if known else 8
         batches = {

@@ -60,6 +60,16 @@ def test_json_has_every_figure_for_every_contender(compiles, capsys):
     assert "vendorfuse" in our_graph.code and "vendorfuse" not in their_graph.code
 
 
+@pytest.mark.parametrize("phase", ["train", "decode"])
+def test_autocast_keeps_fp32_weights_and_is_judged_against_a_run_without_it(phase, tmp_path):
+    MODELS["llama"]().config.save_pretrained(tmp_path)
+    workload = load(Request(str(tmp_path), phase, 1, 8, autocast=True), CPU)
+    step, judge = Step(workload), Judge(workload)
+    assert {weight.dtype for weight in workload.weights} == {torch.float32}
+    assert phase == "train" or step()["output 0"].dtype == BF16
+    assert judge.reference == "float32" and 1e-5 < judge(step).error < 0.05 and not judge(step).fault
+
+
 def test_a_further_column_that_cannot_be_had_is_left_out_with_a_note(compiles, capsys):
     assert main(["bench", SMALL, "--mode", "max-autotune-no-cudagraphs", "--also", "max-autotune", *QUICKLY]) == 0
     out = capsys.readouterr().out

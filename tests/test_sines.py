@@ -96,6 +96,7 @@ LEFT_ALONE = {
     "not broadcast": lambda x, w, a: rms_norm(x, w) * x.sin(),
     "little work": lambda x, w, a: model(x[:1], w, a[:1]),
     "they have gradients": lambda x, w, a: model(x, w, a * torch.ones(16, device=a.device, requires_grad=True)),
+    "our kernel makes them": lambda x, w, a: x.view(-1, 16, 16) * rms_norm(a.sin(), w[:16])[:, None],
     "our kernel reads them": per_head,
 }
 

@@ -101,7 +101,7 @@ def _trace(request: models.Request, options: Options, folder: Folder | None) -> 
     try:
         with contextlib.nullcontext() if has_data else compat.without_data():
             workload = models.load(request, torch.device("cpu"))
-            with torch.set_grad_enabled(workload.train), blaming(f"cannot trace {request.model}"):
+            with workload.modes(), blaming(f"cannot trace {request.model}"):
                 return dry_run(workload.model, workload.args, workload.kwargs, options, request.dynamic, folder)
     except UsageError as error:
         if error.__cause__ and compat.needs_data(error.__cause__):

@@ -34,7 +34,7 @@ def worth_storing(view: AtenView, fused: Collection[Value]) -> list[Value]:
             if elements >= LEAST_REPEATS * _size(table):
                 work[table] += elements
                 from_sines.discard(value)
-    return [table for table in work if work[table] >= LEAST_WORK and _can_be_copied(table)]
+    return [table for table in work if work[table] >= LEAST_WORK and table not in fused and _can_be_copied(table)]
 
 
 def store(graph: Graph, table: Value, build: str) -> None:

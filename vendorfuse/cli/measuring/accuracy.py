@@ -1,7 +1,7 @@
 """Judge results against a run in higher precision, allowing for the error that eager itself makes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -30,13 +30,14 @@ class Judge:
         self._workload = workload
         self._start = [tensor.detach().clone() for tensor in workload.inputs]
         floats = [tensor.dtype for tensor in (*workload.weights, *workload.inputs) if tensor.is_floating_point()]
+        floats += workload.autocast[1:] if workload.autocast else []
         narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
         self._floor = ALWAYS_ALLOWED.get(narrowest, ALLOWED_IN_FP32)
 
         wide = torch.float32 if narrowest.itemsize < 4 else torch.float64
         self.reference = dtype_name(wide)
         try:
-            self._wanted = Step(copied(workload, lambda tensor: _widened(tensor, wide)))()
+            self._wanted = Step(replace(copied(workload, lambda tensor: _widened(tensor, wide)), autocast=None))()
         except Exception as error:
             if is_out_of_memory(error):
                 raise

@@ -38,6 +38,7 @@ def faults(row: Row) -> list[str]:
 
 def text(row: Row) -> str:
     settings = [title(row), row["dtype"], row["layers"] and f"{row['layers']} layers", row["dynamic"] and "dynamic"]
+    settings.append(row["autocast"] and "autocast")
     sites = f"{row['sites']['lowered']} of {row['sites']['found']} sites lowered"
     parts = [", ".join(filter(None, [*settings, f"mode {row['mode']}", sites]))]
     parts += [_times(row, how) for how in TIMINGS]

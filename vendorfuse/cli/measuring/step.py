@@ -31,7 +31,7 @@ class Step:
     def __call__(self) -> Results:
         workload = self.workload
         torch.compiler.cudagraph_mark_step_begin()
-        with torch.set_grad_enabled(workload.train):
+        with workload.modes():
             returned = self.model(*workload.args, **workload.kwargs)
         workload.rewind()
         outputs = [leaf for leaf in tree_leaves(returned) if torch.is_tensor(leaf) and leaf.is_floating_point()]

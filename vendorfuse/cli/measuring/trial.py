@@ -251,7 +251,7 @@ class Trial:
         return dataclasses.asdict(self.request) | {
             "batch": workload.batch,
             "seq": workload.seq,
-            "dtype": dtype_name(next(floats, torch.float32)),
+            "dtype": dtype_name(workload.autocast[1] if workload.autocast else next(floats, torch.float32)),
             "mode": self.method.mode,
             "reference": reference,
             "weight_bytes": sum(tensor.nbytes for tensor in workload.weights),

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", type=lambda name: _SHORT_DTYPES.get(name, name), choices=list(_SHORT_DTYPES.values()),
         help="default: bfloat16, or what a function returns",
     )  # fmt: skip
+    group.add_argument("--autocast", action="store_true", help="keep the weights in float32, and autocast to --dtype")
     group.add_argument("--layers", type=positive, help="cut the model to this depth")
     phases = group.add_mutually_exclusive_group()
     phases.add_argument("--phase", choices=PHASES, help="default: prefill, a forward pass with no gradients")
@@ -51,6 +52,13 @@ def names_a_function(name: str) -> bool:
 
 
 def load(request: Request, device: torch.device) -> Workload:
+    if request.autocast:
+        if request.dtype == "float32":
+            raise UsageError("--autocast needs a --dtype of 16 bits")
+        autocast = device.type, getattr(torch, request.dtype or "bfloat16")
+        with torch.autocast(*autocast):  # a cache is filled in the dtype that the step will write
+            workload = load(dataclasses.replace(request, autocast=False, dtype="float32"), device)
+        return dataclasses.replace(workload, autocast=autocast)
     torch.manual_seed(0)
     if names_a_function(request.model):
         return function.load(request, device)

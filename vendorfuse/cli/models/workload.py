@@ -1,6 +1,7 @@
 """What the user asks for, and the model and inputs that come of it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ class Request:
     layers: int | None = None
     dynamic: bool = False
     weights: str | None = None
+    autocast: bool = False  # to `dtype`, with fp32 weights
 
 
 @dataclass
@@ -35,6 +37,16 @@ class Workload:
     seq: int | None = None
     cache: list[torch.Tensor] = field(default_factory=list)  # held by an argument, and written by each call
     rewind: Callable[[], None] = lambda: None  # after a call, so that the next does the same work
+    autocast: tuple[str, torch.dtype] | None = None  # the device's type, and the dtype
+
+    @contextlib.contextmanager
+    def modes(self) -> Iterator[None]:
+        """Those in which the model is called."""
+        with (
+            torch.set_grad_enabled(self.train),
+            torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext(),
+        ):
+            yield
 
     @property
     def weights(self) -> list[torch.Tensor]:
