@@ -1,8 +1,9 @@
 """The operator benchmark's JSON as Markdown: `python -m bench.tables results.json`."""
 
+import argparse
 import json
 import statistics
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,5 +68,16 @@ def render(results: dict[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.tables", description=__doc__)
+    parser.add_argument("json", type=Path, help="from `python -m bench.operators`")
+    path = parser.parse_args(argv).json
+    try:
+        results = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read {path}: {error}")
+    print(render(results))
+
+
 if __name__ == "__main__":
-    print(render(json.loads(Path(sys.argv[1]).read_text())))
+    main()

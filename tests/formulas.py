@@ -28,3 +28,8 @@ def rotate(x, cos, sin):
 
 def quick_gelu(x):
     return x * torch.sigmoid(1.702 * x)
+
+
+def norm_and_quick_gelu(x, residual, w):
+    y, total = add_rms_norm(x, residual, w)
+    return quick_gelu(y), total

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import vendorfuse
 from compare import DEVICE, build, check, needs_gpu, rand
-from formulas import add_rms_norm, quick_gelu, rms_norm
+from formulas import norm_and_quick_gelu as block
+from formulas import quick_gelu, rms_norm
 from observe import fusing, launches, lowered, without_inductor
 from training import WIDTH, check_training, fusing_norms, network, rest_in_aot_eager
 from vendorfuse import ops
@@ -24,11 +25,6 @@ BACKENDS = [rest_in_aot_eager, pytest.param("vendorfuse", marks=pytest.mark.exha
 
 def arguments():
     return rand(6, 64), rand(6, 64), rand(64)
-
-
-def block(x, r, w):
-    y, total = add_rms_norm(x, r, w)
-    return quick_gelu(y), total
 
 
 def direct(x, r, w):

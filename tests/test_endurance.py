@@ -10,16 +10,11 @@ import pytest
 import torch
 
 from compare import BF16, DEVICE, build, needs_gpu, rand, without_recompiling
-from formulas import add_rms_norm, quick_gelu
+from formulas import norm_and_quick_gelu as layer
 from observe import ROOT, fusing, run_python, without_inductor
 from vendorfuse import ops
 
 WIDTH = 256
-
-
-def layer(x, r, w):
-    y, total = add_rms_norm(x, r, w)
-    return quick_gelu(y), total
 
 
 def memory():

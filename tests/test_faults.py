@@ -14,6 +14,7 @@ from triton.runtime.errors import OutOfResources
 import vendorfuse
 from compare import BF16, DEVICE, build, check, rand
 from formulas import add_rms_norm, quick_gelu
+from formulas import norm_and_quick_gelu as block
 from observe import ROOT, launches, lowered, run_python, without_inductor
 from vendorfuse import ops
 from vendorfuse.lowering import availability, catalogue, faults, self_check
@@ -70,11 +71,6 @@ def one_fault(cause="injected"):
 
 def arguments():
     return rand(6, 64), rand(6, 64), rand(64)
-
-
-def block(x, r, w):
-    y, total = add_rms_norm(x, r, w)
-    return quick_gelu(y), total
 
 
 def direct(x, r, w):

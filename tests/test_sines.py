@@ -1,6 +1,7 @@
 """Tables of sines and cosines are stored once, where Inductor would compute them for every head."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -65,6 +66,17 @@ def test_results_and_gradients_at_any_length():
 def test_they_are_stored_as_the_model_rounds_them():
     line = tables.__code__.co_firstlineno + 2
     assert stored(model, *arguments(dtype=BF16)) == [f"{__file__}:{line}"] * 2
+
+
+def test_for_many_small_readers():
+    def deep(x, w, angles):
+        both = tables(angles)
+        for _ in range(sines.MOST_READERS):
+            x = layer(x, w, *both)
+        return x
+
+    with mock.patch.object(sines, "LEAST_WORK", 2**23):
+        assert len(stored(deep, *arguments(1))) == 2
 
 
 def test_for_a_checkpointed_layer():

@@ -25,13 +25,12 @@ def chained(view: AtenView, match: Match, earlier: Match | None) -> Match:
         return match
     start, end = earlier.result.ready, placement.position(match)
     is_in_one_stream = bisect.bisect(view.barriers, placement.position(earlier)) == bisect.bisect(view.barriers, end)
-    weights = [weight for weight in (args.weight0, args.weight1, args.weight2, args.up) if weight]
     vectors = [vector for vector in (args.norm_weight, args.norm_bias, args.branch_weight) if vector]
     if (
         start <= end
         and is_in_one_stream
         and not view.writes_after(earlier.result)
-        and all(_is_constant(view, w) for w in weights + vectors)
+        and all(_is_constant(view, w) for w in args.weights + vectors)
         and all(known(vector.shape[-1] == args.x.shape[-1]) for vector in vectors)  # or it is spread out first
     ):
         return dataclasses.replace(match, args=args._replace(after=earlier.result))

@@ -17,6 +17,7 @@ from vendorfuse.lowering import stored  # noqa: F401 (registers the op)
 
 LEAST_REPEATS = 4  # of an element by one reader
 LEAST_WORK = 2**23  # elements of all readers. Their sines take an H200 longer than the host takes for a launch
+MOST_READERS = 16  # however small they are, each waits a fraction of a microsecond for its sines
 
 _JOINS = ("_to_copy", "convert_element_type", "clone", "cat", "stack")
 
@@ -32,7 +33,7 @@ def worth_storing(view: AtenView, fused: Collection[Value]) -> list[Value]:
         for operand in from_sines.intersection(value.operands) if value not in fused else ():
             table, elements = chain(operand, lambda v: v.is_view)[-1], _work(value)
             if elements >= LEAST_REPEATS * _size(table):
-                work[table] += elements
+                work[table] += max(elements, LEAST_WORK // MOST_READERS)
                 from_sines.discard(value)
     return [table for table in work if work[table] >= LEAST_WORK and table not in fused and _can_be_copied(table)]
 

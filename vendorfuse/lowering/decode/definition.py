@@ -50,6 +50,11 @@ class Arguments(NamedTuple):
         return [pair for pair in pairs if pair[0] is not None]
 
     @property
+    def weights(self) -> list[Any]:
+        """Of the linears, `up` last."""
+        return [weight for weight in (self.weight0, self.weight1, self.weight2, self.up) if weight is not None]
+
+    @property
     def of_norm(self) -> rms_norm.Arguments:
         return rms_norm.Arguments(
             self.x, self.residual, weight=self.norm_weight, bias=self.norm_bias, branch_weight=self.branch_weight,
@@ -79,9 +84,8 @@ class Decode(Contender):
     def passes(self, dtype: torch.dtype) -> int:
         """The kernel's PASSES, for a result of this dtype."""
         norm = self.norm or RMSNorm()
-        # Far from zero, an fp32 result shows the last bits of the mean.
-        refines = norm.centred and dtype == torch.float32 and "centre" not in dict(norm.roundings)
-        return sum(bool(wanted) << i for i, wanted in enumerate([norm.branch, norm.centred, refines, self.norm]))
+        passes = norm.branch, norm.centred, norm.refines_mean(dtype), self.norm
+        return sum(bool(wanted) << i for i, wanted in enumerate(passes))
 
     def product(self, args: Arguments) -> Product:
         """For separate weights."""
@@ -97,8 +101,7 @@ class Decode(Contender):
             return "its kernel has not been timed on several rows of float32"
         if args.addend is not None and not all(map(is_static, args.x.shape)):
             return "with a dynamic row count the add is better left to what reads it"  # at more rows it would be a pass
-        weights = [weight for weight in (args.weight0, args.weight1, args.weight2, args.up) if weight is not None]
-        if not all(is_aligned(weight) and hint(weight.stride(0)) % 16 == 0 for weight in weights):
+        if not all(is_aligned(weight) and hint(weight.stride(0)) % 16 == 0 for weight in args.weights):
             return "its weights' rows do not start at multiples of 16 elements, so its loads would be narrow"
         return target.why_few_rows_lose(product) or 1.0
 
@@ -127,11 +130,7 @@ class Decode(Contender):
         given = self.with_up(Arguments(*args))
         dtype = named_dtype(self.dtype, given.x.dtype)
         x = normed(given, self, build)[0].to(dtype)
-        ys = [
-            F.linear(x, weight.to(dtype))
-            for weight in (given.weight0, given.weight1, given.weight2, given.up)
-            if weight is not None
-        ]
+        ys = [F.linear(x, weight.to(dtype)) for weight in given.weights]
         return [ys[0] * ys[-1] if given.up is not None else ys[0].relu()] if self.activation else ys
 
     def with_up(self, args: Arguments) -> Arguments:

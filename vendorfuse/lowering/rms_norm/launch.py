@@ -70,7 +70,6 @@ def forward_into(
     whole = target.holds_whole(problem)
     statistics = [variant.branch, variant.centred, True, quant and quant.dynamic and not quant.group]
     passes = [bool(wanted) and not whole for wanted in statistics] + [True]
-    rounds_mean = "centre" in dict(variant.roundings)
     columns = map(contiguous, (args.weight, args.bias, args.branch_weight, args.smooth))
     return start(
         rms_norm_forward, cdiv(rows.count, tile.rows) * variant.groups, tile,
@@ -81,7 +80,7 @@ def forward_into(
         PASSES=sum(passes[i] << i for i in range(len(PASS_NAMES))), EVICT=tile.evict, SPREADS=tile.spreads,
         REREAD_SUM=not whole and variant.sum_dtype == variant.exact_sum_dtype,
         OFFSET=variant.offset, CENTRED=variant.centred, DIVISOR=variant.divisor, POWER=variant.power,
-        REFINES=variant.centred and named_dtype(variant.dtype, x.dtype).itemsize == 4 and not rounds_mean,
+        REFINES=variant.refines_mean(named_dtype(variant.dtype, x.dtype)),
         ROUNDS=pack_roundings(POINTS, variant.roundings), GATE=variant.gate, GATE_FIRST=variant.gate_first,
         FACTOR=variant.branch_factor, BRANCH_EPS=variant.branch_eps if variant.branch else None,
         BRANCH_OFFSET=branch.offset, BRANCH_ROUNDS=pack_roundings(POINTS, branch.roundings),

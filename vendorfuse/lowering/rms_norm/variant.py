@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from vendorfuse.lowering.fused_op import Input, Probe, Roundings, Variant, few_rows
@@ -83,6 +84,10 @@ class RMSNorm(Variant):
         """What the op returns, by name."""
         first = self.quant.results if self.quant else ["y"] * self.readers
         return first + ["scale"] * bool(self.scale_dtype) + ["sum"] * bool(self.sum_dtype)
+
+    def refines_mean(self, dtype: torch.dtype) -> bool:
+        """For a result of this dtype. Far from zero, one of fp32 shows the last bits of the mean."""
+        return self.centred and dtype == torch.float32 and "centre" not in dict(self.roundings)
 
     def stored(self, keeps_statistics: bool) -> list[str]:
         """What the kernel writes, by name."""
