@@ -85,6 +85,10 @@ def halves_with_the_gate_last(x, w, b, _):
     return F.gelu(both[..., N // 2 :]) * both[..., : N // 2]
 
 
+def gated(gate, up):
+    return F.silu(gate) * up
+
+
 GATED = {
     "swiglu": two_weights(F.silu),
     "geglu": two_weights(ACTIVATIONS["gelu_tanh"]),
@@ -92,6 +96,7 @@ GATED = {
     "up first": lambda x, w, b, u: (x.flatten(0, 1) @ u.T) * F.silu(x.flatten(0, 1) @ w.T),
     "halves": halves,
     "halves, the gate last": halves_with_the_gate_last,
+    "halves, copied": lambda x, w, b, u: gated(*(half.contiguous() for half in F.linear(x, w).chunk(2, -1))),
     "halves, cut twice": lambda x, w, b, u: F.silu((y := F.linear(x, w)).chunk(2, -1)[0]) * y.chunk(2, -1)[1],
 }
 
@@ -188,6 +193,18 @@ def test_autocast(grad):
     with fusing("linear+quick_gelu+linear" if grad else "linear+quick_gelu"):
         args = *operands(F32), weight(K, N, F32), rand(K)
         check(fn, *args, grad=grad, compiled=without_inductor(fn), reference=mlp)
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["a view", "a copy"])
+def test_flattened_rows_get_their_dynamic_shape_back(transposed):
+    def conv1d(x, w, b):  # GPT-2's
+        return F.gelu(torch.addmm(b, x.reshape(-1, K), w).view(*x.shape[:-1], N))
+
+    compiled, w, b = without_inductor(conv1d, dynamic=True), weight(K, N), rand(N, dtype=BF16)
+    with fusing("linear"):
+        for shape, call in ((3, 7), compiled), ((5, 4), without_recompiling(compiled)):
+            x = rand(*shape, K, dtype=BF16)
+            check(conv1d, x.transpose(0, 1) if transposed else x, w, b, compiled=call)
 
 
 def test_a_new_row_count_does_not_recompile():

@@ -7,7 +7,7 @@ from torch.fx import Node
 from vendorfuse.compiler.algebra import repeats
 from vendorfuse.compiler.aten_view import AtenView, storages
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value
+from vendorfuse.compiler.values import Value, chain
 from vendorfuse.torch_compat import Size, hint, is_static, known
 
 
@@ -36,14 +36,17 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
     if any(_is_read_before(match, value, place) for value in early):
         return "one of its results is read before all its inputs are known"
     reshaped = match.side_results if match.views else match.results
-    if any(shape_sources(value, match).count(None) > 1 for value in reshaped):
+    sources = [shape_sources(value, match) for value in reshaped]
+    measured = [source[0].names[0] for sizes in sources for source in sizes if isinstance(source, tuple)]
+    if any(sizes.count(None) > 1 for sizes in sources) or any(view.pinned.intersection(storages(n)) for n in measured):
         return "the dynamic shape of a result does not follow from those of its inputs"
     return None
 
 
 def shape_sources(result: Value, match: Match) -> list[int | tuple[Value, int] | None]:
-    """For each of the result's sizes: the number, an input and its dim that has it, or None."""
-    given = [(value, dim) for value in match.inputs for dim in range(len(value.shape))]
+    """For each of the result's sizes: the number, a value and its dim that has it, or None."""
+    values = [*match.inputs, *_before_reshape(match.inputs[0])]
+    given = [(value, dim) for value in values for dim in range(len(value.shape))]
 
     def source(size: Size) -> int | tuple[Value, int] | None:
         if is_static(size) or any(known(size == assumed) for assumed in match.assumed_sizes):
@@ -51,6 +54,11 @@ def shape_sources(result: Value, match: Match) -> list[int | tuple[Value, int] |
         return next(((value, dim) for value, dim in given if known(value.shape[dim] == size)), None)
 
     return list(map(source, result.shape))
+
+
+def _before_reshape(x: Value) -> list[Value]:
+    """Rows are often flattened for an op, and its result given their old shape."""
+    return [value for value in chain(x, lambda v: v.is_reshape)[1:] if value.names]
 
 
 def _is_own_call(view: Value) -> bool:

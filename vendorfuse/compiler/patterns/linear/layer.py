@@ -88,7 +88,7 @@ def _with_activation(found: Activation, products: Products) -> Iterator[Layer]:
 
 def _half(value: Value, products: Products) -> tuple[Product, int] | None:
     """A product, and which half of its columns the value is."""
-    part = chain(value, lambda v: v.is_exact_cast)[-1]
+    part = chain(value, lambda v: v.is_exact_cast or v.op == "clone")[-1]
     if part.op not in ("slice", "split", "split_with_sizes") or not (product := products.behind(part.operands[0])):
         return None
     whole, width = part.operands[0].tensor, part.shape[-1]
