@@ -6,6 +6,7 @@ It picks among spellings with `p.let`, and says with `claim` what the matcher mu
 import contextlib
 import functools
 import math
+from collections import Counter
 
 from compare import F32
 from programs import Program
@@ -21,13 +22,16 @@ WIDTHS = (32, 64, 48, 37)
 
 
 @contextlib.contextmanager
-def claim(p, *patterns):
+def claim(p, *patterns, since=None):
     """The block spells these patterns. They must be found, unless something is overwritten on the way."""
-    reads, writes = p.reads, p.writes
+    reads, writes, start = since or p.mark()
     yield
+    inside = {f"v{line}{part}" for line in range(start, len(p.lines) - 1) for part in ("", "a", "b")}
     for pattern in patterns:
         p.most[pattern] += 1
-        p.least[pattern] += p.writes == writes and (pattern not in EXTENSIONS or p.reads == reads)
+        is_whole = p.writes == writes and (pattern not in EXTENSIONS or p.reads == reads)
+        p.least[pattern] += is_whole
+        p.insides += [(pattern, inside)] * (is_whole and pattern in LINEAR_PARTS)
 
 
 def widened(p, x):
@@ -367,16 +371,15 @@ def gated_layer(p, x, **options):
 
 
 def mlp(p, x, layer=plain_layer):
-    first_weight, reads, writes = len(p.inputs), p.reads, p.writes
+    first_weight, start = len(p.inputs), p.mark()
     hidden = layer(p, x)
     if p.one_in(3):
         return hidden
-    trains = p.training and first_weight in p.trained
-    y = linear(p, hidden)
-    p.least["linear+down"] += trains and (p.reads, p.writes) == (reads, writes)
+    with claim(p, *["linear+down"] * (p.training and first_weight in p.trained), since=start):
+        y = linear(p, hidden)
     if p.one_in(2):
         return y
-    with claim(p, *["linear+add"] * ((p.reads, p.writes) == (reads, writes))):
+    with claim(p, "linear+add", since=start):
         return with_residual(p, y)
 
 
@@ -454,6 +457,7 @@ def generate(random):
         x = p.pick(viewed, other_work)(p, x) if p.one_in(4) else x
         x = p.pick(*BLOCKS)(p, x)
     p.output(p.pick(viewed, other_work)(p, x) if goes_on else x)
+    p.least -= Counter(pattern for pattern, inside in p.insides if inside & p.disturbed)  # by a later block
     for pattern in EXTENSIONS if count > 1 and not are_apart else ():
         del p.least[pattern]
     if p.changes_grad_mode:

@@ -3,12 +3,14 @@
 Each line runs as it is written, which tells the next its shapes. `program_blocks.py` has the patterns.
 """
 
+import copy
+import re
 from collections import Counter
 
 import torch
 import torch.nn.functional as F
 
-from compare import BF16, DEVICE, F16, F32, INF, NAN
+from compare import BF16, DEVICE, F16, F32, INF, NAN, _whole_buffer
 
 _GLOBALS = {"torch": torch, "F": F}
 
@@ -50,6 +52,7 @@ class Program:
         self.least, self.most = Counter(), Counter()  # how often each pattern must and may be found
         self.not_in_prologue = Counter()  # of `least`, what is lost if a linear takes the norm
         self.reads = self.writes = 0  # the disturbances so far
+        self.disturbed, self.insides = set(), []  # names; and claims, each with the names that must be left alone
         self.is_last_block = self.changes_grad_mode = False
         self._copies = set()  # the lines that cast
         self._scope = dict(_GLOBALS)
@@ -72,7 +75,8 @@ class Program:
             return (values.abs() + 0.25 if positive else values).to(DEVICE, dtype)
 
         dtype = dtype or self.pick(*[self.dtype] * 7, F32)
-        tensor = make(shape) if plain else self.pick(*LAYOUTS)(make, shape)
+        layouts = LAYOUTS[:-1] if depth else LAYOUTS  # an expanded weight has rank one
+        tensor = make(shape) if plain else self.pick(*layouts)(make, shape)
         if dtype != F32 and not all(tensor.stride()):
             tensor = tensor.contiguous()  # torch traces a sum with it to other strides than eager's, for Inductor too
         if self._is_extreme and not (plain or depth) and len(shape) > 1 and self.one_in(2):
@@ -113,6 +117,9 @@ class Program:
         self._copies.add(len(self.lines))
         return self.let(f"{x}.to({dtype})", f"{x}.{({F32: 'float', F16: 'half', BF16: 'bfloat16'})[dtype]}()")
 
+    def mark(self):
+        return self.reads, self.writes, len(self.lines)
+
     def output(self, x):
         if x not in self.outputs:
             self.outputs.append(x)
@@ -123,9 +130,18 @@ class Program:
         exec(compile(self.source(self._copies if for_float64 else ()), "program.py", "exec"), scope)
         return scope["program"]
 
+    def in_float32(self):
+        wide = copy.copy(self)
+        wide.lines = [re.sub(r"torch\.b?float16", "torch.float32", line) for line in self._cloning(self._copies)]
+        wide.lines = [re.sub(r"\.(half|bfloat16)\(", ".float(", line) for line in wide.lines]
+        wide.inputs = {
+            name: _whole_buffer(t).float().as_strided(t.shape, t.stride(), t.storage_offset())
+            for name, t in self.inputs.items()
+        }
+        return wide
+
     def source(self, cloned=()):
-        lines = [line + ".clone()" * (i in cloned) for i, line in enumerate(self.lines)]
-        lines.append(f"return {', '.join(self.outputs)},")
+        lines = [*self._cloning(cloned), f"return {', '.join(self.outputs)},"]
         return "\n    ".join([f"def program({', '.join(self.inputs)}):", *lines])
 
     def __repr__(self):
@@ -135,6 +151,9 @@ class Program:
         )
         settings = f"# gradients of {self.trained if self.training else None}, dynamic={self.dynamic}"
         return "\n".join(["", *described, settings, self.source()])
+
+    def _cloning(self, cloned):
+        return [line + ".clone()" * (i in cloned) for i, line in enumerate(self.lines)]
 
     def _name(self, text):
         name = Name(text)
@@ -152,6 +171,7 @@ class Program:
         x = self._name(self.pick(latest, *recent))
         if not x.value.is_floating_point() or x.dtype.itemsize == 1:
             return
+        self.disturbed.add(x)
         can_write = x.shape and all(x.value.stride())
         if can_write and self.one_in(3):
             self.writes += 1

@@ -25,9 +25,10 @@ import torch
 
 import compare
 from program_blocks import generate
-from test_generated import ROUTES, check_program, check_values, is_well_posed
+from test_generated import ROUTES, check_program, check_values, compile_program, gradients, is_well_posed
 
 PASSED, SKIPPED = "passed", "skipped as ill-posed"
+FLOAT32_ERROR = 1e-4
 KINDS = {  # by a part of the message
     "not found:": "spelling missed",
     "too many:": "wrong match",
@@ -50,6 +51,19 @@ def inductor_fails(p):
     return False
 
 
+def error_in_float32(p, route):
+    """The worst, as a share of its tensor's largest value. Rounding shrinks with the dtype; a fault does not."""
+    p = p.in_float32()
+    args, grad = list(p.inputs.values()), gradients(p)
+    got = compare._run(compile_program(p, route), args, grad)
+    exact = compare._run(p.function(), args, grad, got.upstream, wide=True)
+    pairs = [(got.values[name], want) for name, want in exact.values.items() if want.dtype == compare.F64]
+    errors = [
+        (have - want).nan_to_num(0, 0, 0).abs().max() / want.nan_to_num(0, 0, 0).abs().max() for have, want in pairs
+    ]
+    return float(torch.stack(errors).nan_to_num(0).max())
+
+
 def outcome(seed, route):
     p = generate(random.Random(seed))
     torch.manual_seed(0)
@@ -65,6 +79,9 @@ def outcome(seed, route):
         print(f"FAILED {seed}: {traceback.format_exc(-6)}{p!r}")
     else:
         return PASSED
+    if kind and kind.startswith("past the rule"):
+        print(f"# in float32 the error is {(error := error_in_float32(p, route)):.1e} of the largest value")
+        kind += ", and wrong in float32" * (error > FLOAT32_ERROR)
     is_ours = kind in ("spelling missed", "wrong match", "wrong launches")
     return (kind or "other assertion") + ", and stock Inductor fails too" * (not is_ours and inductor_fails(p))
 

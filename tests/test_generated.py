@@ -72,21 +72,25 @@ def check_values(p, compiled):
     check(p.function(), *p.inputs.values(), grad=gradients(p), compiled=compiled, reference=reference)
 
 
-def check_program(p, route):
+def compile_program(p, route):
     def rest_in_eager(gm, inputs):
         fuse(gm, parse(None))
         return kernels_switched_off()(gm.forward) if route == "definitions" else gm.forward
 
+    torch.compiler.reset()
+    backend = "vendorfuse" if route == "inductor" else rest_in_eager
+    return torch.compile(p.function(), backend=backend, fullgraph=True, dynamic=p.dynamic)
+
+
+def check_program(p, route):
     def noting(*args):
         decisions[:] = decide(*args)
         return decisions
 
-    torch.compiler.reset()
-    backend = "vendorfuse" if route == "inductor" else rest_in_eager
     decide, decisions, inexact = selection.decide, [], None
     with launches() as ran, mock.patch.object(selection, "decide", noting):
         try:
-            check_values(p, torch.compile(p.function(), backend=backend, fullgraph=True, dynamic=p.dynamic))
+            check_values(p, compile_program(p, route))
         except AssertionError as error:
             inexact = error  # a wrong match, if there is one, says more
 
