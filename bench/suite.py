@@ -39,6 +39,11 @@ class Job:
         return PROCESS_BYTES + self.weights
 
     @property
+    def building(self) -> float:
+        """For most of a compile. Training holds its activations while the backward is built."""
+        return self.waiting + self.activations * (self.request.phase == "train")
+
+    @property
     def compiling(self) -> float:
         return self.waiting + self.activations + self.weights * (self.request.phase == "train")
 

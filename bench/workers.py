@@ -36,8 +36,8 @@ def compile_cold(
     running: dict[Any, tuple[Job, str, _Worker]] = {}
     with contextlib.ExitStack() as stack:
         while waiting or running:
-            room = 0.9 * memory - sum(job.compiling for job, _, _ in running.values())
-            task = next((task for task in waiting if task[0].compiling <= room or not running), None)
+            room = 0.95 * memory - sum(job.building for job, _, _ in running.values())
+            task = next((task for task in waiting if task[0].building <= room or not running), None)
             if task and len(running) < most:
                 waiting.remove(task)
                 worker = _Worker(stack, task[0], method, folder, only=task[1])

@@ -56,7 +56,7 @@ def test_json_has_every_figure_for_every_contender(compiles, capsys):
     assert any("Dropout is off" in note for note in results["notes"])
 
     _, (our_graph, our_options), (their_graph, their_options), _ = compiles  # and no recompile
-    assert our_options.items() >= their_options.items() and our_options["triton.cudagraphs"]
+    assert our_options == their_options and our_options["triton.cudagraphs"]
     assert "vendorfuse" in our_graph.code and "vendorfuse" not in their_graph.code
 
 

@@ -145,7 +145,7 @@ def test_cold_compiles_keep_within_the_cores_and_the_memory(jobs, monkeypatch):
 
     class Worker:
         def __init__(self, stack, job, *_, only):
-            self.pipe, self.bytes = self, job.compiling
+            self.pipe, self.bytes = self, job.building
             running.append(self)
             loads.append((len(running), sum(worker.bytes for worker in running)))
 

@@ -4,11 +4,15 @@ import ast
 import json
 import re
 import shutil
+from unittest import mock
 
 import pytest
 
 from compare import DEVICE
-from observe import ROOT, run_python
+from observe import ROOT, needs_hopper, run_python
+from vendorfuse.lowering.availability import triton_problem
+from vendorfuse.lowering.launches import kernel_names
+from vendorfuse.torch_compat import launching_statically
 
 INTERPRETER = {"TRITON_INTERPRET": "1", "VENDORFUSE_TARGET": "sm90"} if DEVICE == "cpu" else {}
 
@@ -78,6 +82,41 @@ def test_caches_hit_but_never_across_versions(tmp_path):
     backward = tmp_path / "vendorfuse/lowering/quick_gelu/op.py"
     backward.write_text(backward.read_text().replace("(x, dy, x.dtype", "(x, 2 * dy, x.dtype"))
     assert run() == (2, 0)
+
+
+def test_only_our_kernels_are_built_for_the_static_launcher():
+    from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
+
+    def settings(*_):
+        return config.static_launch_user_defined_triton_kernels, config.compile_threads
+
+    assert triton_problem() is None
+    with mock.patch.object(AsyncCompile, "triton", settings), config.patch(compile_threads=4):
+        with launching_statically(kernel_names()):
+            found = [AsyncCompile().triton(name, "") for name in ("rms_norm_forward", "a_users_kernel")]
+        assert found == [(True, 1), (False, 4)] and AsyncCompile.triton is settings
+
+
+@needs_hopper
+@pytest.mark.slow
+def test_with_compile_workers_no_launch_goes_through_tritons_launcher(tmp_path):
+    script = f"""
+from torch._inductor.async_compile import AsyncCompile
+from triton.backends.nvidia.driver import CudaLauncher
+AsyncCompile.warm_pool()
+AsyncCompile.wait_pool_ready()
+assert AsyncCompile.use_process_pool()
+CudaLauncher.__call__ = None
+{COMPILE}"""
+    settings = {
+        "TORCHINDUCTOR_COMPILE_THREADS": "2",
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
+        "VENDORFUSE_STRICT": "1",
+    }
+    for hits in (0, 1):
+        gradient, found, (site,) = json.loads(run_python("-c", script, **settings)[0])
+        assert gradient == pytest.approx(GRADIENT_AT_ONE, abs=1e-4) and found == hits and site["kernel"]
 
 
 def test_imports_run_one_way():

@@ -1,7 +1,6 @@
 """`torch.compile(backend="vendorfuse")`: our pass, then Inductor."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.report import Report, publish
 from vendorfuse.lowering import availability, faults, targets, unhosting
 from vendorfuse.lowering.fused_op import build_tag
+from vendorfuse.lowering.launches import kernel_names
 
 
 class Backend:
@@ -107,11 +107,14 @@ def _watched(inductor: Callable[..., Any], inputs: Sequence[Any], strict: bool) 
         return inductor
     compat.take_shortcuts()
     is_proven = any(targets.detect(device).proven for device in _devices(inputs))
-    build = compat.inductor_through(inductor, functools.partial(_build, strict), static_launches=is_proven)
-    return compat.reading_each_kernel_once()(build)
+
+    def each_graph(*args: Any) -> Any:
+        with compat.reading_each_kernel_once(), compat.launching_statically(kernel_names() if is_proven else ()):
+            return _build(strict, *args)
+
+    return compat.reading_each_kernel_once()(compat.inductor_through(inductor, each_graph))
 
 
-@compat.reading_each_kernel_once()
 def _build(strict: bool, build: Callable[[], Any], gm: GraphModule, is_backward: bool) -> Any:
     if strict or not is_backward or not any(unhosting.has_launches(module.graph) for module in _graphs(gm)):
         return build()

@@ -2,6 +2,7 @@
 
 import contextvars
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -79,6 +80,12 @@ def launches_of(op: Callable[..., Any], *args: Any) -> list[Launch]:
     finally:
         _recorded.reset(token)
     return forward + [replace(launch, backward=True) for launch in backward]
+
+
+def kernel_names() -> set[str]:
+    """Of those that have been imported."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("vendorfuse.kernels.")]
+    return {name for module in modules for name, value in vars(module).items() if hasattr(value, "arg_names")}
 
 
 def is_recording() -> bool:

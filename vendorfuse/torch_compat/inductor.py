@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,18 +51,14 @@ def take_shortcuts() -> None:
         lowering.lowerings[op] = functools.partial(lower, op)
 
 
-def inductor_through(wrapper: Any, each_graph: Callable[..., Any], static_launches: bool) -> Callable[..., Any]:
-    """`wrapper`, but AOTAutograd's graphs go to `each_graph(build, gm, is_backward)`, where `build()` compiles gm.
-
-    With `static_launches`, Inductor launches hosted kernels as it does its own, and not by Triton's slower launcher.
-    """
+def inductor_through(wrapper: Any, each_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """`wrapper`, but AOTAutograd's graphs go to `each_graph(build, gm, is_backward)`, where `build()` compiles gm."""
     from torch._inductor import compile_fx
 
     def inner(gm: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         return each_graph(lambda: compile_fx.compile_fx_inner(gm, inputs, **kwargs), gm, kwargs.get("is_backward"))
 
-    settings = {"static_launch_user_defined_triton_kernels": True} if static_launches else {}
-    return functools.partial(compile_fx.compile_fx, inner_compile=inner, config_patches=settings | wrapper.config)
+    return functools.partial(compile_fx.compile_fx, inner_compile=inner, config_patches=wrapper.config)
 
 
 @contextlib.contextmanager
@@ -91,6 +87,28 @@ def reading_each_kernel_once() -> Iterator[None]:
         yield
     finally:
         triton_kernel_wrap.generate_ttir = generate
+
+
+@contextlib.contextmanager
+def launching_statically(kernels: Collection[str]) -> Iterator[None]:
+    """Inductor launches these hosted kernels, if built inside the block, as it does its own: Triton's way is slower.
+
+    The setting does not reach Inductor's compile workers, so they are built in this process.
+    """
+    from unittest import mock
+
+    from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
+
+    build = AsyncCompile.triton
+
+    def triton(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        settings = {"static_launch_user_defined_triton_kernels": True, "compile_threads": 1}
+        with config.patch(settings) if name in kernels else contextlib.nullcontext():
+            return build(self, name, *args, **kwargs)
+
+    with mock.patch.object(AsyncCompile, "triton", triton):
+        yield
 
 
 def in_memory(x: torch.Tensor) -> torch.Tensor:

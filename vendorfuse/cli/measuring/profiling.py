@@ -1,7 +1,6 @@
 """A call's time by kind of kernel."""
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Collection
 
@@ -24,12 +23,6 @@ _RULES = (
     ("copies and fills", r"memcpy|memset|copy|fill"),
 )
 KINDS = ("vendorfuse", *dict(_RULES), "other")
-
-
-def our_kernels() -> set[str]:
-    """The names of those that have been imported."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("vendorfuse.kernels.")]
-    return {name for module in modules for name, value in vars(module).items() if hasattr(value, "arg_names")}
 
 
 def kind_of(kernel: str, ours: Collection[str]) -> str:

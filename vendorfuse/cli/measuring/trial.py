@@ -25,6 +25,7 @@ from vendorfuse.cli.measuring.step import Call, Step, switch_off_dropout
 from vendorfuse.compiler.report import Report, collecting
 from vendorfuse.lowering.availability import interpreting
 from vendorfuse.lowering.fused_op import build_tag, dtype_name
+from vendorfuse.lowering.launches import kernel_names
 
 SCHEMA_VERSION = 1
 EAGER_SHARE = 0.25  # of a turn: eager is far from the compilers, and needs no fine figure
@@ -229,7 +230,7 @@ class Trial:
         self.progress("profiling")
         for name, call in self._calls.items():
             if name not in contenders.EAGER:
-                kernels = profiling.our_kernels() if name == "vendorfuse" else ()  # Liger's may have the same names
+                kernels = kernel_names() if name == "vendorfuse" else ()  # Liger's may have the same names
                 self._found[name]["profile"] = profiling.by_kind(call, kernels, self.device, self._wait)
 
     def _caveats(self, lowered: int) -> Iterator[str]:

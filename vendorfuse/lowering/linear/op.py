@@ -58,7 +58,8 @@ def _forward(args: Arguments, variant: Linear, build: str, keeps: bool) -> tuple
         operands = Operands(x, weight, args.up, bias, args.up_bias)
         is_stored = keeps and variant.needs_products(args)
         inner = _gemm(operands, variant, build, activation=variant.activation, keeps=is_stored)
-        inner *= 2 if keeps and not is_stored else 1
+        if keeps and not is_stored:
+            inner.append(inner[0])
         x, weight, bias = inner[0], args.down, args.down_bias
     if args.residual is not None:
         return _gemm(Operands(x, weight, bias=bias, given=args.residual), variant, build)[0], inner
