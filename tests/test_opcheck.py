@@ -55,7 +55,8 @@ def calls_of_direct_ops():
     with _KernelCalls() as kernels:
         ops.quick_gelu(x, out=torch.empty_like(x))
     norm = (x.clone().requires_grad_(), 2.0, [-1], False, None, "", build_tag(TARGET.name))
-    return [(torch.ops.vendorfuse.linalg_vector_norm.default, norm), *kernels.calls]
+    stored = torch.ops.vendorfuse.stored.default, (x, build_tag(TARGET.name))
+    return [(torch.ops.vendorfuse.linalg_vector_norm.default, norm), stored, *kernels.calls]
 
 
 def opcheck(calls, checks):

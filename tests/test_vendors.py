@@ -20,7 +20,7 @@ from hazards import faulting_addresses, poisoned_lanes
 from observe import fusing, launches, sample, without_inductor
 from vendorfuse import ops
 from vendorfuse.lowering import catalogue, self_check, slack, targets
-from vendorfuse.torch_compat import inductor
+from vendorfuse.torch_compat import inductor_wrapper
 
 VENDORS = ["gfx942", "ascend", "metax", "kunlunxin"]  # one for each set of launch rules
 OTHERS = ["gfx90a", "gfx950", "sm80", "sm90", "sm100", "generic"]
@@ -278,7 +278,7 @@ def test_without_inductor_the_rest_runs_eagerly_and_everything_fuses(use, unforc
     use("kunlunxin")
     monkeypatch.setattr("vendorfuse.lowering.availability.interpreting", lambda: False)
     monkeypatch.setattr("vendorfuse.lowering.availability.why_not_runnable", lambda *_: None)
-    monkeypatch.setattr(type(inductor(None, {})), "__call__", lambda *_: pytest.fail("Inductor was called"))
+    monkeypatch.setattr(type(inductor_wrapper(None, {})), "__call__", lambda *_: pytest.fail("Inductor was called"))
     compiled = build(fn, dynamic=True)
     with fusing("add+rms_norm", "quick_gelu", backward=True):
         for rows in (5, 9):

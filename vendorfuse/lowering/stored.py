@@ -6,7 +6,7 @@ from vendorfuse.torch_compat import in_memory, without_dynamo
 
 
 def _stored(x: torch.Tensor, build: str) -> torch.Tensor:
-    return in_memory(x)
+    return in_memory(x.clone())  # Inductor drops the copy; elsewhere the result would be x itself
 
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
