@@ -63,6 +63,13 @@ def test_found_and_right(fn, dtype):
     check_fused(fn, "rms_norm+rope", *arguments(dtype=dtype), grad=(0, 1))
 
 
+def test_a_copy_inside_a_reshaped_norm():
+    def fn(x, w, cos, sin):
+        return rotate(unit(x[0, :, :64][None]).clone() * w, cos, sin)
+
+    check_fused(fn, "rms_norm+rope", *arguments(dtype=F32), grad=(0, 1))
+
+
 @pytest.mark.parametrize("fn", SPELLINGS)
 def test_rounds_where_the_graph_rounds(fn):
     assert share_of_other_bits(fn, *arguments()) < 0.01

@@ -81,12 +81,13 @@ def in_its_own_shape(norm: Norm) -> Norm:
     """The same norm, on x as it was reshaped for it, if it was: then the op's result needs no views."""
     if not norm.views or norm.variant.groups > 1:
         return norm
-    if (
-        chain(norm.views[-1], lambda v: v is not norm.args.x and (v.is_exact_cast or v.is_reshape))[-1]
-        is not norm.args.x
-    ):
+    x = norm.args.x
+    of_x = [
+        view for view in norm.views if chain(view, lambda v: v is not x and (v.is_exact_cast or v.is_reshape))[-1] is x
+    ]
+    if not of_x or not same_shape(of_x[-1].shape, norm.views[-1].shape):  # later ones may only copy
         return norm
-    args = norm.args._replace(x=uncast(norm.views[-1]))
+    args = norm.args._replace(x=uncast(of_x[-1]))
     return dataclasses.replace(norm, args=args, views=(), variant=norm.varied(order=dim_order(norm.result.tensor)))
 
 
