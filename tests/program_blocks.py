@@ -31,7 +31,7 @@ def claim(p, *patterns, since=None):
         p.most[pattern] += 1
         is_whole = p.writes == writes and (pattern not in EXTENSIONS or p.reads == reads)
         p.least[pattern] += is_whole
-        p.insides += [(pattern, inside)] * (is_whole and pattern in LINEAR_PARTS)
+        p.insides += [(pattern, inside)] * (is_whole and pattern in EXTENSIONS)
 
 
 def widened(p, x):
@@ -205,7 +205,7 @@ def gated_norm(p, x):
         return product(p, x, p.let(f"F.silu({g})", f"{g}.sigmoid()", f"{g} * torch.sigmoid({g})"))
 
     p.not_in_prologue["gate"] += 1
-    with claim(p, "gate"):
+    with claim(p, *["gate"] * (rows(x) > 1)):  # at one row a gate may pass for the weight
         return rms_norm(p, gated(widened(p, x))) if p.one_in(2) else narrowed(p, gated(rms_norm(p, x)))
 
 

@@ -129,3 +129,14 @@ def test_random_programs(run):
         check_program(p, route)
 
     holds()
+
+
+def test_a_sweep_goes_on_after_a_failure_and_counts_its_kind(capsys):
+    import sweep_programs  # which imports this module
+
+    failures = [AssertionError("not found: linear"), None, AssertionError("too many: linear"), None]
+    with mock.patch.object(sweep_programs, "check_program", side_effect=failures):
+        assert sweep_programs.main(["definitions", "30:36:2", "40"]) == 1
+    out = capsys.readouterr().out
+    assert "FAILED 30: not found" in out and "def program(" in out and "seed 34: wrong match" in out
+    assert [line.strip() for line in out.splitlines()[-3:]] == ["2 passed", "1 spelling missed", "1 wrong match"]
