@@ -99,6 +99,7 @@ CASES = {
     "gate first": ("gate+rms_norm", lambda x, r, w, b: w * unit(x.float() * F.silu(r.float())).to(x.dtype)),
     "gate first, never upcast": ("gate+rms_norm", lambda x, r, w, b: rms_norm(F.silu(r) * x, w)),
     "gate first, groups": ("gate+rms_norm", lambda x, r, w, b: in_groups(x.float() * F.silu(r.float()), w, x.dtype)),
+    "gated normalize": ("gate+vector_norm", lambda x, r, w, b: F.normalize(x.float() * F.silu(r.float()), dim=-1)),
     "gate after": ("rms_norm+gate", lambda x, r, w, b: (rms_norm(x, w) * nn.SiLU()(r.float())).to(x.dtype)),
     "gate after, no weight": ("rms_norm+gate", lambda x, r, w, b: unit(x) * (r.float() * r.float().sigmoid())),
     "gate after, flat": ("rms_norm+gate", lambda x, r, w, b: rms_norm(x.view(-1, 96), w) * F.silu(r.view(-1, 96))),

@@ -161,7 +161,11 @@ def rms_norm_backward(
 
         if ROOT is not None:
             root = load_per_row(ROOT, tile, rows, group, ROWS, GROUPS)
-            dh = (g - _norm_slope(h, root, eps, DIVISOR == "floored", POWER, SUBGRADIENT) * dot) * scale
+            measured = h
+            if GATE_FIRST:
+                activation, _ = activate(gate, GATE)
+                measured = h * activation
+            dh = (g - _norm_slope(measured, root, eps, DIVISOR == "floored", POWER, SUBGRADIENT) * dot) * scale
         elif WIDTH == 1:  # in a row of one, all but the share of eps cancels
             dh = g * (tl.cast(eps, tl.float32) * scale * scale) * scale
         else:
