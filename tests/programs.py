@@ -130,9 +130,12 @@ class Program:
         exec(compile(self.source(self._copies if for_float64 else ()), "program.py", "exec"), scope)
         return scope["program"]
 
-    def in_float32(self):
+    def in_float32(self, cloned):
+        """Its casts then do nothing. `cloned` keeps them copies, but those can change what is matched."""
         wide = copy.copy(self)
-        wide.lines = [re.sub(r"torch\.b?float16", "torch.float32", line) for line in self._cloning(self._copies)]
+        wide.lines = [
+            re.sub(r"torch\.b?float16", "torch.float32", line) for line in self._cloning(self._copies if cloned else ())
+        ]
         wide.lines = [re.sub(r"\.(half|bfloat16)\(", ".float(", line) for line in wide.lines]
         wide.inputs = {
             name: _whole_buffer(t).float().as_strided(t.shape, t.stride(), t.storage_offset())

@@ -53,7 +53,8 @@ def inductor_fails(p):
 
 def error_in_float32(p, route):
     """The worst, as a share of its tensor's largest value. Rounding shrinks with the dtype; a fault does not."""
-    p = p.in_float32()
+    wide = p.in_float32(cloned=False)
+    p = wide if is_well_posed(wide) and wide.training == p.training else p.in_float32(cloned=True)
     args, grad = list(p.inputs.values()), gradients(p)
     got = compare._run(compile_program(p, route), args, grad)
     exact = compare._run(p.function(), args, grad, got.upstream, wide=True)
