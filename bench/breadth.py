@@ -28,6 +28,7 @@ from vendorfuse.lowering import availability
 
 SCHEMA_VERSION = 1
 TOLERANCE = 0.05  # of a bf16 tensor's length, after a few layers
+FLOAT32_TOLERANCE = 1e-4
 _ANCHORS = {"rms_norm": ("mean", "sum", "norm", "rms_norm"), "quick_gelu": ("sigmoid",)}
 
 
@@ -50,7 +51,8 @@ class _Values(Interpreter):
 class Tally:
     """A backend that counts a graph's sites each time it runs, as after a graph break one graph serves many modules."""
 
-    def __init__(self) -> None:
+    def __init__(self, tolerance: float = TOLERANCE) -> None:
+        self.tolerance = tolerance
         self.found: Counter[str] = Counter()
         self.left: set[str] = set()  # modules whose arithmetic is still there: a norm elsewhere must not make up for it
         self.wrong: list[str] = []  # values that the rewrite changed
@@ -69,7 +71,7 @@ class Tally:
             if patterns:
                 before, after = _Values(original).of(args), _Values(gm).of(args)
                 shared = (name for name in before if name in after)
-                self.wrong += [n for n in shared if (after[n] - before[n]).norm() > TOLERANCE * before[n].norm()]
+                self.wrong += [n for n in shared if (after[n] - before[n]).norm() > self.tolerance * before[n].norm()]
             return gm.forward(*args)
 
         return run
@@ -88,6 +90,12 @@ def _still_computed(gm: GraphModule) -> Iterator[str]:
 
 
 def measure(architecture: type) -> dict[str, Any]:
+    """In bf16 one rounding can change a choice of experts. Only a wrong formula also shows in fp32."""
+    row = _measure(architecture, widened=False)
+    return _measure(architecture, widened=True) | {"moved_in_bf16": row["wrong"]} if row.get("wrong") else row
+
+
+def _measure(architecture: type, widened: bool) -> dict[str, Any]:
     try:
         copied = architectures.tiny_copy(architecture)
     except architectures.UnusableError as error:
@@ -97,7 +105,11 @@ def measure(architecture: type) -> dict[str, Any]:
     model, inputs, by_class = copied
     calls = Counter(map(architectures.pattern_of, by_class.elements()))
 
-    tally = Tally()
+    if widened:
+        model.float()
+        inputs = {k: v.float() if torch.is_tensor(v) and v.is_floating_point() else v for k, v in inputs.items()}
+
+    tally = Tally(FLOAT32_TOLERANCE if widened else TOLERANCE)
     torch.compiler.reset()
     try:
         with torch.no_grad(), availability.kernels_switched_off(), torch._dynamo.config.patch(recompile_limit=64):
