@@ -66,6 +66,10 @@ class RMSNorm(Variant):
     scale_dtype: str | None = None  # the inverse rms is returned, if this is set
     sum_dtype: str | None = None  # and so is h
 
+    def __post_init__(self) -> None:
+        if self.branch and self.groups > 1:
+            raise ValueError("a branch's norm spans the whole row, so it cannot stand before a norm in groups")
+
     @property
     def exact_sum_dtype(self) -> str:
         """The narrowest dtype that holds h."""
