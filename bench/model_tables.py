@@ -11,7 +11,7 @@ from tabulate import tabulate
 from vendorfuse.cli.errors import UsageError, blaming
 from vendorfuse.cli.measuring import render as rendering
 from vendorfuse.cli.measuring.profiling import KINDS
-from vendorfuse.cli.measuring.render import TIMINGS, Row, title
+from vendorfuse.cli.measuring.render import TIMINGS, Row
 from vendorfuse.cli.measuring.trial import SCHEMA_VERSION
 from vendorfuse.cli.models.workload import PHASES
 from vendorfuse.compiler.tables import size
@@ -33,6 +33,10 @@ def in_order(results: dict[str, Any]) -> list[Row]:
         return PHASES.index(row["phase"]), row["batch"] * (row["phase"] == "decode"), row["model"]
 
     return sorted(results["rows"].values(), key=place)
+
+
+def title(row: Row) -> str:
+    return ", ".join([rendering.title(row), *(setting for setting in ("dynamic", "autocast") if row.get(setting))])
 
 
 def in_brief(row: Row) -> str:

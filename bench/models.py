@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
-from bench import model_tables, suite, workers
+from bench import corners, model_tables, suite, workers
 from vendorfuse.cli.errors import UsageError
+from vendorfuse.cli.measuring.contenders import check_installed, compilers
 from vendorfuse.cli.measuring.trial import Method, default_device, environment
 from vendorfuse.cli.models import Request, positive
 from vendorfuse.cli.models.builtin import BUILT_IN
@@ -65,14 +66,17 @@ def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: i
             results.add("skipped", job, f"does not fit: with its reference it needs about {job.measuring / 1e9:.0f} GB")
     jobs = [job for job in jobs if not results.is_settled(job)]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        cold = {(job, name): seconds for job, name, seconds in workers.compile_cold(jobs, method, caches, most, memory)}
+        cold = _compile_times(jobs, method, caches, most, memory)
+        warm = _compile_times([dataclasses.replace(job, also=()) for job in jobs], method, caches, most, memory)
         waves = suite.waves(jobs, most, memory)
         for number, wave in enumerate(waves, 1):
             print(f"Wave {number} of {len(waves)}: {', '.join(job.name for job in wave)}", file=sys.stderr)
             for job, outcome in workers.run(wave, method, caches):
                 if not isinstance(outcome, workers.Failure):
-                    for name, found in outcome["contenders"].items():
-                        found |= _compile_times(cold.get((job, name)), found.get("compile_s"))
+                    for name in set(compilers(job.also)).intersection(outcome["contenders"]):
+                        first = cold.get((job.name, name))  # if that failed, the caches were not full later
+                        second = first and warm.get((job.name, name))
+                        outcome["contenders"][name] |= {"compile_s": first, "warm_compile_s": second}
                     results.add("rows", job, outcome | {"compiled_beside": len(wave) - 1})
                 elif not outcome.out_of_memory:
                     results.add("failed", job, outcome.reason)
@@ -82,21 +86,30 @@ def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: i
                     waves.append([job])
 
 
-def _compile_times(cold: float | workers.Failure | None, warm: float | None) -> dict[str, float | None]:
-    """After a cold compile that failed, the caches are neither empty nor full."""
-    if cold is None:
-        return {}
-    return (
-        dict.fromkeys(("compile_s", "warm_compile_s"))
-        if isinstance(cold, workers.Failure)
-        else {"compile_s": cold, "warm_compile_s": warm}
-    )
+def _compile_times(jobs: Sequence[suite.Job], *conditions: Any) -> dict[tuple[str, str], float]:
+    """By the row's name and the compiler's. One that fails is tried again with its row."""
+    found = workers.compile_apart(jobs, *conditions)
+    return {(job.name, name): seconds for job, name, seconds in found if not isinstance(seconds, workers.Failure)}
+
+
+def _jobs(args: argparse.Namespace, settings: Request, also: tuple[str, ...]) -> list[suite.Job]:
+    rows, models = (corners.jobs, corners.MODELS) if args.corners else (suite.jobs, BUILT_IN)
+    jobs = list(rows(list(dict.fromkeys(args.models or models)), list(dict.fromkeys(args.phases)), settings))
+    if not jobs:
+        raise UsageError("none of these models has any of these phases")
+    named = [job for job in jobs if any(fnmatch(job.name, row) for row in args.also_on)]
+    if also and not named:
+        raise UsageError(f"--also-on names none of the rows: {', '.join(job.name for job in jobs)}")
+    jobs = [dataclasses.replace(job, also=also) if also and job in named else job for job in jobs]
+    check_installed(tuple(name for job in jobs for name in job.also))
+    return jobs
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("models.json"), help="default: %(default)s")
-    parser.add_argument("--models", nargs="+", default=list(BUILT_IN), help="built-in names, Hub ids or folders")
+    parser.add_argument("--models", nargs="+", help="built-in names, Hub ids or folders")
+    parser.add_argument("--corners", action="store_true", help="other sizes, settings and rivals, at cut depth")
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
     parser.add_argument("--layers", type=positive, help="cut each model to this depth")
     parser.add_argument("--batch", type=positive, help="in place of each row's own")
@@ -118,19 +131,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the rows already fill the cores
     device = default_device()
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
+    args.layers = args.layers or (corners.LAYERS if args.corners else None)
     sizes = {name: getattr(args, name) for name in ("batch", "seq", "dtype", "layers", "dynamic", "autocast")}
     try:
         method = Method.requested(args)
-        jobs = list(suite.jobs(dict.fromkeys(args.models), list(dict.fromkeys(args.phases)), Request("", **sizes)))
-        jobs = [
-            dataclasses.replace(job, also=method.also) if any(fnmatch(job.name, row) for row in args.also_on) else job
-            for job in jobs
-        ]
-        if method.also and jobs and not any(job.also for job in jobs):
-            raise UsageError(f"--also-on names none of the rows: {', '.join(job.name for job in jobs)}")
-        if not jobs:
-            raise UsageError("none of these models has any of these phases")
-        if device.type == "cpu" and args.models == list(BUILT_IN):
+        jobs = _jobs(args, Request("", **sizes), method.also)
+        if device.type == "cpu" and not args.models:
             raise UsageError("the suite needs a GPU, and torch sees none; --models names those to run on the CPU")
         ours = {name: value for name, value in sorted(os.environ.items()) if name.startswith("VENDORFUSE_")}
         results = Results(args.json, environment(device) | sizes | dataclasses.asdict(method) | {"variables": ours})

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from bench import model_tables
 from vendorfuse.cli.errors import UsageError, blaming
-from vendorfuse.cli.measuring.render import TIMINGS, title
+from vendorfuse.cli.measuring.render import TIMINGS
 
 PAGE = Path(__file__).parents[1] / "docs/model-benchmarks.md"
 HEADING = "\n## Results\n"  # everything after it is replaced
@@ -28,7 +28,7 @@ def chart(results: dict[str, Any]) -> Figure:
         places = [y + (index + 0.5) * height - 0.4 for y in speedups]
         bars = axes.barh(places, [speedup - 1 for speedup in speedups.values()], height, left=1, label=TIMINGS[how])
         axes.bar_label(bars, [f"{speedup:.2f}x" for speedup in speedups.values()], padding=2, fontsize=8)
-    axes.set_yticks(range(len(rows)), list(map(title, rows)), fontsize=9)
+    axes.set_yticks(range(len(rows)), list(map(model_tables.title, rows)), fontsize=9)
     axes.use_sticky_edges = False
     axes.margins(x=0.12, y=0.02)
     axes.invert_yaxis()

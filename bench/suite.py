@@ -24,6 +24,7 @@ class Job:
     activations: float
     layers: int = 1
     also: tuple[str, ...] = ()  # its further columns
+    label: str = ""  # tells it from other rows of its model, phase and batch
 
     @property
     def effort(self) -> float:
@@ -32,7 +33,7 @@ class Job:
 
     @property
     def name(self) -> str:
-        return f"{self.request.model}/{self.request.phase}/{self.request.batch}"
+        return f"{self.request.model}/{self.request.phase}/{self.request.batch}" + f"/{self.label}" * bool(self.label)
 
     @property
     def waiting(self) -> float:

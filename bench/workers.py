@@ -1,4 +1,4 @@
-"""The model suite's processes. `compile_cold` fills each contender's caches, and `run` measures from them."""
+"""The model suite's processes. `compile_apart` fills each contender's caches, and `run` measures from them."""
 
 import contextlib
 import multiprocessing.connection
@@ -27,7 +27,7 @@ class Failure:
     out_of_memory: bool = False
 
 
-def compile_cold(
+def compile_apart(
     jobs: Sequence[Job], method: Method, folder: str, most: int, memory: float
 ) -> Iterator[tuple[Job, str, float | Failure]]:
     """The seconds of each compiler of each row, in a process of its own. As many run at once as fit, longest first."""

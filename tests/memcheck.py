@@ -44,7 +44,7 @@ def sanitized(tool, *arguments, flags=(), **settings):
     assert sanitizer, "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"
     # Loading libraries makes CUDA calls that are expected to fail, and Triton's compilers need no watching.
     flags = "--error-exitcode=1", "--report-api-errors=no", "--target-processes=application-only", *flags
-    env = os.environ | UNCACHED | {"UNDER_MEMCHECK": "1"}
+    env = os.environ | (UNCACHED if tool == "memcheck" else {}) | {"UNDER_MEMCHECK": "1"}
     return subprocess.run([sanitizer, f"--tool={tool}", *flags, sys.executable, *arguments], env=env, **settings)
 
 

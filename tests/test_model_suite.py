@@ -1,12 +1,15 @@
 """The model suite: its rows, their schedule, resuming, and the tables and the chart."""
 
+import itertools
 import json
 import multiprocessing
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
+import vendorfuse
 from bench import model_tables, models, publish, suite, weight_traffic, workers
 from models import MODELS
 from vendorfuse.cli.measuring.trial import Method
@@ -41,17 +44,18 @@ def row(request, speedup=1.0, fault=None):
 
 def stand_in(monkeypatch, outcome):
     """For the workers. Returns the waves that they are given."""
-    waves = []
+    waves, seconds = [], itertools.cycle([30.0, 7.0])  # cold, then warm
 
-    def compile_cold(jobs, *_):
-        return ((job, name, 30.0) for job in jobs for name in ("vendorfuse", "inductor"))
+    def compile_apart(jobs, *_):
+        took = next(seconds)
+        return ((job, name, took) for job in jobs for name in ("vendorfuse", "inductor"))
 
     def run(wave, *_):
         waves.append(sorted(job.name.partition("tiny/")[2] for job in wave))
         return ((job, outcome(job, wave)) for job in wave)
 
     monkeypatch.setattr(workers, "run", run)
-    monkeypatch.setattr(workers, "compile_cold", compile_cold)
+    monkeypatch.setattr(workers, "compile_apart", compile_apart)
     return waves
 
 
@@ -124,7 +128,7 @@ def test_publishing_replaces_the_results_and_shows_losses(argv, tmp_path, monkey
     text = page.read_text()
     assert text.startswith("# Method\n\n## Results\n\n![") and "None yet" not in text
     assert f"{results['card']}, torch" in text and "2.000x (0.500x)" in text and "2.000 ±1.0%" in text
-    assert re.search(r"\| 30 s / 30 s +\| 9 s / 9 s", text)
+    assert re.search(r"\| 30 s / 30 s +\| 7 s / 7 s", text)
     assert "Under 0.99x" in text and "WRONG RESULT from vendorfuse" in text and "9.000x" not in text
     assert sorted(bar.get_width() + 1 for bar in publish.chart(results).axes[0].patches) == [0.5, 4, 4, 8]
     assert results["card"] in (tmp_path / "page.svg").read_text()
@@ -155,7 +159,7 @@ def test_cold_compiles_keep_within_the_cores_and_the_memory(jobs, monkeypatch):
 
     monkeypatch.setattr(workers, "_Worker", Worker)
     monkeypatch.setattr("multiprocessing.connection.wait", lambda pipes: pipes)
-    done = {(job.name, name) for job, name, _ in workers.compile_cold(jobs, Method(), "", 15, H200)}
+    done = {(job.name, name) for job, name, _ in workers.compile_apart(jobs, Method(), "", 15, H200)}
     assert len(done) == 2 * len(jobs) == len(loads)
     assert max(count for count, _ in loads) == 15 and 0.8 * H200 < max(used for _, used in loads) < H200
 
@@ -170,6 +174,21 @@ def test_a_decode_step_is_set_against_the_weights_that_it_reads(argv):
     for times in (found["speedup"], *(own["time_ms"] for own in found["contenders"].values())):
         times["cuda_graph"] = times["plain"]
     assert re.search(r"\| 8000 / 4000 +\| 75% / 38% +\| 1.250x", model_tables._decoding([found]))
+
+
+def test_the_corners(argv, monkeypatch, capsys):
+    waves = stand_in(monkeypatch, lambda job, _: row(job.request) | {"also": job.also})
+    monkeypatch.setattr(models, "check_installed", lambda extras: None)
+    assert models.main([*argv, "--corners", "--jobs", "99"]) == 0 and len(waves) == 1
+    results = json.loads(Path(argv[1]).read_text())
+    rows = {name.rpartition("tiny/")[2]: found for name, found in results["rows"].items()}
+    assert results["layers"] == 4 and len(rows) == len({model_tables.title(found) for found in rows.values()}) == 15
+    assert rows["train/1/2048"]["seq"] == 2048 and rows["decode/1/autocast"]["autocast"]
+    assert [name for name in rows if rows[name]["also"]] and all(
+        bool(found["also"]) == name.endswith("rivals") for name, found in rows.items()
+    )
+    workload = load(Request("bench.corners:convnet", batch=1), torch.device("cpu"))
+    assert not vendorfuse.explain(workload.model, "sm90")(*workload.args).sites
 
 
 def test_a_file_of_something_else_is_left_alone(argv, tmp_path, capsys):
@@ -187,7 +206,7 @@ def test_real_workers_compile_together_time_in_turn_and_outlive_a_failure(tmp_pa
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     jobs, method = [suite.Job(request, 0, 0) for request in requests], Method(seconds=0.05)
-    cold = {name: seconds for _, name, seconds in workers.compile_cold(jobs[1:2], method, str(tmp_path), 2, 1)}
+    cold = {name: seconds for _, name, seconds in workers.compile_apart(jobs[1:2], method, str(tmp_path), 2, 1)}
     capfd.readouterr()
     outcomes = workers.run(jobs, method, str(tmp_path))
     dead, *rows = (outcome for _, outcome in outcomes)
