@@ -14,7 +14,7 @@ from vendorfuse.cli.measuring.profiling import KINDS
 from vendorfuse.cli.measuring.render import TIMINGS, Row
 from vendorfuse.cli.measuring.trial import SCHEMA_VERSION
 from vendorfuse.cli.models.workload import PHASES
-from vendorfuse.compiler.tables import size
+from vendorfuse.compiler.report_text import size
 
 SLOWEST_ALLOWED = 0.99  # of Inductor
 _PAIR = "vendorfuse", "inductor"

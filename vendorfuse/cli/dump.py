@@ -13,7 +13,7 @@ import torch
 from vendorfuse import torch_compat as compat
 from vendorfuse.cli import models
 from vendorfuse.cli.errors import UsageError, blaming
-from vendorfuse.compiler import patterns, tables
+from vendorfuse.compiler import patterns, report_text
 from vendorfuse.compiler.dump import Folder
 from vendorfuse.compiler.explain import dry_run
 from vendorfuse.compiler.options import Options, parse
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report.to_dict(), indent=1))
     else:
-        print(title, tables.text(report, detailed=True), sep="\n")
+        print(title, report_text.text(report, detailed=True), sep="\n")
 
     unmet = list(_unmet(report, args.expect, args.expect_lowered))
     for line in unmet:

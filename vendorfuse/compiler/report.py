@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import tables
+from vendorfuse.compiler import report_text
 from vendorfuse.lowering import faults
 from vendorfuse.lowering.launches import Launch
 
@@ -67,7 +67,7 @@ class Report:
         return {"schema_version": SCHEMA_VERSION, **json.loads(json.dumps(data, default=str))}
 
     def __str__(self) -> str:
-        return tables.text(self)
+        return report_text.text(self)
 
     def fallen_back(self, reason: str) -> "Report":
         """The report of the same graph once it has gone to Inductor whole."""
@@ -121,7 +121,7 @@ def publish(report: Report) -> None:
     has_news = report.sites or report.near_misses or report.fallbacks or report.faults
     _log.log(logging.INFO if has_news else logging.DEBUG, "%s", report)
     compat.trace_artifact("vendorfuse_report", "json", lambda: json.dumps(report.to_dict()))
-    compat.trace_artifact("vendorfuse_table", "string", lambda: tables.text(report, detailed=True))
+    compat.trace_artifact("vendorfuse_table", "string", lambda: report_text.text(report, detailed=True))
 
 
 faults.listeners.append(lambda fault: publish(Report(faults=[fault])))

@@ -5,7 +5,7 @@ from typing import Any
 from tabulate import tabulate
 
 from vendorfuse.cli.measuring.profiling import KINDS
-from vendorfuse.compiler.tables import size
+from vendorfuse.compiler.report_text import size
 
 Row = dict[str, Any]
 

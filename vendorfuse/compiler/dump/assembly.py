@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vendorfuse.compiler import tables
+from vendorfuse.compiler import report_text
 from vendorfuse.compiler.report import Site
 from vendorfuse.lowering import offline, targets
 from vendorfuse.lowering.launches import Launch
@@ -40,7 +40,7 @@ class Builder:
         return [self._built[key] for key in wanted]
 
 
-def table(kernels: Iterable[Kernel]) -> tables.Table:
+def table(kernels: Iterable[Kernel]) -> report_text.Table:
     rows: list[tuple[str, ...]] = []
     for kernel in kernels:
         built = kernel.built
@@ -53,9 +53,9 @@ def table(kernels: Iterable[Kernel]) -> tables.Table:
             )
         else:
             usage = "", "", "", built.reason
-        rows.append((kernel.launch.kernel, kernel.target, tables.settings(kernel.launch), *usage))
+        rows.append((kernel.launch.kernel, kernel.target, report_text.settings(kernel.launch), *usage))
     headers = ["kernel", "target", "launch", "registers", "spilled bytes", "shared bytes", "assembly"]
-    return tables.Table("Kernels", headers, rows)
+    return report_text.Table("Kernels", headers, rows)
 
 
 def source(launch: Launch) -> str:

@@ -15,7 +15,7 @@ import filelock
 import torch
 from tabulate import tabulate
 
-from vendorfuse.compiler import tables
+from vendorfuse.compiler import report_text
 from vendorfuse.compiler.dump import assembly, dot, page
 from vendorfuse.compiler.dump.change import Change
 from vendorfuse.compiler.options import Options
@@ -58,7 +58,7 @@ class Folder:
     def summarise(self, report: Report, title: str) -> None:
         files = {
             "report.json": json.dumps(report.to_dict(), indent=1) + "\n",
-            "report.txt": tables.text(report, detailed=True) + "\n",
+            "report.txt": report_text.text(report, detailed=True) + "\n",
             "index.html": page.whole(title, report, self._graphs),
         }
         self._write(self.path, files)

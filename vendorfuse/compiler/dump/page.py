@@ -6,20 +6,20 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from vendorfuse.compiler import tables
+from vendorfuse.compiler import report_text
 from vendorfuse.compiler.dump import drawing
 from vendorfuse.compiler.dump.change import Change
 from vendorfuse.compiler.report import Report
 
 
-def graph(name: str, change: Change, report: Report, kernels: tables.Table) -> str:
+def graph(name: str, change: Change, report: Report, kernels: report_text.Table) -> str:
     regions = dict.fromkeys(region for _, region in change.before.graph.nodes(data="region") if region)
-    parts = {"summary": tables.summary(report), "regions": regions, "sections": drawing.sections(change)}
+    parts = {"summary": report_text.summary(report), "regions": regions, "sections": drawing.sections(change)}
     return _render("graph.html", name=name, kernels=kernels, **parts)
 
 
 def whole(title: str, report: Report, graphs: Sequence[str]) -> str:
-    parts = {"summary": tables.summary(report), "tables": tables.of(report, detailed=True)}
+    parts = {"summary": report_text.summary(report), "tables": report_text.of(report, detailed=True)}
     return _render("page.html", title=title, fallbacks=report.fallbacks, graphs=graphs, **parts)
 
 
