@@ -1,22 +1,17 @@
-"""What random programs are made of. To add a pattern, write a function from a tensor to a tensor and list it in BLOCKS.
+"""The blocks of random programs: functions from a tensor to a tensor. Those of linears are in `linear_blocks.py`.
 
-It picks among spellings with `p.let`, and says with `claim` what the matcher must find in it.
+A block picks among spellings with `p.let`, and says with `claim` what the matcher must find in it.
 """
 
 import contextlib
-import functools
 import math
-from collections import Counter
 
 from compare import F32
-from programs import Program
 
 # Besides the patterns, a block may claim these parts of a `linear` site. `test_generated.parts` reads them off a match.
 ACTIVATIONS = ("linear+silu", "linear+gelu", "linear+gelu_tanh", "linear+relu", "linear+quick_gelu")
 LINEAR_PARTS = (*ACTIVATIONS, "linear+gate", "linear+down", "linear+add", "norm+linear")
 
-# Each of these may be found no more often than it was written.
-COUNTED = [("rms_norm", "layer_norm"), ("quick_gelu",), *((name,) for name in (*ACTIVATIONS[:-1], "linear+gate"))]
 EXTENSIONS = ("add", "gate", "rope", "quant", *LINEAR_PARTS)  # these give way to a reader, and to the next match
 WIDTHS = (32, 64, 48, 37)
 
@@ -37,11 +32,6 @@ def claim(p, *patterns, since=None):
 def widened(p, x):
     """A statistic in 16 bits moves its whole row by chance, and a later block could magnify that past the rule."""
     return x if p.is_last_block and p.one_in(3) else p.cast(x, F32)
-
-
-def may_round(p, x):
-    """Likewise, only the last block rounds to 16 bits where a linear's kernel does not."""
-    return p.is_last_block or x.dtype == F32
 
 
 def narrowed(p, x, odds=2):
@@ -298,168 +288,3 @@ def vector_norm(p, x):
 
 def rows(x):
     return math.prod(x.shape[:-1])
-
-
-def linear(p, x, width=None, along_rows=False):
-    """`along_rows` keeps to weights of [out, in] with dense rows, which the decode kernel needs."""
-    depth, width = x.shape[-1], width or p.pick(*WIDTHS)
-    # From a few rows of x, a row of the gradient has the error of one or two roundings, and eager's is then luck.
-    weight = functools.partial(p.input, dtype=x.dtype, depth=depth, trained=x.dtype == F32 or rows(x) > 16)
-    if not along_rows and p.one_in(4):
-        in_out = weight(depth, width)
-        out_in = f"{in_out}.t()"
-    else:
-        out_in = weight(width, depth, plain=along_rows)
-        in_out = p.pick(f"{out_in}.t()", f"{out_in}.T", f"{out_in}.transpose(0, 1)")
-    bare = f"F.linear({x}, {out_in})", f"{x} @ {in_out}", f"torch.matmul({x}, {in_out})"
-    if p.one_in(2):
-        return p.let(*bare, *[f"{x}.mm({in_out})"] * (len(x.shape) == 2))
-    bias = p.input(width, dtype=x.dtype)
-    if may_round(p, x) and p.one_in(3):
-        y = p.let(*bare)
-        return p.let(f"{y} + {bias}", f"{bias} + {y}")
-    flat = f"torch.addmm({bias}, {x}.reshape(-1, {depth}), {in_out})"
-    return p.let(*[f"F.linear({x}, {out_in}, {bias})"] * 2, f"{flat}.view(*{x}.shape[:-1], {width})")
-
-
-def activated(p, x, name, up=None):
-    z = x if may_round(p, x) and not p.one_in(4) else p.cast(x, F32)
-    if name == "linear+quick_gelu":
-        y = bare_quick_gelu(p, z)
-    else:
-        cubic = p.pick(f"{z} + 0.044715 * {z}.pow(3)", f"{z} * (1 + 0.044715 * {z} * {z})")
-        spellings = {
-            "linear+silu": [f"F.silu({z})", f"{z} * torch.sigmoid({z})", f"{z} / (1 + torch.exp(-{z}))"],
-            "linear+gelu": [f"F.gelu({z})"],
-            "linear+relu": [f"F.relu({z})", f"{z}.relu()", f"{z}.clone().relu_()"],
-            "linear+gelu_tanh": [
-                f"F.gelu({z}, approximate='tanh')",
-                f"0.5 * {z} * (1 + torch.tanh({math.sqrt(2 / math.pi)} * ({cubic})))",
-                f"{z} * torch.sigmoid(1.5957691216 * ({cubic}))",
-            ],
-        }
-        y = p.let(*spellings[name])
-    if up:
-        y = product(p, p.cast(y, x.dtype) if may_round(p, x) else y, up)
-    return p.cast(y, x.dtype)
-
-
-def with_residual(p, y):
-    residual = p.input(*y.shape, dtype=y.dtype)
-    residual = p.let(f"{residual}.sin()") if p.one_in(2) else residual  # the BLAS may accumulate into this one
-    return p.let(f"{y} + {residual}", f"{residual} + {y}", f"{residual}.clone().add_({y})")
-
-
-def plain_layer(p, x, **options):
-    name = p.pick(*ACTIVATIONS)
-    with claim(p, name):
-        return activated(p, linear(p, x, **options), name)
-
-
-def gated_layer(p, x, **options):
-    width, has_two_weights = p.pick(*WIDTHS), p.one_in(2)
-    name = p.pick(*ACTIVATIONS[: None if has_two_weights else -1])  # QuickGELU on a half is a near miss
-    with claim(p, name, "linear+gate"):
-        if has_two_weights:
-            gate, up = (linear(p, x, width, **options) for _ in "gu")
-        else:
-            both = linear(p, x, 2 * width, **options)
-            cut = p.pick(f"{both}.chunk(2, -1)", f"{both}.split({width}, -1)", f"{both}.split([{width}] * 2, -1)")
-            halves = p.unpack(p.pick(cut, cut, f"{cut}[0], {cut}[1]", f"{both}[..., :{width}], {both}[..., {width}:]"))
-            gate, up = halves[:: p.pick(1, -1)]
-        return activated(p, gate, name, up)
-
-
-def mlp(p, x, layer=plain_layer):
-    first_weight, start = len(p.inputs), p.mark()
-    hidden = layer(p, x)
-    if p.one_in(3):
-        return hidden
-    with claim(p, *["linear+down"] * (p.training and first_weight in p.trained), since=start):
-        y = linear(p, hidden)
-    if p.one_in(2):
-        return y
-    with claim(p, "linear+add", since=start):
-        return with_residual(p, y)
-
-
-def gated_mlp(p, x):
-    return mlp(p, x, gated_layer)
-
-
-def linear_add(p, x):
-    with claim(p, "linear+add"):
-        y = linear(p, x)
-        total = p.let(f"{y} + {linear(p, x, y.shape[-1])}") if p.one_in(6) else with_residual(p, y)
-    if p.one_in(2):
-        return total
-    p.output(total)
-    return norm(p, total)
-
-
-def norm_linears(p, x):
-    """As in a decoder: the first linear may have an activation, and the others are outputs."""
-    count = p.pick(1, 2, 3, 3, 4)
-    p.training &= p.one_in(4)
-    decodes = not p.training and rows(x) <= 16
-    with claim(p, *["norm+linear"] * min(count, 3) * decodes):
-        y = p.pick(norm, norm, add_norm)(p, x)
-        first = p.pick(linear, linear, plain_layer, gated_layer)(p, y, along_rows=True)
-        for _ in range(count - 1):
-            p.output(linear(p, y, along_rows=True))
-    if p.one_in(4):
-        p.output(y)
-    return first
-
-
-def nearly_a_layer(p, x):
-    n = p.pick(32, 48)
-    y, other = linear(p, x, n), p.input(*x.shape[:-1], n, dtype=x.dtype)
-    w, b = p.input(n, x.shape[-1], dtype=x.dtype, depth=x.shape[-1], trained=False), p.input(n, dtype=x.dtype)
-    flat, half = f"{x}.reshape(-1, {x.shape[-1]})", n // 2
-    if p.one_in(4):  # the activation is true, but what multiplies it is no second linear of the same rows
-        p.most["linear+silu"] += 1
-        ups = other, f"F.linear({x}.flip(-1), {w})", f"F.linear({x}, {w}[:1])", f"F.linear({x}, {w}).flip(-1)", y
-        return p.let(f"F.silu({y}) * {p.pick(*ups)}")
-    return p.let(
-        f"{y} * torch.sigmoid(1.1 * {y})", f"{y} * torch.sigmoid({other})", f"F.silu({y} * 2)", f"F.silu({y}.flip(-1))",
-        f"0.5 * {y} * (1 + torch.tanh(0.7978845608 * ({y} + 0.05 * {y} ** 3)))", f"{y} * torch.sigmoid({y}.detach())",
-        f"F.silu({y}[..., ::2]) * {y}[..., 1::2]", f"F.silu({y}[..., :{half}]) * {y}[..., 1:{half + 1}]",
-        f"F.silu({y}[..., :{half}]) * {y}[..., :{half}]", f"F.silu({y}[..., :{half}]) + {y}[..., {half}:]",
-        f"F.gelu(torch.addmm({b}, {flat}, {w}.t(), beta=0.5))", f"F.gelu(torch.addmm({b}, {flat}, {w}.t(), alpha=2))",
-        f"F.gelu(torch.addmm({other}.reshape(-1, {n}), {flat}, {w}.t()))", f"F.gelu({x} @ {w}.t() - {b})",
-        f"{other} - {y}", f"torch.add({other}, {y}, alpha=0.5)", f"{y} + {other}[:1]", f"{y} + {other}.float()",
-        f"{y} + {y}", f"{y}.flip(0) + {other}",
-    )  # fmt: skip
-
-
-def other_work(p, x):
-    n = x.shape[-1]
-    if p.one_in(3):
-        return p.let(f"F.linear({x}, {p.input(n, n, dtype=x.dtype, plain=True, trained=False)}) / {math.sqrt(n)}")
-    return p.let(f"{x}.sin()", f"{x}.mT.contiguous().mT", f"{x}[-1:]", f"{x}[..., :{max(n // 2, 16)}]")
-
-
-BLOCKS = [
-    rms_norm, rms_norm, layer_norm, grouped_norm, nearly_a_norm, nearly_a_norm, add_norm, add_norm, add_norm,
-    norm_of_a_sum_written_twice, gated_norm, norm_rope, norm_quant, quick_gelu, nearly_quick_gelu, vector_norm,
-    vector_norm, mlp, mlp, gated_mlp, gated_mlp, linear_add, norm_linears, norm_linears, nearly_a_layer,
-]  # fmt: skip
-
-
-def generate(random):
-    p = Program(random)
-    x = p.input(*p.pick((6,), (2, 3), (3, 1), (1, 5), (2, 3, 2), (32,), (3, 11)), p.pick(*WIDTHS), dtype=p.dtype)
-    count, are_apart, goes_on = p.pick(1, 1, 1, 2, 2, 3), p.one_in(2), p.one_in(4)
-    for index in range(count):
-        p.is_last_block = index == count - 1 and not goes_on
-        x = p.let(f"{x}.flip(0)") if index and are_apart else x
-        x = p.pick(viewed, other_work)(p, x) if p.one_in(4) else x
-        x = p.pick(*BLOCKS)(p, x)
-    p.output(p.pick(viewed, other_work)(p, x) if goes_on else x)
-    p.least -= Counter(pattern for pattern, inside in p.insides if inside & p.disturbed)  # by a later block
-    for pattern in EXTENSIONS if count > 1 and not are_apart else ():
-        del p.least[pattern]
-    if p.changes_grad_mode:
-        p.least.clear()
-    return p

@@ -24,7 +24,7 @@ import conftest  # noqa: F401  # the tests' settings, before anything imports Tr
 import torch
 
 import compare
-from program_blocks import generate
+from program_generator import generate
 from test_generated import ROUTES, check_program, check_values, compile_program, gradients, is_well_posed
 
 PASSED, SKIPPED = "passed", "skipped as ill-posed"

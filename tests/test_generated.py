@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 import compare
 from compare import check
 from observe import launches
-from program_blocks import COUNTED, generate
+from program_generator import COUNTED, generate
 from vendorfuse.compiler import selection
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
