@@ -29,9 +29,7 @@ class Judge:
         self.notes: list[str] = []
         self._workload = workload
         self._start = [tensor.detach().clone() for tensor in workload.inputs]
-        floats = [tensor.dtype for tensor in (*workload.weights, *workload.inputs) if tensor.is_floating_point()]
-        floats += workload.autocast[1:] if workload.autocast else []
-        narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
+        narrowest = min(workload.dtypes, key=lambda dtype: dtype.itemsize)
         self._floor = ALWAYS_ALLOWED.get(narrowest, ALLOWED_IN_FP32)
 
         wide = torch.float32 if narrowest.itemsize < 4 else torch.float64

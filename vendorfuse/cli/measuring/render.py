@@ -42,12 +42,12 @@ def text(row: Row) -> str:
     sites = f"{row['sites']['lowered']} of {row['sites']['found']} sites lowered"
     parts = [", ".join(filter(None, [*settings, f"mode {row['mode']}", sites]))]
     parts += [_times(row, how) for how in TIMINGS]
-    parts += [_costs(row), profile(row), "\n".join([*row["notes"], *faults(row)])]
+    parts += [_costs(row), _profile(row), "\n".join([*row["notes"], *faults(row)])]
     return "\n\n".join(filter(None, parts))
 
 
-def _table(rows: list[list[str]], headers: list[str], style: str = "simple") -> str:
-    return tabulate(rows, headers, style, disable_numparse=True) if rows else ""
+def _table(rows: list[list[str]], headers: list[str]) -> str:
+    return tabulate(rows, headers, disable_numparse=True) if rows else ""
 
 
 def _times(row: Row, how: str) -> str:
@@ -76,7 +76,7 @@ def _costs(row: Row) -> str:
     return _table(rows, ["", "peak memory", "cold compile", f"error against {row['reference']}"])
 
 
-def profile(row: Row, style: str = "simple") -> str:
+def _profile(row: Row) -> str:
     profiles = {name: found["profile"] for name, found in row["contenders"].items() if "profile" in found}
 
     def line(label: str, kinds: tuple[str, ...]) -> list[str]:
@@ -88,4 +88,4 @@ def profile(row: Row, style: str = "simple") -> str:
         return [label, *cells, f"{ms['inductor'] - ms['vendorfuse']:+.3f}"]
 
     rows = [line(kind, (kind,)) for kind in KINDS if any(kind in own for own in profiles.values())]
-    return _table([*rows, line("all", KINDS)] if rows else [], ["ms (launches)", *profiles, "we save"], style)
+    return _table([*rows, line("all", KINDS)] if rows else [], ["ms (launches)", *profiles, "we save"])

@@ -42,9 +42,9 @@ def in_turns(
 
     for first in range(rounds):
         play(list(turns), first)
-    for first in range(rounds, MOST_ROUNDS * rounds) if rivals and times.keys() >= set(rivals) else ():
-        if _are_close(*(times[name] for name in rivals)):
-            play(rivals, first)
+    pair = [times[name] for name in rivals if name in times]
+    while len(pair) == 2 and len(pair[0]) < MOST_ROUNDS * rounds and _are_close(*pair):
+        play(rivals, len(pair[0]))
     return {name: {"median": statistics.median(ms), "min": min(ms), "max": max(ms)} for name, ms in times.items()}
 
 

@@ -182,12 +182,14 @@ class Trial:
 
     def _compile(self, name: str, call: Call) -> float:
         """The seconds that the first call takes."""
-        watching = collecting(in_detail=False) if name == "vendorfuse" else contextlib.nullcontext(self._report)
-        with compat.caches_in(os.path.join(self._caches, name)), watching as self._report:
+        with compat.caches_in(os.path.join(self._caches, name)), collecting(in_detail=False) as report:
             start = perf_counter()
             call()
             self._wait()
-            return perf_counter() - start
+            seconds = perf_counter() - start
+        if name == "vendorfuse":
+            self._report = report
+        return seconds
 
     def _check(self, name: str, call: Call, judge: Judge) -> None:
         """Keeps the worse of this verdict and an earlier one."""
@@ -246,13 +248,12 @@ class Trial:
     def _row(self, reference: str) -> dict[str, Any]:
         workload, sites = self.workload, self._report.sites
         lowered = sum(site.kernel is not None for site in sites)
-        floats = (tensor.dtype for tensor in (*workload.weights, *workload.inputs) if tensor.is_floating_point())
         ours, inductor = (self._found[name].get("time_ms", {}) for name in ("vendorfuse", "inductor"))
         order = dict.fromkeys(["eager", "inductor", "vendorfuse", *self._found])
         return dataclasses.asdict(self.request) | {
             "batch": workload.batch,
             "seq": workload.seq,
-            "dtype": dtype_name(workload.autocast[1] if workload.autocast else next(floats, torch.float32)),
+            "dtype": dtype_name(workload.dtypes[0]),
             "mode": self.method.mode,
             "reference": reference,
             "weight_bytes": sum(tensor.nbytes for tensor in workload.weights),

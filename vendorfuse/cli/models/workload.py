@@ -55,3 +55,9 @@ class Workload:
     @property
     def inputs(self) -> list[torch.Tensor]:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if torch.is_tensor(leaf)] + self.cache
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """The floats that it computes in, autocast's first. With none, float32."""
+        held = [tensor.dtype for tensor in (*self.weights, *self.inputs) if tensor.is_floating_point()]
+        return [self.autocast[1], *held] if self.autocast else held or [torch.float32]
