@@ -192,7 +192,7 @@ def test_under_the_sanitizer(tool):
 
 @needs_hopper
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bias, quick_gelu", "residual"])
+@pytest.mark.parametrize("name", EPILOGUES)
 def test_racecheck_objects_only_to_tritons_own_hand_over(name):
     """At the kernel's entry each worker warp reads a byte that names its role. Barrier 1 orders that read and
     Triton's writes of the byte, but racecheck reports them.
