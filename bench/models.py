@@ -97,12 +97,18 @@ def _jobs(args: argparse.Namespace, settings: Request, also: tuple[str, ...]) ->
     jobs = list(rows(list(dict.fromkeys(args.models or models)), list(dict.fromkeys(args.phases)), settings))
     if not jobs:
         raise UsageError("none of these models has any of these phases")
-    named = [job for job in jobs if any(fnmatch(job.name, row) for row in args.also_on)]
-    if also and not named:
-        raise UsageError(f"--also-on names none of the rows: {', '.join(job.name for job in jobs)}")
-    jobs = [dataclasses.replace(job, also=also) if also and job in named else job for job in jobs]
+    jobs = _named(jobs, args.rows, "--rows")
+    named = _named(jobs, args.also_on, "--also-on") if also else []
+    jobs = [dataclasses.replace(job, also=also) if job in named else job for job in jobs]
     check_installed(tuple(name for job in jobs for name in job.also))
     return jobs
+
+
+def _named(jobs: list[suite.Job], patterns: Sequence[str], flag: str) -> list[suite.Job]:
+    named = [job for job in jobs if any(fnmatch(job.name, pattern) for pattern in patterns)]
+    if not named:
+        raise UsageError(f"{flag} names none of the rows: {', '.join(job.name for job in jobs)}")
+    return named
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -111,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--models", nargs="+", help="built-in names, Hub ids or folders")
     parser.add_argument("--corners", action="store_true", help="other sizes, settings and rivals, at cut depth")
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
+    parser.add_argument("--rows", nargs="+", default=["*"], metavar="ROW", help="only these: '*/train/*/autocast'")
     parser.add_argument("--layers", type=positive, help="cut each model to this depth")
     parser.add_argument("--batch", type=positive, help="in place of each row's own")
     parser.add_argument("--seq", type=positive, help="in place of each text row's own")

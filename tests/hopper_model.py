@@ -65,6 +65,9 @@ class Pointer:
     def __add__(self, offsets):
         return Pointer(self.tensor, self.offsets + offsets)
 
+    def store(self, values, mask):
+        self.tensor.view(-1)[self.offsets[mask]] = values[mask]
+
 
 def descriptor(tiled):
     matrix = tiled.tensor.t() if tiled.transposed else tiled.tensor
@@ -152,12 +155,12 @@ class Program:
 
         language = Namespace(
             **dict.fromkeys(("NVMMADistributedLayout", "SliceLayout", "static_assert"), nothing),
-            **{name: getattr(torch, name) for name in ("float32", "int64", "exp2", "rsqrt", "abs", "where")},
+            **{name: getattr(torch, name) for name in ("float32", "int64", "exp2", "rsqrt", "abs", "where", "sum")},
             program_id=lambda _: self.index, num_programs=lambda _: self.count, static_range=range, minimum=min,
             cdiv=lambda a, b: -(-a // b), arange=lambda start, end, _: torch.arange(start, end),
             zeros=lambda shape, dtype, _: torch.zeros(shape, dtype=dtype).as_subclass(Registers),
-            split=lambda x: x.unbind(-1), convert_layout=lambda x, *_, **__: x,
-            load=lambda at, mask, other: torch.where(mask, at.tensor[at.offsets * mask], other),
+            split=lambda x: x.unbind(-1), convert_layout=lambda x, *_, **__: x, cast=lambda x, _: x,
+            load=lambda at, mask, other: torch.where(mask, at.tensor[at.offsets * mask], other), store=Pointer.store,
             allocate_shared_memory=self.allocate_shared_memory, warp_specialize=self.warp_specialize,
         )  # fmt: skip
         barriers = Namespace(

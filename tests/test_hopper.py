@@ -18,7 +18,7 @@ from vendorfuse.lowering import offline, targets
 from vendorfuse.lowering.availability import triton_problem
 from vendorfuse.lowering.fused_op import build_tag
 from vendorfuse.lowering.launches import launches_of
-from vendorfuse.lowering.linear import definition, gluon
+from vendorfuse.lowering.linear import definition, gluon, hopper
 from vendorfuse.lowering.linear.variant import Epilogue, Operands
 
 SM90 = targets.named("sm90")
@@ -32,7 +32,7 @@ EPILOGUES = {
     "gated": ("b_up", Epilogue("silu")),
     "gated, kept": ("b_up bias bias_up", Epilogue("gelu_tanh", keeps=True)),
     "residual": ("bias given", Epilogue()),
-    "backward": ("given", Epilogue("gelu", backward=True)),
+    "backward, summed": ("given", Epilogue("gelu", backward=True, sums=True)),
     "relu backward": ("given", Epilogue("relu", backward=True)),
     "gated backward": ("given given_up", Epilogue("silu", backward=True)),
 }
@@ -67,8 +67,11 @@ def modelled(name, size, seed, dtype=BF16, model=hopper_model.Program):
     given, epilogue = operands(name, *size, dtype)
     assert gluon.why_unfit(SM90, given) is None
     results = [torch.full_like(result, torch.nan) for result in definition.gemm(given, epilogue)]
-    call = gluon.call(dataclasses.replace(SM90, cores=2), given, [*results, None, None][:3], epilogue)
-    hopper_model.run(call, seed, model)
+    outputs = [*results[: len(results) - epilogue.sums], None, None][:3]
+    shares = hopper.shares_of_sums(results[0]).fill_(torch.nan) if epilogue.sums else None
+    hopper_model.run(hopper.call(dataclasses.replace(SM90, cores=2), given, outputs, epilogue, shares), seed, model)
+    if epilogue.sums:
+        results[-1].copy_(shares.sum(0))
     assert_right(results, given, epilogue)
 
 
@@ -112,8 +115,7 @@ def test_the_model_finds_a_wrong_wait(model):
 
 def recorded(name, *size, dtype=BF16):
     given, epilogue = operands(name, *size, dtype, "meta")
-    (launch,) = launches_of(functools.partial(gemm, epilogue), *given)
-    return launch
+    return launches_of(functools.partial(gemm, epilogue), *given)[0]
 
 
 @needs_gluon
@@ -123,7 +125,7 @@ def recorded(name, *size, dtype=BF16):
 def test_it_compiles_without_spills(name):
     (binary,) = offline.build([recorded(name, 4096, 4096, 1024)], SM90.offline)
     assert isinstance(binary, offline.Binary), binary
-    assert binary.spilled_bytes <= 16 * (name == "gated backward")  # four registers, once a tile
+    assert binary.spilled_bytes <= 24 * (name == "gated backward")  # six registers, once a tile
     assert binary.shared_bytes <= SM90.shared_bytes
     assert "wgmma.mma_async" in binary.assembly and "cp.async.bulk.tensor" in binary.assembly
 
@@ -156,7 +158,7 @@ def test_on_the_card(name, size):
     given, epilogue = operands(name, *size, BF16 if size[0] % 100 else F16, "cuda")
     with launches() as ran:
         results = gemm(epilogue, *given)
-    assert ran["linear_hopper"] == 1
+    assert ran["linear_hopper"] == 1 and ran["sum_rows"] == epilogue.sums
     assert_right(results, given, epilogue)
 
 

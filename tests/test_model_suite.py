@@ -144,6 +144,15 @@ def test_further_columns_go_only_to_the_rows_named(argv, monkeypatch, capsys):
     assert models.main([*argv, "*/decode/1"]) == 0 and seen == {1: ("max-autotune",), 8: ()}
 
 
+def test_only_the_rows_named_run(argv, monkeypatch, capsys):
+    seen = []
+    stand_in(monkeypatch, lambda job, _: seen.append(job.request.batch) or row(job.request))
+    with pytest.raises(SystemExit, match="2"):
+        models.main([*argv, "--rows", "*/finetune/*"])
+    assert "--rows names none of the rows" in capsys.readouterr().err
+    assert models.main([*argv, "--phases", "decode", "--rows", "*/8"]) == 0 and seen == [8]
+
+
 def test_cold_compiles_keep_within_the_cores_and_the_memory(jobs, monkeypatch):
     running, loads = [], []
 

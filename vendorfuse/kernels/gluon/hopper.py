@@ -95,27 +95,43 @@ def _store(OUT, m, n, values, buffer):
 
 
 @gluon.jit
+def _store_sums(SUMS, m, n, M, N, values):
+    """This tile's share of each column's sum."""
+    rows = m + gl.arange(0, SIDE, gl.SliceLayout(1, values.type.layout))
+    cols = n + gl.arange(0, HALF, gl.SliceLayout(0, values.type.layout))
+    sums = gl.sum(gl.where(rows[:, None] < M, values.to(gl.float32), 0.0), 0)
+    gl.store(SUMS + gl.cast(m // SIDE, gl.int64) * N + cols, sums, cols < N)
+
+
+@gluon.jit
+def _fetch(GIVEN, GIVEN_UP, m, n, fetched, first, second):
+    """Both halves of a given tile, or one half of each of two."""
+    tma.store_wait(0)
+    barrier()
+    mbarrier.expect(fetched, 2 * HALF_BYTES)
+    tma_load(GIVEN, [m, n], fetched, first)
+    if GIVEN_UP is None:
+        tma_load(GIVEN, [m, n + HALF], fetched, second)
+    else:
+        tma_load(GIVEN_UP, [m, n], fetched, second)
+
+
+@gluon.jit
 def _consume(
-    BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched,
+    BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, a_ring, b_ring, buffers, full, free, turns, fetched,
     M, N, K, group, TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr,
     BY_COLUMN: gl.constexpr,
 ):  # fmt: skip
-    """Each half of a given tile arrives in a buffer of its own, and its result leaves from there. Others share one."""
+    """A result leaves from the buffer in which its given half arrived. With nothing given, a team has one buffer."""
     EACH: gl.constexpr = buffers.shape[0] // 2
-    OWN: gl.constexpr = EACH * TEAM
+    own, other = buffers.index(EACH * TEAM), buffers.index(EACH * TEAM + EACH - 1)
     steps = gl.cdiv(K, HALF)
     done = 0
     programs = gl.num_programs(0)
     for tile in range(gl.program_id(0) + TEAM * programs, gl.cdiv(M, SIDE) * gl.cdiv(N, BLOCK), 2 * programs):
         m, n = tile_origin(tile, M, N, SIDE, BLOCK, group)
         if GIVEN is not None:
-            tma.store_wait(0)
-            barrier()
-            mbarrier.expect(fetched, EACH * HALF_BYTES)
-            for part in gl.static_range(2):
-                tma_load(GIVEN, [m, n + part * HALF], fetched, buffers.index(OWN + part))
-                if GIVEN_UP is not None:
-                    tma_load(GIVEN_UP, [m, n + part * HALF], fetched, buffers.index(OWN + 2 + part))
+            _fetch(GIVEN, GIVEN_UP, m, n, fetched, own, other)
 
         mbarrier.wait(turns.index(TEAM), (done & 1) ^ (1 - TEAM))
         left, right = _multiply(
@@ -126,32 +142,41 @@ def _consume(
             right = _with_bias(right, BIAS_UP, n, N, OUT.dtype)
         else:
             right = _with_bias(right, BIAS, n + HALF, N, OUT.dtype)
-        if GIVEN is not None:
+        if GIVEN is not None and GIVEN_UP is None:
             mbarrier.wait(fetched, done & 1)
 
         for part in gl.static_range(BLOCK // HALF):
             start = n + part * HALF
             product = (right if part else left).to(gl.float32)
             up, given = right.to(gl.float32), product
+            buffer = other if part and GIVEN_UP is None else own
+            if GIVEN_UP is not None:  # by halves: buffers for both would leave a ring of three
+                if part:
+                    _fetch(GIVEN, GIVEN_UP, m, start, fetched, own, other)
+                mbarrier.wait(fetched, part)
+                up = other.load(product.type.layout).to(gl.float32)
             if GIVEN is not None:
-                given = buffers.index(OWN + part).load(product.type.layout).to(gl.float32)
-            if GIVEN_UP is not None:
-                up = buffers.index(OWN + 2 + part).load(product.type.layout).to(gl.float32)
+                given = buffer.load(product.type.layout).to(gl.float32)
             first, second = finish(product, up, given, ACTIVATION, BLOCK == HALF or GIVEN_UP is not None, BACKWARD)
-            _store(OUT, m, start, first, buffers.index(OWN + part % EACH))
-            _store(OUT2, m, start, second, buffers.index(OWN + (2 + part) % EACH))
-            _store(OUT3, m, start, up, buffers.index(OWN))
+            _store(OUT, m, start, first, buffer)
+            _store(OUT2, m, start, second, other)
+            _store(OUT3, m, start, up, own)
+            if SUMS is not None:
+                _store_sums(SUMS, m, start, M, N, first.to(OUT.dtype))
         done += 1
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["M", "N", "K", "group"])
 def linear_hopper(
-    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, M, N, K, group,
+    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, M, N, K, group,
     ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr,
     STAGES: gl.constexpr, BUFFERS: gl.constexpr,
 ):  # fmt: skip
-    """All but the biases are TMA descriptors. B is K x N if BY_COLUMN. BLOCK is HALF with a B_UP, and else SIDE."""
+    """The biases and SUMS are pointers, and the others TMA descriptors. SUMS gets a row for each row of tiles.
+
+    B is K x N if BY_COLUMN. BLOCK is HALF with a B_UP, and else SIDE.
+    """
     a_ring = gl.allocate_shared_memory(A.dtype, [STAGES, SIDE, HALF], A.layout)
     b_ring = gl.allocate_shared_memory(B.dtype, [STAGES, HALF, SIDE] if BY_COLUMN else [STAGES, SIDE, HALF], B.layout)
     buffers = gl.allocate_shared_memory(OUT.dtype, [BUFFERS, SIDE, HALF], OUT.layout)
@@ -170,11 +195,11 @@ def linear_hopper(
     gl.warp_specialize(
         [
             (_consume, (
-                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
+                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, a_ring, b_ring, buffers, full, free, turns,
                 fetched.index(0), M, N, K, group, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
             )),
             (_consume, (
-                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
+                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, a_ring, b_ring, buffers, full, free, turns,
                 fetched.index(1), M, N, K, group, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
             )),
             (_produce, (A, B, B_UP, a_ring, b_ring, full, free, M, N, K, group, BLOCK, BY_COLUMN)),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vendorfuse.lowering.direct import Call
@@ -46,7 +47,14 @@ def speed_up(target: Target, operands: Operands, epilogue: Epilogue) -> float:
     return (blas + 1.75 * one_pass) / (1.05 * ours)  # the next norm reads and writes one tensor less, partly in L2
 
 
-def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue) -> Call:
+def shares_of_sums(result: Tensor) -> Tensor:
+    """Room for each tile's column sums."""
+    return result.new_empty((cdiv(result.shape[0], SIDE), result.shape[1]), dtype=torch.float32)
+
+
+def call(
+    target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue, shares: Tensor | None = None
+) -> Call:
     from vendorfuse.kernels.gluon.hopper import linear_hopper
 
     a, b, b_up, bias, bias_up, given, given_up = operands
@@ -58,7 +66,7 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
 
     b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if operands.by_column else tiled(b, block)
     arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (given, given_up, *outputs)))
-    buffers = 2 if given is None else 4 if given_up is None else 8
+    buffers = 2 if given is None else 4
     constants = {
         "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": operands.by_column,
         "BLOCK": block, "BUFFERS": buffers,
@@ -68,4 +76,4 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
     # Rows of tiles that go together. With weights past half of L2, 16 gain 1%, if their part of A still fits.
     group = 16 if hint(width * depth) * SIDE // block > 2**24 and hint(depth) <= 4096 else 8
     options = {"num_warps": 4, "maxnreg": 168}  # an SM's registers over twelve warps, before the roles share them out
-    return Call(linear_hopper, programs, options, (*arguments, rows, width, depth, group), constants)
+    return Call(linear_hopper, programs, options, (*arguments, shares, rows, width, depth, group), constants)
