@@ -131,6 +131,9 @@ class AtenView:
     def writes_after(self, value: Value) -> list[Node]:
         return [node for storage in storages(value.names[0]) for node in self.writes[storage] if node > value.ready]
 
+    def pins_any(self, nodes: Iterable[Node]) -> bool:
+        return bool(self.pinned) and any(self.pinned.intersection(storages(node)) for node in nodes)
+
     def _visit(self, node: Node) -> None:
         is_number = _gives_numbers(node)
         if is_shape_query(node):
@@ -230,7 +233,8 @@ class AtenView:
             compat.schema(op).is_mutable and _storages(to)[0] in stand_ins for op, _, to in recorder.calls
         ):
             return False  # a stand-in has none of the subclass's aliases
-        if not all(map(_agrees, leaves(result), leaves(example(node)))):
+        examples = leaves(example(node))
+        if not all(map(_agrees, leaves(result), examples)):
             return False
 
         def value_of(tensor: torch.Tensor) -> Value:
@@ -250,7 +254,7 @@ class AtenView:
                 if mutates and compat.storage_id(tensor) in visible:
                     self._overwrite(value.operands[0], value)
         result = mapped(torch.Tensor, value_of, result)
-        for value, tensor in zip(leaves(result), leaves(example(node))):
+        for value, tensor in zip(leaves(result), examples):
             if isinstance(value, Value) and value.node is node:
                 value.tensor, value.subclass = _seen(tensor)  # Dynamo's own, whose storage tells what aliases it
         return result

@@ -5,7 +5,7 @@ import bisect
 from torch.fx import Node
 
 from vendorfuse.compiler.algebra import repeats
-from vendorfuse.compiler.aten_view import AtenView, storages
+from vendorfuse.compiler.aten_view import AtenView
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import Value, chain
 from vendorfuse.torch_compat import Size, hint, is_static, known
@@ -24,7 +24,7 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
         return "it overwrites a tensor that is visible outside it"
     repeated = [twin for twin in match.twins if not (twin.is_view or twin in ends)]
     names = [name for value in (*ends, *match.interior, *repeated) for name in value.names]
-    if any(view.pinned.intersection(storages(name)) for name in names):
+    if view.pins_any(names):
         return "the shape or the autograd state of one of its tensors is changed in place"
     originals = [original for twin in repeated for original in repeats(twin)]
     nodes = [value.node for value in (*match.interior, *originals)]
@@ -38,7 +38,7 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
     reshaped = match.side_results if match.views else match.results
     sources = [shape_sources(value, match) for value in reshaped]
     measured = [source[0].names[0] for sizes in sources for source in sizes if isinstance(source, tuple)]
-    if any(sizes.count(None) > 1 for sizes in sources) or any(view.pinned.intersection(storages(n)) for n in measured):
+    if any(sizes.count(None) > 1 for sizes in sources) or view.pins_any(measured):
         return "the dynamic shape of a result does not follow from those of its inputs"
     return None
 

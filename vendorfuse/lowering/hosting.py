@@ -11,7 +11,7 @@ from vendorfuse.lowering import faults, launches, targets, unhosting
 from vendorfuse.lowering.fused_op import target_name
 from vendorfuse.lowering.slack import slack_behind
 from vendorfuse.lowering.targets.plans import Tile
-from vendorfuse.torch_compat import Size, is_traced, known
+from vendorfuse.torch_compat import Size, is_traced, known, triton_op
 
 
 def kernel_op(
@@ -42,7 +42,7 @@ def kernel_op(
         run = faults.guarded(name, fn, fallback)
         if INTERPRETED:
             return opaque(name, run)
-        return torch.library.triton_op(f"vendorfuse::{name}", hosted, mutates_args=mutates)
+        return triton_op(f"vendorfuse::{name}", hosted, mutates)
 
     return register
 

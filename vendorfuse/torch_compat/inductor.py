@@ -18,6 +18,14 @@ def inductor_wrapper(mode: str | None, options: dict[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
+def triton_op(name: str, fn: Callable[..., Any], mutates: Sequence[str]) -> Any:
+    """Torch would parse all that `fn` calls, for its cache key. The build tag serves that end at no cost."""
+    from unittest import mock
+
+    with mock.patch("torch._library.triton.get_inner_triton_kernels", lambda _: [], create=True):
+        return torch.library.triton_op(name, fn, mutates_args=mutates)
+
+
 _SHORTCUTS: list[OpOverload] = []
 
 
