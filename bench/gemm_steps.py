@@ -54,7 +54,7 @@ def _consume_alone(BIAS, OUT, a_ring, b_ring, buffers, full, free, unheard, M, N
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, SIDE) * gl.cdiv(N, SIDE), gl.num_programs(0)):
         m, n = tile_origin(tile, M, N, SIDE, SIDE)
-        left, right = _multiply(a_ring, b_ring, full, free, unheard, step, gl.cdiv(K, HALF), False)
+        left, right = _multiply(a_ring, b_ring, full, free, unheard, step, gl.cdiv(K, HALF), False, 0)
         _epilogue(left, right, BIAS, OUT, buffers, m, n, N)
         step += gl.cdiv(K, HALF)
     tma.store_wait(0)

@@ -19,11 +19,13 @@ import torch
 
 from bench import corners, model_tables, suite, workers
 from vendorfuse.cli.errors import UsageError
-from vendorfuse.cli.measuring.contenders import check_installed, compilers
+from vendorfuse.cli.measuring.contenders import check_installed
 from vendorfuse.cli.measuring.trial import Method, default_device, environment
 from vendorfuse.cli.models import Request, positive
 from vendorfuse.cli.models.builtin import BUILT_IN
 from vendorfuse.cli.models.workload import PHASES
+
+Compiles = dict[str, float | workers.Failure]  # of one row: the seconds of each compiler
 
 
 class Results:
@@ -66,18 +68,14 @@ def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: i
             results.add("skipped", job, f"does not fit: with its reference it needs about {job.measuring / 1e9:.0f} GB")
     jobs = [job for job in jobs if not results.is_settled(job)]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        cold = _compile_times(jobs, method, caches, most, memory)
-        warm = _compile_times([dataclasses.replace(job, also=()) for job in jobs], method, caches, most, memory)
-        waves = suite.waves(jobs, most, memory)
+        cold = _compiled(jobs, method, caches, most, memory)
+        warm = _compiled([dataclasses.replace(job, also=()) for job in jobs], method, caches, most, memory)
+        waves = suite.waves([_without_failed_columns(job, cold[job.name]) for job in jobs], most, memory)
         for number, wave in enumerate(waves, 1):
             print(f"Wave {number} of {len(waves)}: {', '.join(job.name for job in wave)}", file=sys.stderr)
             for job, outcome in workers.run(wave, method, caches):
                 if not isinstance(outcome, workers.Failure):
-                    for name in set(compilers(job.also)).intersection(outcome["contenders"]):
-                        first = cold.get((job.name, name))  # if that failed, the caches were not full later
-                        second = first and warm.get((job.name, name))
-                        outcome["contenders"][name] |= {"compile_s": first, "warm_compile_s": second}
-                    results.add("rows", job, outcome | {"compiled_beside": len(wave) - 1})
+                    results.add("rows", job, with_compiles(outcome, cold[job.name], warm[job.name]))
                 elif not outcome.out_of_memory:
                     results.add("failed", job, outcome.reason)
                 elif len(wave) == 1:
@@ -86,10 +84,29 @@ def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: i
                     waves.append([job])
 
 
-def _compile_times(jobs: Sequence[suite.Job], *conditions: Any) -> dict[tuple[str, str], float]:
-    """By the row's name and the compiler's. One that fails is tried again with its row."""
-    found = workers.compile_apart(jobs, *conditions)
-    return {(job.name, name): seconds for job, name, seconds in found if not isinstance(seconds, workers.Failure)}
+def _compiled(jobs: Sequence[suite.Job], *conditions: Any) -> dict[str, Compiles]:
+    found: dict[str, Compiles] = {job.name: {} for job in jobs}
+    for job, name, outcome in workers.compile_apart(jobs, *conditions):
+        found[job.name][name] = outcome
+    return found
+
+
+def _without_failed_columns(job: suite.Job, cold: Compiles) -> suite.Job:
+    """A fault on the device would take the whole row with it. What only lacked memory is tried again."""
+    failed = [name for name, found in cold.items() if isinstance(found, workers.Failure) and not found.out_of_memory]
+    return dataclasses.replace(job, also=tuple(name for name in job.also if name not in failed))
+
+
+def with_compiles(row: dict[str, Any], cold: Compiles, warm: Compiles) -> dict[str, Any]:
+    """The times of the compiles that ran apart, in place of the row's own."""
+    for name, first in cold.items():
+        if name in row["contenders"]:
+            times = [found if isinstance(found, float) else None for found in (first, warm.get(name))]
+            # If the first failed, the caches were not full later.
+            row["contenders"][name] |= {"compile_s": times[0], "warm_compile_s": times[0] and times[1]}
+        elif isinstance(first, workers.Failure):
+            row["notes"].append(f"{name} is left out: {first.reason}")
+    return row
 
 
 def _jobs(args: argparse.Namespace, settings: Request, also: tuple[str, ...]) -> list[suite.Job]:
@@ -136,6 +153,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the rows already fill the cores
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or an import would start CUDA before the workers fork
     device = default_device()
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
     args.layers = args.layers or (corners.LAYERS if args.corners else None)

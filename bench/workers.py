@@ -20,6 +20,9 @@ from vendorfuse.cli.errors import is_out_of_memory, one_line
 from vendorfuse.cli.measuring.contenders import compilers
 from vendorfuse.cli.measuring.trial import Method, Trial, default_device
 
+# Each process would take 15 s over them. They hold no kernel, and every contender needs them before its clock starts.
+_IMPORTED_ONCE = [__name__, "torch._inductor.compile_fx", "transformers.modeling_utils"]
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -65,7 +68,8 @@ def run(wave: Sequence[Job], method: Method, folder: str) -> Iterator[tuple[Job,
 
 class _Worker:
     def __init__(self, stack: contextlib.ExitStack, job: Job, method: Method, folder: str, only: str = "") -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_IMPORTED_ONCE)
         self.pipe, their_end = context.Pipe()
         self._process = context.Process(
             target=_work, args=(job, replace(method, also=job.also), folder, only, their_end)
@@ -107,7 +111,7 @@ def _work(job: Job, method: Method, folder: str, only: str, pipe: Any) -> None:
         )
         seconds = trial.compile(only)
         if only:
-            pipe.send(seconds[only] - sum(waits) if only in seconds else Failure("it cannot run"))
+            pipe.send(seconds[only] - sum(waits) if only in seconds else Failure(trial.notes[-1]))
         else:
             pipe.send(None)
             pipe.recv()

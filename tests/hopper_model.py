@@ -49,13 +49,18 @@ class Shared:
 
 class Barrier:
     def __init__(self):
-        self.phase, self.arrivals, self.bytes = 0, 0, 0
+        self.phase, self.arrived, self.bytes = 0, set(), 0
+
+    def init(self, count):
+        self.count = count
 
     def note(self, arrivals=0, bytes=0):
-        self.arrivals, self.bytes = self.arrivals + arrivals, self.bytes + bytes
-        assert self.arrivals <= 1, "two arrivals in one phase"
-        if self.arrivals and not self.bytes:
-            self.phase, self.arrivals = self.phase + 1, 0
+        if arrivals:
+            assert getcurrent() not in self.arrived and len(self.arrived) < self.count, "an arrival too many"
+            self.arrived.add(getcurrent())
+        self.bytes += bytes
+        if len(self.arrived) == self.count and not self.bytes:
+            self.phase, self.arrived = self.phase + 1, set()
 
 
 class Pointer:
@@ -164,7 +169,7 @@ class Program:
             allocate_shared_memory=self.allocate_shared_memory, warp_specialize=self.warp_specialize,
         )  # fmt: skip
         barriers = Namespace(
-            MBarrierLayout=nothing, init=nothing, wait=self.wait, arrive=self.arrive,
+            MBarrierLayout=nothing, init=Barrier.init, wait=self.wait, arrive=self.arrive,
             expect=lambda barrier, bytes: barrier.note(1, bytes),
         )  # fmt: skip
         own = ("tma_load", "tma_store", "warpgroup_mma", "warpgroup_mma_wait")

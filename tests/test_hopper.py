@@ -4,10 +4,12 @@ import concurrent.futures
 import dataclasses
 import functools
 import re
+import subprocess
 import sys
 
 import pytest
 import torch
+import triton
 
 import hopper_model
 from compare import BF16, DEVICE, F16, assert_matches
@@ -25,6 +27,7 @@ SM90 = targets.named("sm90")
 needs_gluon = pytest.mark.skipif(VERSION < (3, 6), reason="needs Triton 3.6")
 
 IN_CI = [pytest.mark.smoke, pytest.mark.slow]
+ONLY_OURS = "--kernel-name", "kns=linear_hopper"
 
 EPILOGUES = {
     "bias, quick_gelu": ("bias", Epilogue("quick_gelu")),
@@ -36,6 +39,13 @@ EPILOGUES = {
     "relu backward": ("given", Epilogue("relu", backward=True)),
     "gated backward": ("given given_up", Epilogue("silu", backward=True)),
 }
+
+
+@pytest.fixture(params=[1, 2], ids=["turns", "tall"])
+def sharers(request, monkeypatch):
+    """Each way for the two teams to work, at any size."""
+    monkeypatch.setattr(hopper, "_tiling", lambda *_: (request.param, 8))
+    return request.param
 
 
 def operands(name, m, n, k, dtype=BF16, device="cpu"):
@@ -56,7 +66,8 @@ def assert_right(results, given, epilogue):
 
 def gemm(epilogue, *tensors):
     assert triton_problem() is None
-    return torch.ops.vendorfuse.linear_gemm(*tensors, epilogue.encode(), build_tag("sm90"))
+    tag = build_tag("sm90") + str(hopper._tiling(SM90, Operands(*tensors)))  # or a plan for the other would be replayed
+    return torch.ops.vendorfuse.linear_gemm(*tensors, epilogue.encode(), tag)
 
 
 # On the model
@@ -82,7 +93,7 @@ SIZES = [(300, 392, 200), (1100, 136, 8), (5, 8, 456), (130, 520, 392)]
 @pytest.mark.parametrize(
     ("name", "size", "seeds"), sample(EPILOGUES, SIZES, [range(2), range(2, 40)], every=6), ids=str
 )
-def test_in_any_order_of_events(name, size, seeds):
+def test_in_any_order_of_events(name, size, seeds, sharers):
     for seed in seeds:
         modelled(name, size, seed, (BF16, F16)[seed % 2])
 
@@ -104,7 +115,7 @@ class MistakesPhases(hopper_model.Program):
 
 @needs_gluon
 @pytest.mark.parametrize("model", [ForgetsStores, ForgetsProducts, MistakesPhases])
-def test_the_model_finds_a_wrong_wait(model):
+def test_the_model_finds_a_wrong_wait(model, sharers):
     with pytest.raises((AssertionError, hopper_model.DeadlockError)):
         for seed in range(10):
             modelled("gated, kept", SIZES[-1], seed, model=model)
@@ -122,12 +133,17 @@ def recorded(name, *size, dtype=BF16):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=IN_CI if name == "residual" else pytest.mark.exhaustive) for name in EPILOGUES]
 )
-def test_it_compiles_without_spills(name):
+def test_it_compiles_without_spills(name, sharers, tmp_path):
     (binary,) = offline.build([recorded(name, 4096, 4096, 1024)], SM90.offline)
     assert isinstance(binary, offline.Binary), binary
     assert binary.spilled_bytes <= 24 * (name == "gated backward")  # six registers, once a tile
     assert binary.shared_bytes <= SM90.shared_bytes
     assert "wgmma.mma_async" in binary.assembly and "cp.async.bulk.tensor" in binary.assembly
+    # Some epilogues make ptxas wait for each wgmma, which costs 40% and shows only in its log.
+    (tmp_path / "gemm.ptx").write_text(binary.assembly)
+    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "gemm.ptx"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert "registers" in log and "serialized" not in log
 
 
 @pytest.mark.smoke
@@ -154,7 +170,7 @@ def test_a_replay_gives_the_driver_what_triton_would():
 @needs_hopper
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize("size", [*SIZES, (8200, 4104, 1032)], ids=str)
-def test_on_the_card(name, size):
+def test_on_the_card(name, size, sharers):
     given, epilogue = operands(name, *size, BF16 if size[0] % 100 else F16, "cuda")
     with launches() as ran:
         results = gemm(epilogue, *given)
@@ -172,7 +188,7 @@ def test_a_thread_that_has_not_used_the_card():
 
 @needs_hopper
 @pytest.mark.parametrize("name", EPILOGUES)
-def test_thousands_of_launches_give_the_same_bits(name):
+def test_thousands_of_launches_give_the_same_bits(name, sharers):
     given, epilogue = operands(name, 4100, 2056, 328, device="cuda")
     expected = gemm(epilogue, *given)
     assert_right(expected, given, epilogue)
@@ -187,20 +203,19 @@ def test_thousands_of_launches_give_the_same_bits(name):
 @needs_hopper
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
-def test_under_the_sanitizer(tool):
-    done = sanitized(tool, __file__, flags=["--kernel-name", "kns=linear_hopper"], capture_output=True, text=True)
+def test_under_the_sanitizer(tool, sharers):
+    done = sanitized(tool, __file__, str(sharers), flags=ONLY_OURS, capture_output=True, text=True)
     assert done.returncode == 0 and "all right" in done.stdout, done.stdout[:6000] + done.stderr[-2000:]
 
 
 @needs_hopper
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EPILOGUES)
-def test_racecheck_objects_only_to_tritons_own_hand_over(name):
+def test_racecheck_objects_only_to_tritons_own_hand_over(name, sharers):
     """At the kernel's entry each worker warp reads a byte that names its role. Barrier 1 orders that read and
     Triton's writes of the byte, but racecheck reports them.
     """
-    flags = "--kernel-name", "kns=linear_hopper"
-    out = sanitized("racecheck", __file__, name, flags=flags, capture_output=True, text=True).stdout
+    out = sanitized("racecheck", __file__, str(sharers), name, flags=ONLY_OURS, capture_output=True, text=True).stdout
     reads = re.findall(r"Race reported between (\w+) access at linear_hopper\+(\w+)", out)
     assert "launched" in out and f"SUMMARY: {len(reads)} hazard" in out, out[:6000]
     assert all(kind == "Read" and int(address, 16) < 0x180 for kind, address in reads), out[:6000]
@@ -208,7 +223,7 @@ def test_racecheck_objects_only_to_tritons_own_hand_over(name):
 
 def launch_alone(name):
     """With torch's own kernels in the same process, racecheck has ended in an internal error."""
-    given, epilogue = operands(name, 512, 128, 256)
+    given, epilogue = operands(name, 512, 128, 320)
     gemm(epilogue, *(None if tensor is None else tensor.cuda() for tensor in given))
     torch.cuda.synchronize()
     print("launched")
@@ -224,6 +239,8 @@ def launch_and_compare():
 
 
 if __name__ == "__main__":  # under the sanitizer, with few programs so that each team of each takes several tiles
-    few = dataclasses.replace(SM90, cores=1 if sys.argv[1:] else 2)
+    teams, *alone = sys.argv[1:]
+    few = dataclasses.replace(SM90, cores=1 if alone else 2)
     targets.choose = lambda *_: few
-    launch_alone(sys.argv[1]) if sys.argv[1:] else launch_and_compare()
+    hopper._tiling = lambda *_: (int(teams), 8)
+    launch_alone(*alone) if alone else launch_and_compare()

@@ -144,6 +144,15 @@ def test_further_columns_go_only_to_the_rows_named(argv, monkeypatch, capsys):
     assert models.main([*argv, "*/decode/1"]) == 0 and seen == {1: ("max-autotune",), 8: ()}
 
 
+def test_a_further_column_that_faults_costs_only_itself(argv, monkeypatch, capsys):
+    seen = []
+    stand_in(monkeypatch, lambda job, _: seen.append(job.also) or row(job.request))
+    failures = {"max-autotune": workers.Failure("a stray write"), "coordinate-descent": workers.Failure("full", True)}
+    monkeypatch.setattr(workers, "compile_apart", lambda jobs, *_: ((jobs[0], *pair) for pair in failures.items()))
+    assert models.main([*argv, "--phases", "prefill", *(f"--also={name}" for name in failures)]) == 0
+    assert seen == [("coordinate-descent",)] and "max-autotune is left out: a stray write" in capsys.readouterr().out
+
+
 def test_only_the_rows_named_run(argv, monkeypatch, capsys):
     seen = []
     stand_in(monkeypatch, lambda job, _: seen.append(job.request.batch) or row(job.request))

@@ -89,7 +89,7 @@ class Trial:
         self._stream = torch.cuda.Stream() if device.type == "cuda" else None  # the default cannot be captured
         self._calls: dict[str, Call] = {}
         self._report = Report()
-        self._notes: list[str] = []
+        self.notes: list[str] = []
         # Ours compiles first, so that whatever the first compile of a model warms up counts against us.
         self._found: dict[str, dict[str, Any]] = {
             name: {} for name in ("vendorfuse", "inductor", "eager", *method.also)
@@ -101,7 +101,7 @@ class Trial:
         if any(tensor.is_meta for tensor in (*self.workload.weights, *self.workload.inputs)):
             raise UsageError(f"{request.model} is on the meta device, where nothing can be timed")
         if self.workload.train and switch_off_dropout(self.workload):
-            self._notes.append("Dropout is off, so that the results can be checked.")
+            self.notes.append("Dropout is off, so that the results can be checked.")
 
     def try_eagerly(self) -> None:
         with self._running(), blaming(f"{self.request.model} fails in eager PyTorch"):
@@ -128,7 +128,7 @@ class Trial:
         with self._running(), timing.old_objects_frozen():
             self.progress("running in higher precision")
             judge = Judge(self.workload)
-            self._notes += judge.notes
+            self.notes += judge.notes
             self.progress("checking the results")
             for name, call in list(self._calls.items()):
                 with self._excusing_extras(name):
@@ -160,7 +160,7 @@ class Trial:
         except UsageError as error:
             if name not in self.method.also:
                 raise
-            self._notes.append(str(error))
+            self.notes.append(str(error))
             self._calls.pop(name, None)
             del self._found[name]
 
@@ -214,7 +214,7 @@ class Trial:
                 if is_out_of_memory(error):
                     raise
                 self.workload.rewind()
-                self._notes.append(f"{name} cannot be captured as a CUDA graph: {one_line(error)}")
+                self.notes.append(f"{name} cannot be captured as a CUDA graph: {one_line(error)}")
             else:
                 self._check(name, for_results, judge)
                 del for_results  # the next graph may use their memory
@@ -261,5 +261,5 @@ class Trial:
             "contenders": {name: self._found[name] for name in order},
             "speedup": {how: inductor[how]["median"] / ours[how]["median"] for how in ours if how in inductor},
             "correct": not any(found["fault"] for found in self._found.values()),
-            "notes": [*self._caveats(lowered), *self._notes],
+            "notes": [*self._caveats(lowered), *self.notes],
         }

@@ -1,7 +1,8 @@
 """The GEMM of `kernels/linear.py` for sm90: persistent, with TMA and wgmma. docs/gemm.md walks through it.
 
 One warp fills a ring of operand tiles. Two teams of four warps take turns on the tensor cores, so that
-one's epilogue runs during the other's products. TMA pads loads with zeros and clips stores, so nothing is masked.
+one's epilogue runs during the other's products. In a deep product they share a tile of twice the height instead,
+and with it each tile of B. TMA pads loads with zeros and clips stores, so nothing is masked.
 """
 
 from triton.experimental import gluon
@@ -24,15 +25,17 @@ HALF_BYTES = gl.constexpr(128 * 64 * 2)
 
 @gluon.jit
 def _produce(A, B, B_UP, a_ring, b_ring, full, free, M, N, K, group, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr):
-    STAGES: gl.constexpr = a_ring.shape[0]
+    STAGES: gl.constexpr = b_ring.shape[0]
+    SHARERS: gl.constexpr = a_ring.shape[0] // STAGES
     step = 0
-    for tile in range(gl.program_id(0), gl.cdiv(M, SIDE) * gl.cdiv(N, BLOCK), gl.num_programs(0)):
-        m, n = tile_origin(tile, M, N, SIDE, BLOCK, group)
+    for tile in range(gl.program_id(0), gl.cdiv(M, SHARERS * SIDE) * gl.cdiv(N, BLOCK), gl.num_programs(0)):
+        m, n = tile_origin(tile, M, N, SHARERS * SIDE, BLOCK, group)
         for k in range(0, K, HALF):
             slot = step % STAGES
             mbarrier.wait(free.index(slot), (step // STAGES & 1) ^ 1)
-            mbarrier.expect(full.index(slot), 2 * HALF_BYTES)
-            tma_load(A, [m, k], full.index(slot), a_ring.index(slot))
+            mbarrier.expect(full.index(slot), (SHARERS + 1) * HALF_BYTES)
+            for share in gl.static_range(SHARERS):
+                tma_load(A, [m + share * SIDE, k], full.index(slot), a_ring.index(share * STAGES + slot))
             if B_UP is not None:  # side by side, so that one product serves both
                 tma_load(B, [n, k], full.index(slot), b_ring.index(slot).slice(0, HALF))
                 tma_load(B_UP, [n, k], full.index(slot), b_ring.index(slot).slice(HALF, HALF))
@@ -44,9 +47,9 @@ def _produce(A, B, B_UP, a_ring, b_ring, full, free, M, N, K, group, BLOCK: gl.c
 
 
 @gluon.jit
-def _multiply(a_ring, b_ring, full, free, next_turn, step, steps, BY_COLUMN: gl.constexpr):
-    """One tile's product, from the ring's `step` on, as its left and right halves."""
-    STAGES: gl.constexpr = a_ring.shape[0]
+def _multiply(a_ring, b_ring, full, free, next_turn, step, steps, BY_COLUMN: gl.constexpr, SHARE: gl.constexpr):
+    """One team's product, from the ring's `step` on, as its left and right halves."""
+    STAGES: gl.constexpr = b_ring.shape[0]
     acc = gl.zeros([SIDE, SIDE], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIDE, 16]))
     for k in range(steps):
         slot = step % STAGES
@@ -55,12 +58,13 @@ def _multiply(a_ring, b_ring, full, free, next_turn, step, steps, BY_COLUMN: gl.
             b = b_ring.index(slot)
         else:
             b = b_ring.index(slot).permute((1, 0))
-        acc = warpgroup_mma(a_ring.index(slot), b, acc, is_async=True)
+        acc = warpgroup_mma(a_ring.index(SHARE * STAGES + slot), b, acc, is_async=True)
         acc = warpgroup_mma_wait(1, (acc,))
         barrier()  # one thread frees the slot before this one, for all four warps
         mbarrier.arrive(free.index((step + STAGES - 1) % STAGES), pred=k > 0)
         step += 1
-    mbarrier.arrive(next_turn)
+    if a_ring.shape[0] == STAGES:
+        mbarrier.arrive(next_turn)
     acc = warpgroup_mma_wait(0, (acc,))
     barrier()
     mbarrier.arrive(free.index((step + STAGES - 1) % STAGES))
@@ -100,7 +104,7 @@ def _store_sums(SUMS, m, n, M, N, values):
     rows = m + gl.arange(0, SIDE, gl.SliceLayout(1, values.type.layout))
     cols = n + gl.arange(0, HALF, gl.SliceLayout(0, values.type.layout))
     sums = gl.sum(gl.where(rows[:, None] < M, values.to(gl.float32), 0.0), 0)
-    gl.store(SUMS + gl.cast(m // SIDE, gl.int64) * N + cols, sums, cols < N)
+    gl.store(SUMS + gl.cast(m // SIDE, gl.int64) * N + cols, sums, (cols < N) & (m < M))
 
 
 @gluon.jit
@@ -125,17 +129,23 @@ def _consume(
     """A result leaves from the buffer in which its given half arrived. With nothing given, a team has one buffer."""
     EACH: gl.constexpr = buffers.shape[0] // 2
     own, other = buffers.index(EACH * TEAM), buffers.index(EACH * TEAM + EACH - 1)
+    SHARERS: gl.constexpr = a_ring.shape[0] // b_ring.shape[0]
+    SHARE: gl.constexpr = TEAM % SHARERS
+    TURNS: gl.constexpr = 2 // SHARERS
+    TURN: gl.constexpr = TEAM % TURNS
     steps = gl.cdiv(K, HALF)
     done = 0
-    programs = gl.num_programs(0)
-    for tile in range(gl.program_id(0) + TEAM * programs, gl.cdiv(M, SIDE) * gl.cdiv(N, BLOCK), 2 * programs):
-        m, n = tile_origin(tile, M, N, SIDE, BLOCK, group)
+    programs, tiles = gl.num_programs(0), gl.cdiv(M, SHARERS * SIDE) * gl.cdiv(N, BLOCK)
+    for tile in range(gl.program_id(0) + TURN * programs, tiles, TURNS * programs):
+        m, n = tile_origin(tile, M, N, SHARERS * SIDE, BLOCK, group)
+        m += SHARE * SIDE
         if GIVEN is not None:
             _fetch(GIVEN, GIVEN_UP, m, n, fetched, own, other)
 
-        mbarrier.wait(turns.index(TEAM), (done & 1) ^ (1 - TEAM))
+        if TURNS == 2:
+            mbarrier.wait(turns.index(TEAM), (done & 1) ^ (1 - TEAM))
         left, right = _multiply(
-            a_ring, b_ring, full, free, turns.index(1 - TEAM), (2 * done + TEAM) * steps, steps, BY_COLUMN
+            a_ring, b_ring, full, free, turns.index(1 - TEAM), (TURNS * done + TURN) * steps, steps, BY_COLUMN, SHARE
         )
         left = _with_bias(left, BIAS, n, N, OUT.dtype)
         if BLOCK == HALF:
@@ -171,13 +181,13 @@ def _consume(
 def linear_hopper(
     A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, M, N, K, group,
     ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr,
-    STAGES: gl.constexpr, BUFFERS: gl.constexpr,
+    SHARERS: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr,
 ):  # fmt: skip
-    """The biases and SUMS are pointers, and the others TMA descriptors. SUMS gets a row for each row of tiles.
+    """The biases and SUMS are pointers, and the others TMA descriptors. SUMS gets a row for each SIDE rows.
 
-    B is K x N if BY_COLUMN. BLOCK is HALF with a B_UP, and else SIDE.
+    B is K x N if BY_COLUMN. BLOCK is HALF with a B_UP, and else SIDE. SHARERS is the number of teams to a tile.
     """
-    a_ring = gl.allocate_shared_memory(A.dtype, [STAGES, SIDE, HALF], A.layout)
+    a_ring = gl.allocate_shared_memory(A.dtype, [SHARERS * STAGES, SIDE, HALF], A.layout)
     b_ring = gl.allocate_shared_memory(B.dtype, [STAGES, HALF, SIDE] if BY_COLUMN else [STAGES, SIDE, HALF], B.layout)
     buffers = gl.allocate_shared_memory(OUT.dtype, [BUFFERS, SIDE, HALF], OUT.layout)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -186,7 +196,7 @@ def linear_hopper(
     fetched = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(STAGES):
         mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(free.index(slot), count=1)
+        mbarrier.init(free.index(slot), count=SHARERS)
     for team in gl.static_range(2):
         mbarrier.init(turns.index(team), count=1)
         mbarrier.init(fetched.index(team), count=1)

@@ -67,13 +67,20 @@ def call(
     b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if operands.by_column else tiled(b, block)
     arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (given, given_up, *outputs)))
     buffers = 2 if given is None else 4
+    sharers, group = _tiling(target, operands)
     constants = {
         "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": operands.by_column,
-        "BLOCK": block, "BUFFERS": buffers,
-        "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // 2,  # all that is left
+        "BLOCK": block, "SHARERS": sharers, "BUFFERS": buffers,
+        "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // (sharers + 1),  # all that is left
     }  # fmt: skip
-    programs = min(hint(cdiv(rows, SIDE) * cdiv(width, block)), target.cores)
-    # Rows of tiles that go together. With weights past half of L2, 16 gain 1%, if their part of A still fits.
-    group = 16 if hint(width * depth) * SIDE // block > 2**24 and hint(depth) <= 4096 else 8
+    programs = min(hint(cdiv(rows, sharers * SIDE) * cdiv(width, block)), target.cores)
     options = {"num_warps": 4, "maxnreg": 168}  # an SM's registers over twelve warps, before the roles share them out
     return Call(linear_hopper, programs, options, (*arguments, shares, rows, width, depth, group), constants)
+
+
+def _tiling(target: Target, operands: Operands) -> tuple[int, int]:
+    """The teams that share a tile, and the rows of tiles that go together."""
+    width, depth = map(hint, operands.b.shape)
+    weights = 1 if operands.b_up is None else 2
+    # With weights past half of L2, 16 gain 1%, if their part of A still fits.
+    return 1, 16 if weights * width * depth > 2**24 and depth <= 4096 else 8
