@@ -76,7 +76,7 @@ def _one_team(A, B, BIAS, OUT, M, N, K, STAGES: gl.constexpr):
     gl.warp_specialize(
         [
             (_consume_alone, (BIAS, OUT, a_ring, b_ring, buffers, full, free, unheard, M, N, K)),
-            (_produce, (A, B, None, a_ring, b_ring, full, free, M, N, K, 8, SIDE, False)),
+            (_produce, (A, B, None, a_ring, b_ring, full, free, M, N, K, SIDE, False)),
         ],
         [1], [40],
     )  # fmt: skip

@@ -70,9 +70,6 @@ class Pointer:
     def __add__(self, offsets):
         return Pointer(self.tensor, self.offsets + offsets)
 
-    def store(self, values, mask):
-        self.tensor.view(-1)[self.offsets[mask]] = values[mask]
-
 
 def descriptor(tiled):
     matrix = tiled.tensor.t() if tiled.transposed else tiled.tensor
@@ -160,16 +157,16 @@ class Program:
 
         language = Namespace(
             **dict.fromkeys(("NVMMADistributedLayout", "SliceLayout", "static_assert"), nothing),
-            **{name: getattr(torch, name) for name in ("float32", "int64", "exp2", "rsqrt", "abs", "where", "sum")},
+            **{name: getattr(torch, name) for name in ("float32", "int64", "exp2", "rsqrt", "abs", "where")},
             program_id=lambda _: self.index, num_programs=lambda _: self.count, static_range=range, minimum=min,
             cdiv=lambda a, b: -(-a // b), arange=lambda start, end, _: torch.arange(start, end),
             zeros=lambda shape, dtype, _: torch.zeros(shape, dtype=dtype).as_subclass(Registers),
-            split=lambda x: x.unbind(-1), convert_layout=lambda x, *_, **__: x, cast=lambda x, _: x,
-            load=lambda at, mask, other: torch.where(mask, at.tensor[at.offsets * mask], other), store=Pointer.store,
+            split=lambda x: x.unbind(-1), convert_layout=lambda x, *_, **__: x,
+            load=lambda at, mask, other: torch.where(mask, at.tensor[at.offsets * mask], other),
             allocate_shared_memory=self.allocate_shared_memory, warp_specialize=self.warp_specialize,
         )  # fmt: skip
         barriers = Namespace(
-            MBarrierLayout=nothing, init=Barrier.init, wait=self.wait, arrive=self.arrive,
+            MBarrierLayout=nothing, init=Barrier.init, invalidate=nothing, wait=self.wait, arrive=self.arrive,
             expect=lambda barrier, bytes: barrier.note(1, bytes),
         )  # fmt: skip
         own = ("tma_load", "tma_store", "warpgroup_mma", "warpgroup_mma_wait")

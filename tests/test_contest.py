@@ -88,7 +88,8 @@ ADD_NORM, APART = [("add+rms_norm", "rms_norm_forward")], [("rms_norm", "rms_nor
         (mlp, "12800x768 3072x768 3072 768x3072", True, [("linear+quick_gelu+linear", "linear")]),
         (swiglu, "8192x4096 14336x4096 14336x4096", False, [("linear", "linear")]),
         (swiglu, "64x4096 14336x4096 14336x4096", False, []),
-        (gated_mlp, "4096x2048 8192x2048 8192x2048 2048x8192", True, [("linear", "linear")]),
+        (gated_mlp, "4096x2048 8192x2048 8192x2048 2048x8192", True, [("linear+linear", "linear")]),
+        (gated_mlp, "2048x1024 3072x1024 3072x1024 1024x3072", True, [("linear", "linear")]),
         (block, "8192x2048 2048x2048 2048", False, [("linear+add", "blas_accumulate"), *APART]),
         (block, "128x2048 2048x2048 2048", False, ADD_NORM),
         (block, "8192x2048 2048x2048 2048", True, ADD_NORM),
@@ -156,7 +157,7 @@ def test_with_dynamic_rows_the_blas_takes_the_sizes_that_we_would_lose(fn, grad,
     monkeypatch.setattr(hopper, "speed_up", lambda _, operands, __: hint(operands.a.shape[0]) / 50)
     weights = [test_linear.weight(*size) for size in [(72, 40), (72, 40), (40, 72)]]
     weights[1] = weights[1][:, 0].clone() if fn is mlp else weights[1]
-    compiled, count = without_inductor(fn, dynamic=True), 2 if grad and fn is mlp else 1
+    compiled, count = without_inductor(fn, dynamic=True), 1 + grad
     for rows, kernel, other in [(70, "linear", "linear_epilogue"), *[(20, "linear_epilogue", "linear")] * 2]:
         with launches() as ran:
             check(fn, rand(rows, 40, dtype=BF16), *weights, grad=grad, compiled=compiled)

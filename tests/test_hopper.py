@@ -35,7 +35,7 @@ EPILOGUES = {
     "gated": ("b_up", Epilogue("silu")),
     "gated, kept": ("b_up bias bias_up", Epilogue("gelu_tanh", keeps=True)),
     "residual": ("bias given", Epilogue()),
-    "backward, summed": ("given", Epilogue("gelu", backward=True, sums=True)),
+    "backward": ("given", Epilogue("gelu", backward=True)),
     "relu backward": ("given", Epilogue("relu", backward=True)),
     "gated backward": ("given given_up", Epilogue("silu", backward=True)),
 }
@@ -44,7 +44,7 @@ EPILOGUES = {
 @pytest.fixture(params=[1, 2], ids=["turns", "tall"])
 def sharers(request, monkeypatch):
     """Each way for the two teams to work, at any size."""
-    monkeypatch.setattr(hopper, "_tiling", lambda *_: (request.param, 8))
+    monkeypatch.setattr(hopper, "teams_to_a_tile", lambda *_: request.param)
     return request.param
 
 
@@ -66,7 +66,7 @@ def assert_right(results, given, epilogue):
 
 def gemm(epilogue, *tensors):
     assert triton_problem() is None
-    tag = build_tag("sm90") + str(hopper._tiling(SM90, Operands(*tensors)))  # or a plan for the other would be replayed
+    tag = build_tag("sm90") + str(hopper.teams_to_a_tile(SM90, Operands(*tensors)))  # a plan for each
     return torch.ops.vendorfuse.linear_gemm(*tensors, epilogue.encode(), tag)
 
 
@@ -78,11 +78,8 @@ def modelled(name, size, seed, dtype=BF16, model=hopper_model.Program):
     given, epilogue = operands(name, *size, dtype)
     assert gluon.why_unfit(SM90, given) is None
     results = [torch.full_like(result, torch.nan) for result in definition.gemm(given, epilogue)]
-    outputs = [*results[: len(results) - epilogue.sums], None, None][:3]
-    shares = hopper.shares_of_sums(results[0]).fill_(torch.nan) if epilogue.sums else None
-    hopper_model.run(hopper.call(dataclasses.replace(SM90, cores=2), given, outputs, epilogue, shares), seed, model)
-    if epilogue.sums:
-        results[-1].copy_(shares.sum(0))
+    call = gluon.call(dataclasses.replace(SM90, cores=2), given, [*results, None, None][:3], epilogue)
+    hopper_model.run(call, seed, model)
     assert_right(results, given, epilogue)
 
 
@@ -126,7 +123,8 @@ def test_the_model_finds_a_wrong_wait(model, sharers):
 
 def recorded(name, *size, dtype=BF16):
     given, epilogue = operands(name, *size, dtype, "meta")
-    return launches_of(functools.partial(gemm, epilogue), *given)[0]
+    (launch,) = launches_of(functools.partial(gemm, epilogue), *given)
+    return launch
 
 
 @needs_gluon
@@ -139,11 +137,22 @@ def test_it_compiles_without_spills(name, sharers, tmp_path):
     assert binary.spilled_bytes <= 24 * (name == "gated backward")  # six registers, once a tile
     assert binary.shared_bytes <= SM90.shared_bytes
     assert "wgmma.mma_async" in binary.assembly and "cp.async.bulk.tensor" in binary.assembly
+    assert binary.assembly.count("mbarrier.init") == binary.assembly.count("mbarrier.inval") > 0
     # Some epilogues make ptxas wait for each wgmma, which costs 40% and shows only in its log.
     (tmp_path / "gemm.ptx").write_text(binary.assembly)
     command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "gemm.ptx"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert "registers" in log and "serialized" not in log
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    ("size", "teams"),
+    [((8192, 14336, 4096), 2), ((32768, 8192, 2048), 2), ((8192, 8192, 2048), 1), ((384, 28672, 8192), 1)],
+    ids=str,
+)
+def test_teams_share_a_tile_in_long_launches_that_fill_it(size, teams):
+    assert recorded("gated", *size).constants["SHARERS"] == teams
 
 
 @pytest.mark.smoke
@@ -174,7 +183,7 @@ def test_on_the_card(name, size, sharers):
     given, epilogue = operands(name, *size, BF16 if size[0] % 100 else F16, "cuda")
     with launches() as ran:
         results = gemm(epilogue, *given)
-    assert ran["linear_hopper"] == 1 and ran["sum_rows"] == epilogue.sums
+    assert ran["linear_hopper"] == 1
     assert_right(results, given, epilogue)
 
 
@@ -242,5 +251,5 @@ if __name__ == "__main__":  # under the sanitizer, with few programs so that eac
     teams, *alone = sys.argv[1:]
     few = dataclasses.replace(SM90, cores=1 if alone else 2)
     targets.choose = lambda *_: few
-    hopper._tiling = lambda *_: (int(teams), 8)
+    hopper.teams_to_a_tile = lambda *_: int(teams)
     launch_alone(*alone) if alone else launch_and_compare()

@@ -16,7 +16,6 @@ from formulas import quick_gelu, rms_norm
 from observe import check_fused, fusing, launches, lowered, sample, without_inductor
 from vendorfuse import ops
 from vendorfuse.lowering import direct
-from vendorfuse.lowering.linear import launch
 
 M, N, K = 70, 72, 40
 
@@ -131,16 +130,6 @@ def test_the_activations_gradient_rides_in_the_backward_gemm(grad):
     with launches() as ran:
         check_fused(mlp, "linear+quick_gelu+linear", *operands(), weight(K, N), rand(K, dtype=BF16), grad=grad)
     assert ran["linear"] == 2 and not ran["quick_gelu"]
-
-
-def test_the_backward_gemm_sums_the_biass_gradient_at_any_row_count():
-    compiled = build(lambda *args: mlp(*args), dynamic=True)
-    weights = *operands()[1:], weight(K, N), rand(K, dtype=BF16)
-    with fusing("linear+quick_gelu+linear"), mock.patch.object(launch, "steps", wraps=launch.steps) as planned:
-        for rows, call in (300, compiled), (20, without_recompiling(compiled)):
-            check(mlp, rand(rows, K, dtype=BF16), *weights, grad=True, compiled=call)
-    summed = [call.args[1].a for call in planned.call_args_list if call.args[2].sums]
-    assert {len(a) for a in summed if type(a) is torch.Tensor} == {20, 300}
 
 
 @pytest.mark.smoke

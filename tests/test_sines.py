@@ -98,9 +98,22 @@ def test_their_views_and_updates_keep_their_meaning():
     assert len(report.stored_tables) == 2
 
 
-def per_head(x, w, angles):
-    cos, sin = tables(angles)
+def per_head(x, w, cos, sin):
     return rotate(rms_norm(x.unflatten(-1, (8, 32)), w[:32]), cos[:, None], sin[:, None])
+
+
+@pytest.mark.parametrize("make", [tables, lambda a: (a.repeat(1, 2) * 2, a.repeat(1, 2) + 1)], ids=["sines", "other"])
+def test_our_kernels_share_one_copy_however_many_layers_there_are(make):
+    def deep(x, w, angles):
+        both = make(angles)
+        for _ in range(4):
+            x = per_head(x, w, *both).flatten(-2)
+        return x
+
+    with torch.no_grad(), fusing(*["rms_norm+rope"] * 4) as report:
+        _, (code,) = run_and_get_code(check, deep, *arguments())
+    assert len(re.findall(r"empty_strided\w+\(\(20, (?:1, )?32\)", code)) <= 2
+    assert len(report.stored_tables) == 2
 
 
 LEFT_ALONE = {
@@ -109,7 +122,8 @@ LEFT_ALONE = {
     "little work": lambda x, w, a: model(x[:1], w, a[:1]),
     "they have gradients": lambda x, w, a: model(x, w, a * torch.ones(16, device=a.device, requires_grad=True)),
     "our kernel makes them": lambda x, w, a: x.view(-1, 16, 16) * rms_norm(a.sin(), w[:16])[:, None],
-    "our kernel reads them": per_head,
+    "they are given": lambda x, w, a: per_head(x, w, x[:, :32], x[:, 32:64]),
+    "little of them is read": lambda x, w, a: per_head(x[:2], w, *(table[:2] for table in tables(a))),
 }
 
 

@@ -50,8 +50,7 @@ def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: A
     target = next((site.target for site in report.sites if site.kernel), None)
     if target is None:
         return report
-    fused = {value for decision in lowered for value in decision.match.interior}
-    tables = [] if patterns.rope.NAME in options.disable else sines.worth_storing(view, fused)
+    tables = [] if patterns.rope.NAME in options.disable else sines.worth_storing(view, [d.match for d in lowered])
     report.stored_tables += [describe.source(table.node) for table in tables]
     if edits:
         rewrite.apply(gm.graph, view, lowered)

@@ -5,13 +5,15 @@ embedding, for each head of each layer.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.fx import Graph
 
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.patterns import rope
+from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.values import Value, chain
 from vendorfuse.lowering import stored  # noqa: F401 (registers the op)
 
@@ -22,10 +24,10 @@ MOST_READERS = 16  # however small they are, each waits a fraction of a microsec
 _JOINS = ("_to_copy", "convert_element_type", "clone", "cat", "stack")
 
 
-def worth_storing(view: AtenView, fused: Collection[Value]) -> list[Value]:
-    """A reader among `fused` is in a kernel of ours, which is given its tables anyway."""
+def worth_storing(view: AtenView, lowered: Sequence[Match]) -> list[Value]:
+    fused = {value for match in lowered for value in match.interior}
     from_sines: set[Value] = set()
-    work: Counter[Value] = Counter()
+    work = Counter(dict.fromkeys(_views_given(lowered), LEAST_WORK))
     for value in view.values:
         carries = value.is_pointwise or value.is_view or value.op in _JOINS
         if value.op in ("sin", "cos") or (carries and not from_sines.isdisjoint(value.operands)):
@@ -36,6 +38,14 @@ def worth_storing(view: AtenView, fused: Collection[Value]) -> list[Value]:
                 work[table] += max(elements, LEAST_WORK // MOST_READERS)
                 from_sines.discard(value)
     return [table for table in work if work[table] >= LEAST_WORK and table not in fused and _can_be_copied(table)]
+
+
+def _views_given(matches: Sequence[Match]) -> Iterator[Value]:
+    """The tables, of any kind, of which our kernels take views. Inductor would compute one again for each view."""
+    for view in (view for match in matches if rope.NAME in match.patterns for view in match.args[-3:-1]):
+        table = chain(view, lambda v: v.is_view)[-1]
+        if table.op and _size(table) <= 2 * _size(view):  # of a table for all positions, a step may read little
+            yield table
 
 
 def store(graph: Graph, table: Value, build: str) -> None:

@@ -6,6 +6,7 @@ import triton.language as tl
 from vendorfuse.kernels.rounding import narrow, widen
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+GROUP = tl.constexpr(8)  # rows of tiles. With large weights, 16 gain 1% on an H200 and lose 5% to 20% on an H100
 
 
 @triton.jit
@@ -81,9 +82,9 @@ def finish(product, up, given, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BA
 
 
 @triton.jit
-def tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr, group=8):
+def tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Tiles go down a group of their rows at a time, so that those running together share operands in the cache."""
-    per_group = group * ((N + COLUMNS - 1) // COLUMNS)
-    first = tile // per_group * group
-    height = tl.minimum((M + ROWS - 1) // ROWS - first, group)
+    per_group = GROUP * ((N + COLUMNS - 1) // COLUMNS)
+    first = tile // per_group * GROUP
+    height = tl.minimum((M + ROWS - 1) // ROWS - first, GROUP)
     return (first + tile % per_group % height) * ROWS, tile % per_group // height * COLUMNS

@@ -24,12 +24,12 @@ HALF_BYTES = gl.constexpr(128 * 64 * 2)
 
 
 @gluon.jit
-def _produce(A, B, B_UP, a_ring, b_ring, full, free, M, N, K, group, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr):
+def _produce(A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr):
     STAGES: gl.constexpr = b_ring.shape[0]
     SHARERS: gl.constexpr = a_ring.shape[0] // STAGES
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, SHARERS * SIDE) * gl.cdiv(N, BLOCK), gl.num_programs(0)):
-        m, n = tile_origin(tile, M, N, SHARERS * SIDE, BLOCK, group)
+        m, n = tile_origin(tile, M, N, SHARERS * SIDE, BLOCK)
         for k in range(0, K, HALF):
             slot = step % STAGES
             mbarrier.wait(free.index(slot), (step // STAGES & 1) ^ 1)
@@ -99,15 +99,6 @@ def _store(OUT, m, n, values, buffer):
 
 
 @gluon.jit
-def _store_sums(SUMS, m, n, M, N, values):
-    """This tile's share of each column's sum."""
-    rows = m + gl.arange(0, SIDE, gl.SliceLayout(1, values.type.layout))
-    cols = n + gl.arange(0, HALF, gl.SliceLayout(0, values.type.layout))
-    sums = gl.sum(gl.where(rows[:, None] < M, values.to(gl.float32), 0.0), 0)
-    gl.store(SUMS + gl.cast(m // SIDE, gl.int64) * N + cols, sums, (cols < N) & (m < M))
-
-
-@gluon.jit
 def _fetch(GIVEN, GIVEN_UP, m, n, fetched, first, second):
     """Both halves of a given tile, or one half of each of two."""
     tma.store_wait(0)
@@ -122,8 +113,8 @@ def _fetch(GIVEN, GIVEN_UP, m, n, fetched, first, second):
 
 @gluon.jit
 def _consume(
-    BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, a_ring, b_ring, buffers, full, free, turns, fetched,
-    M, N, K, group, TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr,
+    BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched,
+    M, N, K, TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr,
     BY_COLUMN: gl.constexpr,
 ):  # fmt: skip
     """A result leaves from the buffer in which its given half arrived. With nothing given, a team has one buffer."""
@@ -137,7 +128,7 @@ def _consume(
     done = 0
     programs, tiles = gl.num_programs(0), gl.cdiv(M, SHARERS * SIDE) * gl.cdiv(N, BLOCK)
     for tile in range(gl.program_id(0) + TURN * programs, tiles, TURNS * programs):
-        m, n = tile_origin(tile, M, N, SHARERS * SIDE, BLOCK, group)
+        m, n = tile_origin(tile, M, N, SHARERS * SIDE, BLOCK)
         m += SHARE * SIDE
         if GIVEN is not None:
             _fetch(GIVEN, GIVEN_UP, m, n, fetched, own, other)
@@ -171,21 +162,19 @@ def _consume(
             _store(OUT, m, start, first, buffer)
             _store(OUT2, m, start, second, other)
             _store(OUT3, m, start, up, own)
-            if SUMS is not None:
-                _store_sums(SUMS, m, start, M, N, first.to(OUT.dtype))
         done += 1
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["M", "N", "K", "group"])
+@gluon.jit(do_not_specialize=["M", "N", "K"])
 def linear_hopper(
-    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, M, N, K, group,
+    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, M, N, K,
     ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr,
     SHARERS: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr,
 ):  # fmt: skip
-    """The biases and SUMS are pointers, and the others TMA descriptors. SUMS gets a row for each SIDE rows.
+    """All but the biases are TMA descriptors. B is K x N if BY_COLUMN.
 
-    B is K x N if BY_COLUMN. BLOCK is HALF with a B_UP, and else SIDE. SHARERS is the number of teams to a tile.
+    BLOCK is HALF with a B_UP, and else SIDE. SHARERS is the number of teams to a tile.
     """
     a_ring = gl.allocate_shared_memory(A.dtype, [SHARERS * STAGES, SIDE, HALF], A.layout)
     b_ring = gl.allocate_shared_memory(B.dtype, [STAGES, HALF, SIDE] if BY_COLUMN else [STAGES, SIDE, HALF], B.layout)
@@ -205,14 +194,22 @@ def linear_hopper(
     gl.warp_specialize(
         [
             (_consume, (
-                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, a_ring, b_ring, buffers, full, free, turns,
-                fetched.index(0), M, N, K, group, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
+                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
+                fetched.index(0), M, N, K, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
             )),
             (_consume, (
-                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, SUMS, a_ring, b_ring, buffers, full, free, turns,
-                fetched.index(1), M, N, K, group, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
+                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
+                fetched.index(1), M, N, K, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
             )),
-            (_produce, (A, B, B_UP, a_ring, b_ring, full, free, M, N, K, group, BLOCK, BY_COLUMN)),
+            (_produce, (A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK, BY_COLUMN)),
         ],
         [4, 1], [232, 40],  # the warps and registers of the second team and of the producer
     )  # fmt: skip
+
+    # Until this, the memory of a barrier that no role uses would count as free, and the card may write it at any time.
+    for slot in gl.static_range(STAGES):
+        mbarrier.invalidate(full.index(slot))
+        mbarrier.invalidate(free.index(slot))
+    for team in gl.static_range(2):
+        mbarrier.invalidate(turns.index(team))
+        mbarrier.invalidate(fetched.index(team))

@@ -48,8 +48,7 @@ def gemm(operands: Operands, epilogue: Epilogue) -> list[Tensor]:
     if epilogue.activation is None:
         return [product + operands.given]
     if epilogue.backward:
-        grads = through_activation(product, operands.given, operands.given_up, epilogue.activation)
-        return [*grads, grads[0].sum(0)] if epilogue.sums else grads
+        return through_activation(product, operands.given, operands.given_up, epilogue.activation)
     up = None if operands.b_up is None else F.linear(operands.a, operands.b_up, operands.bias_up)
     kept = [tensor for tensor in (product, up) if epilogue.keeps and tensor is not None]
     return [activated(product, up, epilogue.activation), *kept]

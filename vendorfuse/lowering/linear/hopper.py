@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vendorfuse.lowering.direct import Call
@@ -35,26 +34,21 @@ def speed_up(target: Target, operands: Operands, epilogue: Epilogue) -> float:
     """In microseconds, fitted to 400 shapes in bf16 on an H200. Ours loses where its last wave of tiles is short."""
     (rows, depth), width = map(hint, operands.a.shape), hint(operands.b.shape[0])
     weights = 1 if operands.b_up is None else 2
-    waves = cdiv(cdiv(rows, SIDE) * cdiv(width, SIDE // weights), target.cores)
+    waves = _waves(target, operands, SIDE)
     extras = epilogue.keeps + (epilogue.activation == "gelu")
     least_depth = (576 + 192 * extras) / weights  # a shorter product does not hide the epilogue
     padding = 0.7 * (-rows % SIDE) / SIDE  # TMA is slow to fill in zeros
     ours = 4 + (2.5 + 2 * extras) / weights + (waves + padding) * max(depth, least_depth) * 5.5e-3
     ours += weights * width * depth / 28e6  # the ring does not quite hide the weights' first trip from memory
     blas, one_pass = weights * (2 + rows * width * depth / 395e6), rows * width / 2.1e6
+    if operands.given_up is not None:  # fitted to 30 shapes on an H100. Its epilogue is only partly hidden
+        return (blas + 2 + 5 * one_pass) / (ours + 1.5 + 3.6 * waves)
     if epilogue.activation:
         return (blas + 2 + (1 + weights) * one_pass) / ours
     return (blas + 1.75 * one_pass) / (1.05 * ours)  # the next norm reads and writes one tensor less, partly in L2
 
 
-def shares_of_sums(result: Tensor) -> Tensor:
-    """Room for each tile's column sums."""
-    return result.new_empty((cdiv(result.shape[0], SIDE), result.shape[1]), dtype=torch.float32)
-
-
-def call(
-    target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue, shares: Tensor | None = None
-) -> Call:
+def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue) -> Call:
     from vendorfuse.kernels.gluon.hopper import linear_hopper
 
     a, b, b_up, bias, bias_up, given, given_up = operands
@@ -67,7 +61,7 @@ def call(
     b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if operands.by_column else tiled(b, block)
     arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (given, given_up, *outputs)))
     buffers = 2 if given is None else 4
-    sharers, group = _tiling(target, operands)
+    sharers = teams_to_a_tile(target, operands)
     constants = {
         "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": operands.by_column,
         "BLOCK": block, "SHARERS": sharers, "BUFFERS": buffers,
@@ -75,12 +69,15 @@ def call(
     }  # fmt: skip
     programs = min(hint(cdiv(rows, sharers * SIDE) * cdiv(width, block)), target.cores)
     options = {"num_warps": 4, "maxnreg": 168}  # an SM's registers over twelve warps, before the roles share them out
-    return Call(linear_hopper, programs, options, (*arguments, shares, rows, width, depth, group), constants)
+    return Call(linear_hopper, programs, options, (*arguments, rows, width, depth), constants)
 
 
-def _tiling(target: Target, operands: Operands) -> tuple[int, int]:
-    """The teams that share a tile, and the rows of tiles that go together."""
-    width, depth = map(hint, operands.b.shape)
-    weights = 1 if operands.b_up is None else 2
-    # With weights past half of L2, 16 gain 1%, if their part of A still fits.
-    return 1, 16 if weights * width * depth > 2**24 and depth <= 4096 else 8
+def teams_to_a_tile(target: Target, operands: Operands) -> int:
+    """Taking turns hides the epilogue, but loses up to a fifth in a long launch: docs/gemm.md has an H100's figures."""
+    single, shared = (_waves(target, operands, height) for height in (SIDE, 2 * SIDE))
+    return 2 if single * hint(operands.a.shape[1]) ** 2 > 4e8 and 2 * shared <= 1.05 * single else 1
+
+
+def _waves(target: Target, operands: Operands, height: int) -> int:
+    block = SIDE if operands.b_up is None else HALF
+    return cdiv(cdiv(hint(operands.a.shape[0]), height) * cdiv(hint(operands.b.shape[0]), block), target.cores)

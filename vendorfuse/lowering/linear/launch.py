@@ -12,9 +12,8 @@ from vendorfuse.lowering import gradients, launches, targets
 from vendorfuse.lowering.direct import Call, Steps, TorchCall, direct_op
 from vendorfuse.lowering.hosting import target_for
 from vendorfuse.lowering.layout import cdiv
-from vendorfuse.lowering.linear import definition, gluon, hopper
+from vendorfuse.lowering.linear import definition, gluon
 from vendorfuse.lowering.linear.variant import Epilogue, Operands
-from vendorfuse.lowering.rms_norm.launch import sum_into
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem, Product
 from vendorfuse.torch_compat import below_autograd, hint
@@ -27,7 +26,7 @@ def _parsed(args: tuple[Any, ...]) -> tuple[Operands, Epilogue]:
 def _allocate(*args: Any) -> list[Tensor]:
     (a, b, b_up, *_, given_up), epilogue = _parsed(args)
     count = 1 + (given_up is not None) + epilogue.keeps * (1 + (b_up is not None))
-    return [a.new_empty(shape) for shape in [(a.shape[0], b.shape[0])] * count + [b.shape[:1]] * epilogue.sums]
+    return [a.new_empty((a.shape[0], b.shape[0])) for _ in range(count)]
 
 
 def _plan(results: list[Tensor], *args: Any) -> Steps:
@@ -40,19 +39,12 @@ def is_at_home(target: Target, device: torch.device) -> bool:
 
 
 def steps(target: Target, operands: Operands, epilogue: Epilogue, results: Sequence[Tensor]) -> Steps:
-    matrices, sums = (results[:-1], results[-1:]) if epilogue.sums else (results, ())
-    outputs = [*matrices, None, None][:3]
     if epilogue.by_size and isinstance(gluon.expected(target, operands, epilogue), str):
-        found = by_blas(target, operands, epilogue, matrices)
-    elif not (is_at_home(target, operands.a.device) and target.gluon) or gluon.why_unfit(target, operands):
-        found = [_plain(target, operands, outputs, epilogue)]
-    elif sums and target.gluon == "hopper":  # only this kernel sums as it goes
-        shares = hopper.shares_of_sums(matrices[0])
-        call = hopper.call(target, operands, outputs, epilogue, shares)
-        return [call, sum_into(sums, [shares], target, Call.of_tiles)]
-    else:
-        found = [gluon.call(target, operands, outputs, epilogue)]
-    return [*found, *(TorchCall(_column_sums, (total, matrices[0])) for total in sums)]
+        return by_blas(target, operands, epilogue, results)
+    outputs = [*results, None, None][:3]
+    if is_at_home(target, operands.a.device) and target.gluon and not gluon.why_unfit(target, operands):
+        return [gluon.call(target, operands, outputs, epilogue)]
+    return [_plain(target, operands, outputs, epilogue)]
 
 
 def _plain(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue) -> Call:
@@ -88,10 +80,6 @@ def by_blas(target: Target, operands: Operands, epilogue: Epilogue, results: Seq
             )
         )  # fmt: skip
     return found
-
-
-def _column_sums(out: Tensor, matrix: Tensor) -> None:
-    torch.sum(matrix, 0, out=out)
 
 
 def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> TorchCall:

@@ -102,15 +102,12 @@ def _backward(
 
     last = of_parameters(dy, activated, needed.down, needed.down_bias)
     grads = [dy]
-    sums = needed.bias and args.down is not None and known(dy.shape[0] > 0)  # with no rows, nothing would write them
     if product is not None and args.down is not None:
         operands = Operands(dy, args.down.t(), given=product, given_up=up)
-        grads = _gemm(operands, variant, build, activation=variant.activation, backward=True, sums=sums)
+        grads = _gemm(operands, variant, build, activation=variant.activation, backward=True)
     elif product is not None and variant.activation:
         grads = definition.through_activation(dy, product, up, variant.activation)
-    first = of_parameters(grads[0], args.x, needed.weight, needed.bias and not sums)
-    if sums:
-        first[1] = grads.pop()
+    first = of_parameters(grads[0], args.x, needed.weight, needed.bias)
     second = of_parameters(grads[-1], args.x, needed.up, needed.up_bias)
     dx = grads[0] @ args.weight if needed.x else None
     if dx is not None and args.up is not None:

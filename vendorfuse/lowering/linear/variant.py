@@ -52,7 +52,6 @@ class Epilogue(Encodable):
     activation: str | None = None
     backward: bool = False
     keeps: bool = False  # the products, for the backward
-    sums: bool = False  # the last result is the first one's column sums: in a backward, the bias's gradient
     tf32: bool = False
     by_size: bool = False  # at sizes where our GEMM is expected to lose, the BLAS and a pass take its place
 
@@ -109,6 +108,11 @@ class Linear(Contender):
         if args.residual is not None and (trains or not is_static(args.x.shape[0])):
             # In training the norm's backward would lose the add too. With dynamic rows it may have to be a pass.
             return f"{'in training' if trains else 'with a dynamic row count'} the add is better left to what reads it"
+        if args.down is not None and args.up is not None:
+            dy, product = (args.x.new_empty((args.x.shape[0], width)) for width in args.down.shape)
+            backward = Operands(dy, args.down.t(), given=product, given_up=product)
+            if isinstance(found := gluon.expected(target, backward, Epilogue(self.activation, backward=True)), str):
+                return found
         operands = Operands(args.x, args.weight, args.up, given=args.residual)
         return gluon.expected(target, operands, Epilogue(self.activation, keeps=trains and self.needs_products(args)))
 

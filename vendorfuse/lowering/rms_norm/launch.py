@@ -169,20 +169,14 @@ def sum_shares(shares: Sequence[Tensor | None], parameters: Sequence[Tensor | No
     """The gradients of up to two parameters, from the programs' shares of them."""
     totals = [like.new_empty(like.shape) for like in _present(parameters)]
     if totals:
-        sum_into(totals, _present(shares), target)
+        rows = as_rows_or_copy(_present(shares)[0])
+        tile = target.column_sums(Problem.of(rows, *shares))
+        pointers = [tensor for pair in zip(_present(shares), totals) for tensor in pair]
+        launch_tiles(
+            sum_rows, cdiv(rows.width, tile.block), tile, *[*pointers, None, None][:4], rows.count, rows.width,
+            writes=totals, ALIGN=rows.align,
+        )  # fmt: skip
     return totals
-
-
-def sum_into(
-    totals: Sequence[Tensor], shares: Sequence[Tensor], target: Target, start: Callable[..., Any] = launch_tiles
-) -> Any:
-    rows = as_rows_or_copy(shares[0])
-    tile = target.column_sums(Problem.of(rows, *shares))
-    pointers = [tensor for pair in zip(shares, totals) for tensor in pair]
-    return start(
-        sum_rows, cdiv(rows.width, tile.block), tile, *[*pointers, None, None][:4], rows.count, rows.width,
-        writes=totals, ALIGN=rows.align,
-    )  # fmt: skip
 
 
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
