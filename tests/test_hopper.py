@@ -20,7 +20,7 @@ from vendorfuse.lowering import offline, targets
 from vendorfuse.lowering.availability import triton_problem
 from vendorfuse.lowering.fused_op import build_tag
 from vendorfuse.lowering.launches import launches_of
-from vendorfuse.lowering.linear import definition, gluon, hopper
+from vendorfuse.lowering.linear import definition, gluon
 from vendorfuse.lowering.linear.variant import Epilogue, Operands
 
 SM90 = targets.named("sm90")
@@ -41,15 +41,14 @@ EPILOGUES = {
 }
 
 
-@pytest.fixture(params=[1, 2], ids=["turns", "tall"])
-def sharers(request, monkeypatch):
-    """Each way for the two teams to work, at any size."""
-    monkeypatch.setattr(hopper, "teams_to_a_tile", lambda *_: request.param)
+@pytest.fixture(params=[False, True], ids=["turns", "tall"])
+def tall(request):
     return request.param
 
 
-def operands(name, m, n, k, dtype=BF16, device="cpu"):
+def operands(name, m, n, k, dtype=BF16, device="cpu", tall=False):
     tensors, epilogue = EPILOGUES[name]
+    epilogue = dataclasses.replace(epilogue, tall=tall)
     shapes = Operands((m, k), (n, k), (n, k), (n,), (n,), (m, n), (m, n))._asdict()
     found = {key: torch.randn(shapes[key], device=device).to(dtype) for key in ("a", "b", *tensors.split())}
     found["a"] *= k**-0.5
@@ -66,16 +65,15 @@ def assert_right(results, given, epilogue):
 
 def gemm(epilogue, *tensors):
     assert triton_problem() is None
-    tag = build_tag("sm90") + str(hopper.teams_to_a_tile(SM90, Operands(*tensors)))  # a plan for each
-    return torch.ops.vendorfuse.linear_gemm(*tensors, epilogue.encode(), tag)
+    return torch.ops.vendorfuse.linear_gemm(*tensors, epilogue.encode(), build_tag("sm90"))
 
 
 # On the model
 
 
-def modelled(name, size, seed, dtype=BF16, model=hopper_model.Program):
+def modelled(name, size, seed, tall, dtype=BF16, model=hopper_model.Program):
     """With two programs, so that each team of each takes several tiles."""
-    given, epilogue = operands(name, *size, dtype)
+    given, epilogue = operands(name, *size, dtype, tall=tall)
     assert gluon.why_unfit(SM90, given) is None
     results = [torch.full_like(result, torch.nan) for result in definition.gemm(given, epilogue)]
     call = gluon.call(dataclasses.replace(SM90, cores=2), given, [*results, None, None][:3], epilogue)
@@ -90,9 +88,9 @@ SIZES = [(300, 392, 200), (1100, 136, 8), (5, 8, 456), (130, 520, 392)]
 @pytest.mark.parametrize(
     ("name", "size", "seeds"), sample(EPILOGUES, SIZES, [range(2), range(2, 40)], every=6), ids=str
 )
-def test_in_any_order_of_events(name, size, seeds, sharers):
+def test_in_any_order_of_events(name, size, seeds, tall):
     for seed in seeds:
-        modelled(name, size, seed, (BF16, F16)[seed % 2])
+        modelled(name, size, seed, tall, (BF16, F16)[seed % 2])
 
 
 class ForgetsStores(hopper_model.Program):
@@ -112,17 +110,17 @@ class MistakesPhases(hopper_model.Program):
 
 @needs_gluon
 @pytest.mark.parametrize("model", [ForgetsStores, ForgetsProducts, MistakesPhases])
-def test_the_model_finds_a_wrong_wait(model, sharers):
+def test_the_model_finds_a_wrong_wait(model, tall):
     with pytest.raises((AssertionError, hopper_model.DeadlockError)):
         for seed in range(10):
-            modelled("gated, kept", SIZES[-1], seed, model=model)
+            modelled("gated, kept", SIZES[-1], seed, tall, model=model)
 
 
 # Through the compiler
 
 
-def recorded(name, *size, dtype=BF16):
-    given, epilogue = operands(name, *size, dtype, "meta")
+def recorded(name, *size, dtype=BF16, tall=False):
+    given, epilogue = operands(name, *size, dtype, "meta", tall)
     (launch,) = launches_of(functools.partial(gemm, epilogue), *given)
     return launch
 
@@ -131,8 +129,10 @@ def recorded(name, *size, dtype=BF16):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=IN_CI if name == "residual" else pytest.mark.exhaustive) for name in EPILOGUES]
 )
-def test_it_compiles_without_spills(name, sharers, tmp_path):
-    (binary,) = offline.build([recorded(name, 4096, 4096, 1024)], SM90.offline)
+def test_it_compiles_without_spills(name, tall, tmp_path):
+    launch = recorded(name, 4096, 4096, 1024, tall=tall)
+    assert launch.constants["SHARERS"] == 1 + tall
+    (binary,) = offline.build([launch], SM90.offline)
     assert isinstance(binary, offline.Binary), binary
     assert binary.spilled_bytes <= 24 * (name == "gated backward")  # six registers, once a tile
     assert binary.shared_bytes <= SM90.shared_bytes
@@ -179,8 +179,8 @@ def test_a_replay_gives_the_driver_what_triton_would():
 @needs_hopper
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize("size", [*SIZES, (8200, 4104, 1032)], ids=str)
-def test_on_the_card(name, size, sharers):
-    given, epilogue = operands(name, *size, BF16 if size[0] % 100 else F16, "cuda")
+def test_on_the_card(name, size, tall):
+    given, epilogue = operands(name, *size, BF16 if size[0] % 100 else F16, "cuda", tall)
     with launches() as ran:
         results = gemm(epilogue, *given)
     assert ran["linear_hopper"] == 1
@@ -197,8 +197,8 @@ def test_a_thread_that_has_not_used_the_card():
 
 @needs_hopper
 @pytest.mark.parametrize("name", EPILOGUES)
-def test_thousands_of_launches_give_the_same_bits(name, sharers):
-    given, epilogue = operands(name, 4100, 2056, 328, device="cuda")
+def test_thousands_of_launches_give_the_same_bits(name, tall):
+    given, epilogue = operands(name, 4100, 2056, 328, device="cuda", tall=tall)
     expected = gemm(epilogue, *given)
     assert_right(expected, given, epilogue)
     wrong = torch.zeros((), dtype=torch.bool, device="cuda")
@@ -212,44 +212,43 @@ def test_thousands_of_launches_give_the_same_bits(name, sharers):
 @needs_hopper
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
-def test_under_the_sanitizer(tool, sharers):
-    done = sanitized(tool, __file__, str(sharers), flags=ONLY_OURS, capture_output=True, text=True)
+def test_under_the_sanitizer(tool, tall):
+    done = sanitized(tool, __file__, str(tall), flags=ONLY_OURS, capture_output=True, text=True)
     assert done.returncode == 0 and "all right" in done.stdout, done.stdout[:6000] + done.stderr[-2000:]
 
 
 @needs_hopper
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EPILOGUES)
-def test_racecheck_objects_only_to_tritons_own_hand_over(name, sharers):
+def test_racecheck_objects_only_to_tritons_own_hand_over(name, tall):
     """At the kernel's entry each worker warp reads a byte that names its role. Barrier 1 orders that read and
     Triton's writes of the byte, but racecheck reports them.
     """
-    out = sanitized("racecheck", __file__, str(sharers), name, flags=ONLY_OURS, capture_output=True, text=True).stdout
+    out = sanitized("racecheck", __file__, str(tall), name, flags=ONLY_OURS, capture_output=True, text=True).stdout
     reads = re.findall(r"Race reported between (\w+) access at linear_hopper\+(\w+)", out)
     assert "launched" in out and f"SUMMARY: {len(reads)} hazard" in out, out[:6000]
     assert all(kind == "Read" and int(address, 16) < 0x180 for kind, address in reads), out[:6000]
 
 
-def launch_alone(name):
+def launch_alone(name, tall):
     """With torch's own kernels in the same process, racecheck has ended in an internal error."""
-    given, epilogue = operands(name, 512, 128, 320)
+    given, epilogue = operands(name, 512, 128, 320, tall=tall)
     gemm(epilogue, *(None if tensor is None else tensor.cuda() for tensor in given))
     torch.cuda.synchronize()
     print("launched")
 
 
-def launch_and_compare():
+def launch_and_compare(tall):
     for name in EPILOGUES:
         for size in SIZES[::2]:
-            given, epilogue = operands(name, *size, device="cuda")
+            given, epilogue = operands(name, *size, device="cuda", tall=tall)
             assert recorded(name, *size).kernel == "linear_hopper"
             assert_right(gemm(epilogue, *given), given, epilogue)
     print("all right")
 
 
 if __name__ == "__main__":  # under the sanitizer, with few programs so that each team of each takes several tiles
-    teams, *alone = sys.argv[1:]
+    _, tiling, *alone = sys.argv
     few = dataclasses.replace(SM90, cores=1 if alone else 2)
     targets.choose = lambda *_: few
-    hopper.teams_to_a_tile = lambda *_: int(teams)
-    launch_alone(*alone) if alone else launch_and_compare()
+    launch_alone(*alone, tiling == "True") if alone else launch_and_compare(tiling == "True")

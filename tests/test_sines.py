@@ -116,6 +116,21 @@ def test_our_kernels_share_one_copy_however_many_layers_there_are(make):
     assert len(report.stored_tables) == 2
 
 
+@pytest.mark.parametrize("copy", [torch.clone, lambda t: t.repeat(1, 1)], ids=["clone", "repeat"])
+def test_a_table_that_copies_an_input_stays_apart_from_it(copy):
+    def snapshot(x, w, cos, sin):
+        before = copy(cos)
+        cos.add_(1)
+        return per_head(x, w, before, sin), before
+
+    x, w, angles = arguments()
+    cos, sin = tables(angles)
+    expected = cos.clone()
+    with fusing("rms_norm+rope") as report:
+        _, before = build(snapshot)(x, w, cos, sin)
+    assert len(report.stored_tables) == 1 and torch.equal(before, expected) and torch.equal(cos, expected + 1)
+
+
 LEFT_ALONE = {
     "nothing else is ours": lambda x, w, a: rotate(x.view(-1, 8, 32), *(t[:, None] for t in tables(a))),
     "not broadcast": lambda x, w, a: rms_norm(x, w) * x.sin(),

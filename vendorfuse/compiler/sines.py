@@ -14,7 +14,7 @@ from vendorfuse import torch_compat as compat
 from vendorfuse.compiler.aten_view import AtenView
 from vendorfuse.compiler.patterns import rope
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, chain
+from vendorfuse.compiler.values import FLOATS, Value, chain
 from vendorfuse.lowering import stored  # noqa: F401 (registers the op)
 
 LEAST_REPEATS = 4  # of an element by one reader
@@ -71,4 +71,5 @@ def _work(reader: Value) -> int:
 
 
 def _can_be_copied(table: Value) -> bool:
-    return table.names[:1] == [table.node] and table.subclass is None and not table.requires_grad
+    is_plain = table.subclass is None and table.dtype in FLOATS
+    return is_plain and table.names[:1] == [table.node] and not table.requires_grad

@@ -6,7 +6,9 @@ from vendorfuse.torch_compat import in_memory, without_dynamo
 
 
 def _stored(x: torch.Tensor, build: str) -> torch.Tensor:
-    return in_memory(x.clone())  # Inductor drops the copy; elsewhere the result would be x itself
+    return in_memory(
+        x.neg().neg()
+    )  # Inductor would drop a clone, and any before it, and the result might alias an input
 
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")

@@ -61,7 +61,7 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
     b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if operands.by_column else tiled(b, block)
     arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (given, given_up, *outputs)))
     buffers = 2 if given is None else 4
-    sharers = teams_to_a_tile(target, operands)
+    sharers = 2 if epilogue.tall or _is_long(target, operands) else 1
     constants = {
         "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": operands.by_column,
         "BLOCK": block, "SHARERS": sharers, "BUFFERS": buffers,
@@ -72,10 +72,10 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
     return Call(linear_hopper, programs, options, (*arguments, rows, width, depth), constants)
 
 
-def teams_to_a_tile(target: Target, operands: Operands) -> int:
+def _is_long(target: Target, operands: Operands) -> bool:
     """Taking turns hides the epilogue, but loses up to a fifth in a long launch: docs/gemm.md has an H100's figures."""
     single, shared = (_waves(target, operands, height) for height in (SIDE, 2 * SIDE))
-    return 2 if single * hint(operands.a.shape[1]) ** 2 > 4e8 and 2 * shared <= 1.05 * single else 1
+    return single * hint(operands.a.shape[1]) ** 2 > 4e8 and 2 * shared <= 1.05 * single
 
 
 def _waves(target: Target, operands: Operands, height: int) -> int:

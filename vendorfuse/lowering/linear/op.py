@@ -47,7 +47,7 @@ def _gemm(operands: Operands, variant: Linear, build: str, **settings: Any) -> l
     if b_up is not None and not all(known(x == y) for x, y in zip(b.stride(), b_up.stride())):
         b, b_up = b.contiguous(), b_up.contiguous()
     a = a if known(a.stride(1) == 1) else a.contiguous()
-    epilogue = Epilogue(tf32=variant.tf32, by_size=variant.by_size, **settings)
+    epilogue = Epilogue(tf32=variant.tf32, by_size=variant.by_size, tall=variant.tall, **settings)
     return torch.ops.vendorfuse.linear_gemm(a, b, b_up, *map(layout.contiguous, rest), epilogue.encode(), build)
 
 

@@ -54,6 +54,7 @@ class Epilogue(Encodable):
     keeps: bool = False  # the products, for the backward
     tf32: bool = False
     by_size: bool = False  # at sizes where our GEMM is expected to lose, the BLAS and a pass take its place
+    tall: bool = False  # at any size, as in a long launch. For checks
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Linear(Contender):
     transposed: tuple[str, ...] = ()  # the weights that are given as [in, out]
     tf32: bool = False
     by_size: bool = False
+    tall: bool = False
 
     def matrices(self, args: Arguments) -> Arguments:
         """In one dtype, with x and the residual as matrices, and with separate weights of [out, in]."""
@@ -132,9 +134,11 @@ class Linear(Contender):
             yield Split(Arguments(None, weight, -1, up, -1, residual=-1), last)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
-        """Ragged along every axis. On a card, a second is long enough for a persistent kernel's ring to go round."""
-        is_on_card = tensors[0].device.type != "cpu"
-        return [self._miniature(tensors, *size) for size in [(141, 200, 136), (70001, 392, 16)][: 1 + is_on_card]]
+        """Ragged along every axis. On a card, two more are long enough for a persistent kernel's ring to go round."""
+        found = [self._miniature(tensors, 141, 200, 136)]
+        if tensors[0].device.type != "cpu":
+            found += [replace(self, tall=tall)._miniature(tensors, 70001, 392, 16) for tall in (False, True)]
+        return found
 
     def _miniature(self, tensors: Sequence[Any], rows: int, depth: int, width: int) -> Probe:
         first = width * (1 if self.gate_half is None else 2)
