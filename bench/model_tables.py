@@ -137,7 +137,7 @@ def _profiles(rows: list[Row]) -> str:
 def _costs(rows: list[Row]) -> str:
     def line(row: Row) -> list[str]:
         pair = [row["contenders"][name] for name in _PAIR]
-        seconds = "{:.0f} s".format
+        seconds = "{:.1f} s".format
         formats = {"peak_bytes": size, "compile_s": seconds, "warm_compile_s": seconds, "error": "{:.1e}".format}
         cells = [
             " / ".join("-" if own.get(key) is None else show(own[key]) for own in pair) for key, show in formats.items()

@@ -231,7 +231,7 @@ def test_racecheck_objects_only_to_tritons_own_hand_over(name, tall):
 
 
 def launch_alone(name, tall):
-    """With torch's own kernels in the same process, racecheck has ended in an internal error."""
+    """Racecheck ends in an internal error if torch computes the reference after it."""
     given, epilogue = operands(name, 512, 128, 320, tall=tall)
     gemm(epilogue, *(None if tensor is None else tensor.cuda() for tensor in given))
     torch.cuda.synchronize()

@@ -128,7 +128,7 @@ def test_publishing_replaces_the_results_and_shows_losses(argv, tmp_path, monkey
     text = page.read_text()
     assert text.startswith("# Method\n\n## Results\n\n![") and "None yet" not in text
     assert f"{results['card']}, torch" in text and "2.000x (0.500x)" in text and "2.000 ±1.0%" in text
-    assert re.search(r"\| 30 s / 30 s +\| 7 s / 7 s", text)
+    assert re.search(r"\| 30.0 s / 30.0 s +\| 7.0 s / 7.0 s", text)
     assert "Under 0.99x" in text and "WRONG RESULT from vendorfuse" in text and "9.000x" not in text
     assert sorted(bar.get_width() + 1 for bar in publish.chart(results).axes[0].patches) == [0.5, 4, 4, 8]
     assert results["card"] in (tmp_path / "page.svg").read_text()
