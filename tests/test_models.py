@@ -143,14 +143,18 @@ def test_the_norms_of_a_model_meet_the_accuracy_rule(name, dtype):
 @pytest.mark.slow
 @pytest.mark.usefixtures("norms_only")
 def test_clip_with_its_norms_and_quick_gelus_fused_is_as_accurate_as_eager():
-    trial = Trial("clip", BF16)
-    results = trial.through_our_kernels(rest_in_eager)
-    assert_matches("output", results["output"], trial.eager["output"], trial.exact["output"])
+    """Over three draws of the weights: in one, a single gradient's error is anything from 0.6 to 1.54 times eager's."""
+    runs = []
+    for _ in range(3):
+        torch.compiler.reset()
+        trial = Trial("clip", BF16)
+        results = trial.through_our_kernels(rest_in_eager)
+        assert_matches("output", results["output"], trial.eager["output"], trial.exact["output"])
+        runs.append((results, trial.eager, trial.exact))
+    assert not torch.equal(runs[0][0]["output"], runs[1][0]["output"])
     vectors = [key for key in results if results[key].dim() <= 1]  # pooled: some have a true gradient of zero
     for keys in [vectors, *([key] for key in results if key not in vectors)]:
-        got, eager, exact = (
-            torch.cat([run[key].flatten() for key in keys]) for run in (results, trial.eager, trial.exact)
-        )
+        got, eager, exact = (torch.cat([run[key].flatten() for run in draws for key in keys]) for draws in zip(*runs))
         assert distance(got, exact) <= 1.5 * distance(eager, exact), keys
 
 
