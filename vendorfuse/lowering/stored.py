@@ -6,9 +6,8 @@ from vendorfuse.torch_compat import in_memory, without_dynamo
 
 
 def _stored(x: torch.Tensor, build: str) -> torch.Tensor:
-    return in_memory(
-        x.neg().neg()
-    )  # Inductor would drop a clone, and any before it, and the result might alias an input
+    """Inductor would drop a clone, and any before it, so that the result might alias an input."""
+    return in_memory(x.neg().neg())
 
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
