@@ -75,7 +75,8 @@ def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: i
             print(f"Wave {number} of {len(waves)}: {', '.join(job.name for job in wave)}", file=sys.stderr)
             for job, outcome in workers.run(wave, method, caches):
                 if not isinstance(outcome, workers.Failure):
-                    results.add("rows", job, with_compiles(outcome, cold[job.name], warm[job.name]))
+                    row = _with_compiles(outcome, cold[job.name], warm[job.name])
+                    results.add("rows", job, row | {"compiled_beside": len(wave) - 1})
                 elif not outcome.out_of_memory:
                     results.add("failed", job, outcome.reason)
                 elif len(wave) == 1:
@@ -97,7 +98,7 @@ def _without_failed_columns(job: suite.Job, cold: Compiles) -> suite.Job:
     return dataclasses.replace(job, also=tuple(name for name in job.also if name not in failed))
 
 
-def with_compiles(row: dict[str, Any], cold: Compiles, warm: Compiles) -> dict[str, Any]:
+def _with_compiles(row: dict[str, Any], cold: Compiles, warm: Compiles) -> dict[str, Any]:
     """The times of the compiles that ran apart, in place of the row's own."""
     for name, first in cold.items():
         if name in row["contenders"]:

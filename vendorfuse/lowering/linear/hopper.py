@@ -34,7 +34,7 @@ def speed_up(target: Target, operands: Operands, epilogue: Epilogue) -> float:
     """In microseconds, fitted to 400 shapes in bf16 on an H200. Ours loses where its last wave of tiles is short."""
     (rows, depth), width = map(hint, operands.a.shape), hint(operands.b.shape[0])
     weights = 1 if operands.b_up is None else 2
-    waves = _waves(target, operands, SIDE)
+    waves = cdiv(_tiles(operands, SIDE), target.cores)
     extras = epilogue.keeps + (epilogue.activation == "gelu")
     least_depth = (576 + 192 * extras) / weights  # a shorter product does not hide the epilogue
     padding = 0.7 * (-rows % SIDE) / SIDE  # TMA is slow to fill in zeros
@@ -67,17 +67,17 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
         "BLOCK": block, "SHARERS": sharers, "BUFFERS": buffers,
         "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // (sharers + 1),  # all that is left
     }  # fmt: skip
-    programs = min(hint(cdiv(rows, sharers * SIDE) * cdiv(width, block)), target.cores)
+    programs = min(_tiles(operands, sharers * SIDE), target.cores)
     options = {"num_warps": 4, "maxnreg": 168}  # an SM's registers over twelve warps, before the roles share them out
     return Call(linear_hopper, programs, options, (*arguments, rows, width, depth), constants)
 
 
 def _is_long(target: Target, operands: Operands) -> bool:
     """Taking turns hides the epilogue, but loses up to a fifth in a long launch: docs/gemm.md has the figures."""
-    single, shared = (_waves(target, operands, height) for height in (SIDE, 2 * SIDE))
+    single, shared = (cdiv(_tiles(operands, height), target.cores) for height in (SIDE, 2 * SIDE))
     return single * hint(operands.a.shape[1]) ** 2 > 4e8 and 2 * shared <= 1.05 * single
 
 
-def _waves(target: Target, operands: Operands, height: int) -> int:
+def _tiles(operands: Operands, height: int) -> int:
     block = SIDE if operands.b_up is None else HALF
-    return cdiv(cdiv(hint(operands.a.shape[0]), height) * cdiv(hint(operands.b.shape[0]), block), target.cores)
+    return cdiv(hint(operands.a.shape[0]), height) * cdiv(hint(operands.b.shape[0]), block)
