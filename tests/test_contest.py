@@ -272,7 +272,7 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
     args = rand(2, 35, 64), rand(64, 64, scale=0.1), rand(64)
     compiled = torch.compile(block, backend="vendorfuse")
     _, (code,) = run_and_get_code(compiled, *args)
-    assert "blas_accumulate" in code and "clone" not in code.partition("def call")[2]
+    assert "blas_accumulate.default.at(" in code and "clone" not in code.partition("def call")[2]
     check(block, *args, compiled=compiled)
 
     def still_needed(x, w, gain):

@@ -108,7 +108,11 @@ AsyncCompile.warm_pool()
 AsyncCompile.wait_pool_ready()
 assert AsyncCompile.use_process_pool()
 CudaLauncher.__call__ = None
-{COMPILE}"""
+{COMPILE}
+if torch.__version__.startswith("2.11."):  # nor, after the first, through Inductor's autotuner
+    torch._inductor.runtime.triton_heuristics.CachingAutotuner.run = None
+    compiled(x).sum().backward()
+"""
     settings = {
         "TORCHINDUCTOR_COMPILE_THREADS": "2",
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),

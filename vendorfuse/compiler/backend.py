@@ -1,7 +1,8 @@
 """`torch.compile(backend="vendorfuse")`: our pass, then Inductor."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,11 +109,19 @@ def _watched(inductor: Callable[..., Any], inputs: Sequence[Any], strict: bool) 
     compat.take_shortcuts()
     is_proven = any(targets.detect(device).proven for device in _devices(inputs))
 
+    @contextlib.contextmanager
+    def adapted() -> Iterator[None]:
+        with (
+            compat.reading_each_kernel_once(),
+            compat.launching_by_address() if is_proven else contextlib.nullcontext(),
+        ):
+            yield
+
     def each_graph(*args: Any) -> Any:
-        with compat.reading_each_kernel_once(), compat.launching_statically(kernel_names() if is_proven else ()):
+        with adapted(), compat.launching_statically(kernel_names() if is_proven else ()):
             return _build(strict, *args)
 
-    return compat.reading_each_kernel_once()(compat.inductor_through(inductor, each_graph))
+    return adapted()(compat.inductor_through(inductor, each_graph))
 
 
 def _build(strict: bool, build: Callable[[], Any], gm: GraphModule, is_backward: bool) -> Any:

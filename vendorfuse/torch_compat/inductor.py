@@ -2,15 +2,12 @@
 
 import contextlib
 import functools
-import hashlib
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
 
 def inductor_wrapper(mode: str | None, options: dict[str, Any]) -> Any:
@@ -24,39 +21,6 @@ def triton_op(name: str, fn: Callable[..., Any], mutates: Sequence[str]) -> Any:
 
     with mock.patch("torch._library.triton.get_inner_triton_kernels", lambda _: [], create=True):
         return torch.library.triton_op(name, fn, mutates_args=mutates)
-
-
-_SHORTCUTS: list[OpOverload] = []
-
-
-def offer_shortcut(op: OpOverload, at: Callable[[str], Callable[..., Any]]) -> None:
-    """After `take_shortcuts`, Inductor's code calls `at(site)` for the op. The dispatcher costs half a launch.
-
-    Calls with one `site` differ only in their tensors' addresses. It is "" if their sizes may differ too.
-    """
-    vars(op)["at"] = at
-    _SHORTCUTS.append(op)
-
-
-def take_shortcuts() -> None:
-    from torch._inductor import ir, lowering
-    from torch._inductor.virtualized import V
-
-    def lower(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-        results = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
-        call: Any = next(call for call in reversed(V.graph.operations) if getattr(call, "op_overload", None) is op)
-        tensors = [(t.get_device(), t.get_dtype(), *t.get_size(), *t.get_stride()) for t in call.inputs]
-        others = [isinstance(arg, ir.IRNode) or arg for arg in (*args, *kwargs.values())]
-        is_symbolic = any(getattr(leaf, "free_symbols", None) for leaf in tree_leaves([tensors, others]))
-        site = "" if is_symbolic else hashlib.sha256(repr([tensors, others]).encode()).hexdigest()[:16]
-        if not V.graph.cpp_wrapper:
-            call.python_kernel_name = f'torch.ops.{op}.at("{site}")'
-        return results
-
-    while _SHORTCUTS:
-        op = _SHORTCUTS.pop()
-        lowering.needs_realized_inputs.add(op)
-        lowering.lowerings[op] = functools.partial(lower, op)
 
 
 def inductor_through(wrapper: Any, each_graph: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,28 +59,6 @@ def reading_each_kernel_once() -> Iterator[None]:
         yield
     finally:
         triton_kernel_wrap.generate_ttir = generate
-
-
-@contextlib.contextmanager
-def launching_statically(kernels: Collection[str]) -> Iterator[None]:
-    """Inductor launches these hosted kernels, if built inside the block, as it does its own: Triton's way is slower.
-
-    The setting does not reach Inductor's compile workers, so they are built in this process.
-    """
-    from unittest import mock
-
-    from torch._inductor import config
-    from torch._inductor.async_compile import AsyncCompile
-
-    build = AsyncCompile.triton
-
-    def triton(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        settings = {"static_launch_user_defined_triton_kernels": True, "compile_threads": 1}
-        with config.patch(settings) if name in kernels else contextlib.nullcontext():
-            return build(self, name, *args, **kwargs)
-
-    with mock.patch.object(AsyncCompile, "triton", triton):
-        yield
 
 
 def in_memory(x: torch.Tensor) -> torch.Tensor:

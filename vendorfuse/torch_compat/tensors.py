@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 Function = TypeVar("Function", bound=Callable[..., Any])
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 current_device_index = torch._C._accelerator_getDeviceIndex
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 copy_all = torch._foreach_copy_  # in one launch
 
 

@@ -12,7 +12,7 @@ from vendorfuse.lowering.availability import kernels_apply
 from vendorfuse.lowering.fused_op import composite_op
 from vendorfuse.lowering.linear import definition
 from vendorfuse.lowering.linear.variant import Accumulation, Arguments, Epilogue, Linear, Operands
-from vendorfuse.torch_compat import below_autograd, known, storage_id, without_dynamo
+from vendorfuse.torch_compat import below_autograd, known, offer_shortcut, shares_storage, without_dynamo
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -24,7 +24,8 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 def _blas_accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
     """An op, because Inductor would make `addmm_` copy the total first. `custom_op` would double the host's time."""
     # Inductor may have dropped a copy that kept them apart.
-    a, b = (t.clone() if storage_id(t) == storage_id(total) else t for t in (a, b))
+    if shares_storage(total, a) or shares_storage(total, b):
+        a, b = a.clone(), b.clone()
     with below_autograd():
         total.addmm_(a, b)
 
@@ -33,6 +34,7 @@ _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
 _LIBRARY.define("blas_accumulate(Tensor(a!) total, Tensor a, Tensor b) -> ()", tags=[torch.Tag.needs_exact_strides])
 _LIBRARY.impl("blas_accumulate", without_dynamo(_blas_accumulate), "CompositeExplicitAutograd")
 torch.library.register_fake("vendorfuse::blas_accumulate", lambda *_: None, lib=_LIBRARY)
+offer_shortcut(torch.ops.vendorfuse.blas_accumulate.default, lambda _: _blas_accumulate)
 
 
 def _accumulated(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
