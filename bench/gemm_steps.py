@@ -1,8 +1,9 @@
-"""What each step from the simple loop to the Hopper GEMM earns, for linear+QuickGELU: `python -m bench.gemm_steps`."""
+"""What each step from the simple loop to the Hopper GEMM earns: `python -m bench.gemm_steps`."""
 
 import functools
 import sys
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +15,18 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from bench import timing
 from bench.cases import select
-from bench.linears import linear_quick_gelu
+from bench.contenders import compiled
+from bench.linears import linear_quick_gelu, swiglu
 from vendorfuse import ops, targets
+from vendorfuse.cli.measuring.timing import in_turns
 from vendorfuse.kernels.epilogue import activate, tile_origin
 from vendorfuse.kernels.gluon.compat import barrier, descriptor, tma_load
 from vendorfuse.kernels.gluon.hopper import HALF, HALF_BYTES, SIDE, _halves, _multiply, _produce, _store, _with_bias
+from vendorfuse.lowering.fused_op import build_tag
+from vendorfuse.lowering.linear import hopper, launch  # noqa: F401  # which registers linear_gemm
+from vendorfuse.lowering.linear.variant import Epilogue
+
+GATED_SHAPES = [(8192, 6912, 1152), (8192, 8192, 2048), (32768, 8192, 2048), (8192, 14336, 4096)]
 
 
 @gluon.jit
@@ -99,19 +107,50 @@ def steps(cores: int) -> dict[str, timing.Call]:
     }
 
 
+def _gated(tall: bool, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    settings = Epilogue("silu", tall=tall).encode()
+    return torch.ops.vendorfuse.linear_gemm(x, gate, up, None, None, None, None, settings, build_tag("sm90"))[0]
+
+
+def _check(calls: dict[str, timing.Call], definition: timing.Call, args: list[Tensor]) -> None:
+    expected = definition(*args).float()
+    for name, call in calls.items():
+        assert (call(*args) - expected).norm() < 0.01 * expected.norm(), name
+
+
+def steps_table(cores: int) -> str:
+    calls, columns = steps(cores), {}
+    for case in select(["linear_quick_gelu"], None, torch.bfloat16):
+        input_sets = [args for args, _ in case.input_sets(timing.input_set_count(case.bytes_moved))]
+        _check(calls, linear_quick_gelu, input_sets[0])
+        columns["x".join(map(str, case.shape))] = timing.time_us(calls | {"cuBLAS, bare": F.linear}, input_sets)
+    rows = [[name, *(times[name] for times in columns.values())] for name in (*calls, "cuBLAS, bare")]
+    return tabulate(rows, ["microseconds", *columns], tablefmt="github", floatfmt=".0f")
+
+
+@mock.patch.object(hopper, "_is_long", lambda *_: False)  # the rule that these times are for
+def tall_tiles_table() -> str:
+    """Each turn is long enough for the card to reach its power cap."""
+    calls: dict[str, timing.Call] = {
+        "Taking turns": functools.partial(_gated, False),
+        "Tall tiles": functools.partial(_gated, True),
+        "cuBLAS and a pass": compiled(swiglu),
+    }
+    rows = []
+    for case in select(["swiglu"], GATED_SHAPES, torch.bfloat16):
+        ((args, _),) = case.input_sets(1)
+        _check(calls, swiglu, args)
+        turns = {name: (functools.partial(call, *args), 0.5) for name, call in calls.items()}
+        times = in_turns(turns, 2, torch.cuda.synchronize)
+        rows.append(["x".join(map(str, case.shape)), *(1e3 * times[name]["median"] for name in calls)])
+    return tabulate(rows, ["microseconds", *calls], tablefmt="github", floatfmt=".0f")
+
+
 def main() -> None:
     if not torch.cuda.is_available() or (target := targets.target_of(torch.device("cuda"))).name != "sm90":
         sys.exit("bench.gemm_steps needs a Hopper GPU")
     torch.cuda.set_stream(torch.cuda.Stream())
-    calls, columns = steps(target.cores), {}
-    for case in select(["linear_quick_gelu"], None, torch.bfloat16):
-        input_sets = [args for args, _ in case.input_sets(timing.input_set_count(case.bytes_moved))]
-        expected = linear_quick_gelu(*input_sets[0]).float()
-        for name, call in calls.items():
-            assert (call(*input_sets[0]) - expected).norm() < 0.01 * expected.norm(), name
-        columns["x".join(map(str, case.shape))] = timing.time_us(calls | {"cuBLAS, bare": F.linear}, input_sets)
-    rows = [[name, *(times[name] for times in columns.values())] for name in (*calls, "cuBLAS, bare")]
-    print(tabulate(rows, ["microseconds", *columns], tablefmt="github", floatfmt=".0f"))
+    print(steps_table(target.cores), tall_tiles_table(), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -106,7 +106,9 @@ def _with_compiles(row: dict[str, Any], cold: Compiles, warm: Compiles) -> dict[
             # If the first failed, the caches were not full later.
             row["contenders"][name] |= {"compile_s": times[0], "warm_compile_s": times[0] and times[1]}
         elif isinstance(first, workers.Failure):
-            row["notes"].append(f"{name} is left out: {first.reason}")
+            row["notes"].append(
+                first.reason if first.reason.startswith(name) else f"{name} is left out: {first.reason}"
+            )
     return row
 
 
