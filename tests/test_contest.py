@@ -258,17 +258,31 @@ def test_the_add_goes_to_the_faster_of_our_kernel_and_the_blas(ours, blas, kerne
 def test_the_blas_never_writes_to_what_it_reads():
     h, w = rand(600, 512), rand(512, 512, scale=0.05)
     expected = h + h @ w
-    torch.ops.vendorfuse.blas_accumulate(h, h, w)
+    torch.ops.vendorfuse.blas_accumulate(h, h, h, w)
     torch.testing.assert_close(h, expected)
 
 
-def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
+@pytest.fixture
+def only_the_blas(monkeypatch):
+    monkeypatch.setattr(contest, "speed_up", lambda m, *_: 2.0 if isinstance(m.variant, Accumulation) else "it lost")
+
+
+def test_the_blas_adds_to_the_right_rows_of_a_view_whose_copy_inductor_drops(only_the_blas):
+    def halves(x, y, w, gain):
+        first, second = y.cumsum(0).chunk(2)
+        residuals = torch.cat([y[70:]]), second.repeat(1, 1)
+        return [F.rms_norm(h + F.linear(x * i, w), (64,), gain, 1e-6) for i, h in enumerate(residuals, 2)], first
+
+    args = rand(70, 64), rand(140, 64), rand(64, 64, scale=0.1), rand(64)
+    with vendorfuse.record() as report:
+        results = torch.compile(halves, backend="vendorfuse")(*args)
+    assert [site.kernel for site in report.sites].count("blas_accumulate") == 2
+    torch.testing.assert_close(results, halves(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_the_blas_adds_into_a_dead_residual_with_no_copy(only_the_blas):
     from torch._inductor.utils import run_and_get_code
 
-    def only_the_blas(match, *_):
-        return 2.0 if isinstance(match.variant, Accumulation) else "it lost"
-
-    monkeypatch.setattr(contest, "speed_up", only_the_blas)
     args = rand(2, 35, 64), rand(64, 64, scale=0.1), rand(64)
     compiled = torch.compile(block, backend="vendorfuse")
     _, (code,) = run_and_get_code(compiled, *args)
@@ -281,7 +295,10 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(monkeypatch):
     def its_own_input(x, w, gain):
         return (h := x.cumsum(0)) + F.linear(F.dropout(h, 0.1, False), w), (g := x.cumsum(1)).clone() + F.linear(g, w)
 
-    for fn in (still_needed, its_own_input, lambda x, w, gain: x + F.linear(x, w)):
+    def half_of_an_input(x, w, gain):
+        return x.chunk(2)[1] + F.linear(x[:1], w)
+
+    for fn in (still_needed, its_own_input, half_of_an_input, lambda x, w, gain: x + F.linear(x, w)):
         assert not lowered(vendorfuse.explain(fn, "sm90")(*args))
 
 

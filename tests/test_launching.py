@@ -71,8 +71,9 @@ def test_tritons_launcher_and_inductors_tools_keep_the_long_way():
     kernel.run(x, 8, x, 0.5, stream=0)
     assert kernel.run == tuner.run
 
-    kernel, tuner, _ = loaded(dump_launch_params=True)
-    assert kernel is tuner
+    for setting in ("dump_launch_params", "triton_interpret"):
+        kernel, tuner, _ = loaded(**{setting: True})
+        assert kernel is tuner
 
     kernel, tuner, _ = loaded()
     kernel.run(x, 8, x, 0.5, stream=0)

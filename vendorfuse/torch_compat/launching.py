@@ -87,10 +87,15 @@ def launching_by_address() -> Iterator[None]:
     def wait(self: Any, scope: dict[str, Any]) -> None:
         built(self, scope)
         tuners = {name: value for name, value in scope.items() if type(value) is CachingAutotuner}
-        scope |= {name: _Kernel(t) for name, t in tuners.items() if not (t.dump_launch_params or t.dump_launch_tensors)}
+        scope |= {name: _Kernel(tuner) for name, tuner in tuners.items() if not _is_debugged(tuner)}
 
     with mock.patch.object(AsyncCompile, "wait", wait):
         yield
+
+
+def _is_debugged(tuner: Any) -> bool:
+    dumps = tuner.dump_launch_params or tuner.dump_launch_tensors or tuner.inductor_meta.get("store_cubin")
+    return bool(dumps or tuner.triton_interpret)
 
 
 class _Kernel:

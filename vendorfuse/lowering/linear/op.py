@@ -21,26 +21,31 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return torch.autocast(device.type, enabled=False) if is_available else contextlib.nullcontext()
 
 
-def _blas_accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """An op, because Inductor would make `addmm_` copy the total first. `custom_op` would double the host's time."""
+def _blas_accumulate(total: Tensor, start: Tensor, a: Tensor, b: Tensor) -> None:
+    """total = start + a @ b. An op, as Inductor would make `addmm_` copy. `custom_op` would double the host's time."""
     # Inductor may have dropped a copy that kept them apart.
     if shares_storage(total, a) or shares_storage(total, b):
         a, b = a.clone(), b.clone()
     with below_autograd():
+        if total.data_ptr() != start.data_ptr():  # where Inductor puts the copy back, it forgets a view's offset
+            total.copy_(start)
         total.addmm_(a, b)
 
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
-_LIBRARY.define("blas_accumulate(Tensor(a!) total, Tensor a, Tensor b) -> ()", tags=[torch.Tag.needs_exact_strides])
+_LIBRARY.define(
+    "blas_accumulate(Tensor(a!) total, Tensor start, Tensor a, Tensor b) -> ()", tags=[torch.Tag.needs_exact_strides]
+)
 _LIBRARY.impl("blas_accumulate", without_dynamo(_blas_accumulate), "CompositeExplicitAutograd")
 torch.library.register_fake("vendorfuse::blas_accumulate", lambda *_: None, lib=_LIBRARY)
 offer_shortcut(torch.ops.vendorfuse.blas_accumulate.default, lambda _: _blas_accumulate)
 
 
-def _accumulated(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """total + a @ b. Inductor drops the copy if nothing else reads the total later."""
-    total = total.clone(memory_format=torch.contiguous_format)
-    torch.ops.vendorfuse.blas_accumulate(total, a, b)
+def _accumulated(start: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """start + a @ b. Inductor drops the copy if nothing else reads `start` later."""
+    start = start.contiguous()
+    total = start.clone()
+    torch.ops.vendorfuse.blas_accumulate(total, start, a, b)
     return total
 
 

@@ -42,7 +42,8 @@ def _dies(residual: Value, layer: Layer) -> bool:
     """Whether its memory is free once the add has read it. If not, the op would start with a copy."""
     copies = chain(residual, lambda v: v.op == "clone")  # which Inductor drops
     source = copies[-1]
-    is_own = source.node.op.startswith("call") and not (source.is_view and source.names == [source.node])
+    is_borrowed = source.is_view and (source.names == [source.node] or source.node not in source.names)  # or a chunk
+    is_own = source.node.op.startswith("call") and not is_borrowed
     readers = [reader for copy in copies for reader in copy.readers if reader not in (*copies, layer.result)]
     return is_own and all(r.index < layer.first.anchor.index and not r.is_view and r.op != "clone" for r in readers)
 
