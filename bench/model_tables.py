@@ -72,7 +72,9 @@ def render(results: dict[str, Any]) -> str:
 
 
 def _table(rows: list[list[str]], *headers: str) -> str:
-    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+    """A column that no row fills is left out."""
+    columns = {header: cells for header, *cells in zip(headers, *rows) if any(cells) or not rows}
+    return tabulate(columns, "keys", tablefmt="github", disable_numparse=True)
 
 
 def _summary(rows: list[Row], timings: list[str]) -> str:

@@ -192,6 +192,8 @@ def test_a_decode_step_is_set_against_the_weights_that_it_reads(argv):
     for times in (found["speedup"], *(own["time_ms"] for own in found["contenders"].values())):
         times["cuda_graph"] = times["plain"]
     assert re.search(r"\| 8000 / 4000 +\| 75% / 38% +\| 1.250x", model_tables._decoding([found]))
+    del found["contenders"]["max-autotune"]
+    assert "best mode" not in model_tables._decoding([found])
 
 
 def test_the_corners(argv, monkeypatch, capsys):
