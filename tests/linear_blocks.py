@@ -15,8 +15,9 @@ def may_round(p, x):
 def linear(p, x, width=None, along_rows=False):
     """`along_rows` keeps to weights of [out, in] with dense rows, which the decode kernel needs."""
     depth, width = x.shape[-1], width or p.pick(*WIDTHS)
+    is_wide = x.dtype == F32 and not p.autocast
     # From a few rows of x, a row of the gradient has the error of one or two roundings, and eager's is then luck.
-    weight = functools.partial(p.input, dtype=x.dtype, depth=depth, trained=x.dtype == F32 or rows(x) > 16)
+    weight = functools.partial(p.input, dtype=x.dtype, depth=depth, trained=is_wide or rows(x) > 16)
     if not along_rows and p.one_in(4):
         in_out = weight(depth, width)
         out_in = f"{in_out}.t()"
@@ -27,7 +28,8 @@ def linear(p, x, width=None, along_rows=False):
     if p.one_in(2):
         return p.let(*bare, *[f"{x}.mm({in_out})"] * (len(x.shape) == 2))
     bias = p.input(width, dtype=x.dtype)
-    if may_round(p, x) and p.one_in(3):
+    keeps_dtype = p.autocast in (False, x.dtype)  # or the sum with a separate bias is wider than the product
+    if may_round(p, x) and keeps_dtype and p.one_in(3):
         y = p.let(*bare)
         return p.let(f"{y} + {bias}", f"{bias} + {y}")
     flat = f"torch.addmm({bias}, {x}.reshape(-1, {depth}), {in_out})"

@@ -3,6 +3,9 @@
 import math
 from collections import Counter
 
+import torch
+
+from compare import DEVICE
 from linear_blocks import gated_mlp, linear_add, mlp, nearly_a_layer, norm_linears
 from program_blocks import (
     ACTIVATIONS,
@@ -42,8 +45,14 @@ BLOCKS = [
 ]  # fmt: skip
 
 
-def generate(random):
-    p = Program(random)
+def generate(random, autocast=False):
+    p = Program(random, autocast)
+    with torch.autocast(DEVICE, p.autocast or None, enabled=autocast):
+        _write_blocks(p)
+    return p
+
+
+def _write_blocks(p):
     x = p.input(*p.pick((6,), (2, 3), (3, 1), (1, 5), (2, 3, 2), (32,), (3, 11)), p.pick(*WIDTHS), dtype=p.dtype)
     count, are_apart, goes_on = p.pick(1, 1, 1, 2, 2, 3), p.one_in(2), p.one_in(4)
     for index in range(count):
@@ -57,4 +66,3 @@ def generate(random):
         del p.least[pattern]
     if p.changes_grad_mode:
         p.least.clear()
-    return p

@@ -45,7 +45,7 @@ class Name(str):
 
 
 class Program:
-    def __init__(self, random):
+    def __init__(self, random, autocast=False):
         self.random = random
         self.inputs, self.outputs, self.lines = {}, [], []
         self.trained = []  # the positions of the inputs that may get gradients
@@ -60,6 +60,7 @@ class Program:
         self.dtype = self.pick(BF16, F32, F16)
         self.training, self.dynamic = self.one_in(2), self.one_in(40)
         self._is_extreme, self._is_disturbed = self.one_in(4), self.one_in(2)
+        self.autocast = autocast and (self.pick(BF16, F16) if self.dtype == F32 else self.dtype)
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -133,6 +134,7 @@ class Program:
     def in_float32(self, cloned):
         """Its casts then do nothing. `cloned` keeps them copies, but those can change what is matched."""
         wide = copy.copy(self)
+        wide.autocast = False
         wide.lines = [
             re.sub(r"torch\.b?float16", "torch.float32", line) for line in self._cloning(self._copies if cloned else ())
         ]
@@ -145,6 +147,8 @@ class Program:
 
     def source(self, cloned=()):
         lines = [*self._cloning(cloned), f"return {', '.join(self.outputs)},"]
+        if self.autocast:
+            lines = [f"with torch.autocast({DEVICE!r}, {self.autocast}):", *(f"    {line}" for line in lines)]
         return "\n    ".join([f"def program({', '.join(self.inputs)}):", *lines])
 
     def __repr__(self):

@@ -65,8 +65,8 @@ def error_in_float32(p, route):
     return float(torch.stack(errors).nan_to_num(0).max())
 
 
-def outcome(seed, route):
-    p = generate(random.Random(seed))
+def outcome(seed, route, autocast):
+    p = generate(random.Random(seed), autocast)
     torch.manual_seed(0)
     if not is_well_posed(p):
         return SKIPPED
@@ -95,10 +95,11 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("route", choices=ROUTES)
     parser.add_argument("seeds", type=seeds, nargs="+", help="a seed, start:stop or start:stop:step")
+    parser.add_argument("--autocast", action="store_true", help="write each program inside torch.autocast")
     options, counts = parser.parse_args(argv), Counter()
     try:
         for seed in (seed for some in options.seeds for seed in some):
-            found = outcome(seed, options.route)
+            found = outcome(seed, options.route, options.autocast)
             counts[found] += 1
             print(f"seed {seed}: {found}")
             if compare.DEVICE == "cuda":

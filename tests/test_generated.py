@@ -6,6 +6,7 @@ GENERATED=route:count, as in GENERATED=inductor:300, makes `test_random_programs
     kernels      our kernels, and the rest in eager
     inductor     the whole backend
 
+With `:autocast` after the count, each program is written inside `torch.autocast`.
 It stops at the first failure. `sweep_programs.py` runs a range of seeds to its end.
 """
 
@@ -29,7 +30,8 @@ from vendorfuse.compiler.options import parse
 from vendorfuse.lowering.availability import kernels_switched_off
 
 ROUTES = ("definitions", "kernels", "inductor")
-RUNS = ["definitions:30", *(pytest.param(run, marks=pytest.mark.slow) for run in ("definitions:70", "kernels:25"))]
+SLOW_RUNS = ("definitions:70", "kernels:25", "kernels:20:autocast")
+RUNS = ["definitions:30", *(pytest.param(run, marks=pytest.mark.slow) for run in SLOW_RUNS)]
 
 
 def gradients(p):
@@ -111,7 +113,7 @@ def check_program(p, route):
 
 @pytest.mark.parametrize("run", [os.environ["GENERATED"]] if os.environ.get("GENERATED") else RUNS)
 def test_random_programs(run):
-    route, _, count = run.partition(":")
+    route, _, count = run.removesuffix(":autocast").partition(":")
     assert route in ROUTES and count.isdigit(), f"GENERATED must be route:count, with a route of {ROUTES}"
 
     @seed(int(count))
@@ -122,7 +124,7 @@ def test_random_programs(run):
     # All seeds of a range: left to itself, Hypothesis draws others whenever a constant in our source changes.
     @given(st.sampled_from(range(int(count), 2 * int(count))))
     def holds(program_seed):
-        p = generate(random.Random(program_seed))
+        p = generate(random.Random(program_seed), autocast=run.endswith(":autocast"))
         torch.manual_seed(0)
         assume(is_well_posed(p))
         note(repr(p))
