@@ -72,9 +72,9 @@ def test_dynamic_sizes_stay_dynamic_and_get_no_guard():
 @pytest.mark.parametrize(
     ("name", "problems"),
     [
-        ("sm80", [(2048, 8192, F32), (2048, 1000, BF16)]),
+        pytest.param("sm80", [(2048, 8192, F32), (2048, 1000, BF16)], marks=pytest.mark.slow),
         ("sm90", [(64, 4096, BF16), (4096, 16384, BF16), (256, 65536, BF16)]),
-        ("sm100", [(65536, 128, BF16)]),
+        pytest.param("sm100", [(65536, 128, BF16)], marks=pytest.mark.slow),
     ],
 )
 def test_nvidia_kernels_compile_with_wide_loads_and_no_spills(name, problems, monkeypatch):

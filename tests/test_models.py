@@ -179,7 +179,7 @@ def test_clip_with_its_quick_gelus_fused_meets_the_accuracy_rule(monkeypatch):
         assert_matches(key, got, trial.eager[key], trial.exact[key], lambda key=key: stock()[key])
 
 
-TIERS = {"llama": [], "gemma3": pytest.mark.slow, "qwen3": pytest.mark.slow}  # on a CPU, each takes Inductor a minute
+TIERS = dict.fromkeys(["llama", "gemma3", "qwen3"], pytest.mark.slow)  # on a CPU, each takes Inductor a minute
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=TIERS.get(n, pytest.mark.exhaustive)) for n in NORM_MODELS])

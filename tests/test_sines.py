@@ -54,6 +54,7 @@ def test_inductor_computes_them_once_for_the_forward_and_the_backward():
     assert backward == 0 and 0 < forward <= theirs[0] and (DEVICE == "cpu" or forward < sum(theirs))
 
 
+@pytest.mark.slow
 def test_results_and_gradients_at_any_length():
     compiled = build(model, dynamic=True)
     with fusing("rms_norm", backward=True) as report:
