@@ -56,6 +56,8 @@ class _Profiles:
         if counters:
             self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
             self._profile.start()
+            # Or compiled code would launch as it does for a profiler, and not as it does for users.
+            torch.autograd.profiler._set_is_profiler_enabled(False)
 
 
 _profiles = _Profiles()

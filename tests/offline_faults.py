@@ -1,6 +1,8 @@
 """Without a GPU, the faults of kernels that Inductor hosts. A script, as `offline` is; its argument names a part."""
 
 import contextlib
+import copy
+import pickle
 import sys
 from unittest import mock
 
@@ -10,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.utils import counters
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor import compile_fx
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils.checkpoint import checkpoint
@@ -34,11 +37,11 @@ def unhosted(gm, inputs):
     return boxed_nop(gm, inputs)
 
 
-def taken_back(name, rows, width, dynamic=False, around=lambda fn, *args: fn(*args), transposed=False):
+def taken_back(name, rows, width, dynamic=False, around=lambda fn, *a: fn(*a), transposed=False, compiler=unhosted):
     """Trace a catalogue entry as for Inductor, take all its launches back, and compare with its definition."""
     probe = ENTRIES[name].probe(rows, width, BF16)
     op, encoded = getattr(torch.ops.vendorfuse, probe.variant.op), probe.variant.encode()
-    backend = aot_autograd(fw_compiler=unhosted, partition_fn=min_cut_rematerialization_partition)
+    backend = aot_autograd(fw_compiler=compiler, partition_fn=min_cut_rematerialization_partition)
     torch.compiler.reset()
     compiled = torch.compile(lambda *args: around(lambda *a: op(*a, encoded, "sm90@0"), *args), backend=backend)
 
@@ -64,6 +67,33 @@ def other_graphs():
     taken_back("vector_norm (p=2, dim=1)", 8, 64, transposed=True)  # the result is a permutation
     taken_back("rms_norm+rope", 8, 64, transposed=True)  # the input is copied
     taken_back("rms_norm", 8, 64, around=lambda fn, *args: checkpoint(fn, *args, use_reentrant=False))
+
+
+def what_it_launches(gm):
+    found = []
+    for node in filter(compat.is_hosted_launch, gm.graph.nodes):
+        kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
+        constants = kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])
+        found.append((kernel.fn, [config.all_kwargs() for config in kernel.configs], constants))
+        assert all(f"{name} = {node.kwargs[name]}," in gm.code for name in ("kernel_idx", "constant_args_idx"))
+    return found
+
+
+def a_cached_backward():
+    """Compiled autograd reads it in another process, whose table holds other kernels."""
+    backwards = []
+
+    def keeping(gm, inputs):
+        backwards.append(copy.deepcopy(gm))
+        return unhosted(gm, inputs)
+
+    taken_back("add+layer_norm", 600, 64, compiler=keeping)
+    wanted = what_it_launches(backwards[-1])
+    stored = pickle.dumps(compat.kernel_table._serialized_graph()(backwards[-1]))
+    kernel_side_table.reset_table()
+    for _ in range(3):
+        taken_back("rms_norm", 8, 64)
+    assert what_it_launches(pickle.loads(stored).deserialize()) == wanted and len(wanted) > 1
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -103,8 +104,9 @@ def test_selective_checkpointing(saved, forwards, backend):
         return checkpoint(region, x, r, w, use_reentrant=False, context_fn=contexts)
 
     contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    args = rand(8, 64), rand(8, 64), rand(64)  # on a GPU, Inductor may pad a product of 6 columns to other strides
     with launches() as ran:
-        check(region, *arguments(), grad=True, compiled=torch.compile(fn, backend=backend, fullgraph=True))
+        check(region, *args, grad=True, compiled=torch.compile(fn, backend=backend, fullgraph=True))
     assert (ran["rms_norm_forward"], ran["rms_norm_backward"]) == (forwards, 1)
 
 
@@ -196,19 +198,36 @@ def test_functional_call():
         check(fn, rand(6, WIDTH), *weights, grad=True, compiled=with_aot_eager(fn))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("fn", [block, pytest.param(direct, marks=pytest.mark.slow)])
-def test_compiled_autograd(fn, backend):
-    from torch._dynamo.utils import counters
-
+def check_compiled_autograd(forward, backend):
     args, expected = [t.requires_grad_() for t in arguments()], counters["compiled_autograd"]["captures"] + 1
-    forward = direct if fn is direct else torch.compile(fn, backend=backend)
     with launches() as ran:
         total = loss(*args, fn=forward)
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend)):
             total.backward()
     torch.testing.assert_close([t.grad for t in args], torch.autograd.grad(loss(*args), args), rtol=1e-4, atol=1e-5)
     assert ran["rms_norm_backward"] == 1 and counters["compiled_autograd"]["captures"] == expected
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("fn", [block, pytest.param(direct, marks=pytest.mark.slow)])
+def test_compiled_autograd(fn, backend):
+    check_compiled_autograd(direct if fn is direct else torch.compile(fn, backend=backend), backend)
+
+
+@needs_gpu  # `offline_faults` has the rest
+@pytest.mark.parametrize(("fn", "backend"), [(block, "vendorfuse"), (direct, "inductor")])
+def test_compiled_autograd_on_a_cached_backward(fn, backend):
+    """As in a second run, where torch's table of kernels is another."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    loss(*(t.requires_grad_() for t in arguments()), fn=torch.compile(fn, backend=backend)).backward()
+    torch.compiler.reset()
+    kernel_side_table.reset_table()
+    hits = counters["aot_autograd"]["autograd_cache_hit"]
+    forward = torch.compile(fn, backend=backend)
+    forward(*(t.requires_grad_() for t in arguments()))
+    assert counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
+    check_compiled_autograd(forward, backend)
 
 
 # Settings

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compare import DEVICE
-from observe import needs_hopper
+from observe import launches, needs_hopper
 from vendorfuse.torch_compat import launching_by_address
 
 pytestmark = pytest.mark.skipif(
@@ -27,10 +27,10 @@ def loaded(is_static=True, **changes):
     from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner, CompileResult, Config
 
-    launches = []
+    seen = []
     binary = made(
         StaticallyLaunchedCudaKernel, function=11, num_warps=4, shared=512, arg_tys="OiOf", has_global_scratch=True,
-        has_profile_scratch=True, C_impl=SimpleNamespace(_launch_kernel=lambda *args: launches.append(args)),
+        has_profile_scratch=True, C_impl=SimpleNamespace(_launch_kernel=lambda *args: seen.append(args)),
     )  # fmt: skip
     config = Config({"XBLOCK": 8})
     names = ["x", "xnumel", "y", "eps"]
@@ -45,7 +45,7 @@ def loaded(is_static=True, **changes):
     scope = {"kernel": tuner}
     with launching_by_address(), launching_by_address():  # a graph's block lies inside the backend's
         AsyncCompile().wait(scope)
-    return scope["kernel"], tuner, launches
+    return scope["kernel"], tuner, seen
 
 
 @pytest.fixture(autouse=True)
@@ -55,11 +55,11 @@ def tritons_allocator_stays():
 
 
 def test_later_launches_differ_only_in_passing_addresses():
-    kernel, _, launches = loaded()
+    kernel, _, seen = loaded()
     x, y = torch.ones(20), torch.ones(40)[7:]
     kernel.run(x, 20, y, 0.5, stream=3)
     kernel.run(y, 33, x, 0.25, stream=5)
-    assert launches == [
+    assert seen == [
         (11, 3, 1, 1, 4, 512, "OiOfOO", (x, 20, y, 0.5, None, None), 3),
         (11, 5, 1, 1, 4, 512, "OiOfOO", (y.data_ptr(), 33, x.data_ptr(), 0.25, None, None), 5),
     ]
@@ -98,7 +98,9 @@ def test_on_the_card_the_short_way_gives_the_same_bits_forward_and_backward():
             results = [y, *torch.autograd.grad(y, args, y.detach())]
         return results, {call.args[0].fn.__name__ for call in run.call_args_list}
 
-    (first, by_the_tuner), (second, again) = step(), step()
-    assert {"rms_norm_forward", "rms_norm_backward", "sum_rows"} <= by_the_tuner - again
+    first, by_the_tuner = step()
+    with launches() as ran:  # as the other tests watch
+        second, again = step()
+    assert {"rms_norm_forward", "rms_norm_backward", "sum_rows"} <= (by_the_tuner & ran.keys()) - again
     assert all(map(torch.equal, first, second))
     torch.testing.assert_close(second[0], layer(*args))

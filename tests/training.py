@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import torch
 from torch import nn
@@ -83,6 +84,9 @@ def check_training(model, prepare, batches=None, wrap=lambda model: model):
         return train(wrapped, prepare(wrapped), [batch.to(dtype, copy=True) for batch in batches])
 
     eager, exact, got = run(torch.float32), run(F64), run(torch.float32, prepare)
+    stock = functools.cache(lambda: run(torch.float32, torch.compile))
     assert got.keys() == eager.keys()
     for name in eager:
-        assert_matches(name, got[name], eager[name], exact[name])
+        # One rank must not train alone.
+        inductor = None if torch.distributed.is_initialized() else lambda name=name: stock()[name]
+        assert_matches(name, got[name], eager[name], exact[name], inductor)

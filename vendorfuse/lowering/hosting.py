@@ -11,7 +11,7 @@ from vendorfuse.lowering import faults, launches, targets, unhosting
 from vendorfuse.lowering.fused_op import target_name
 from vendorfuse.lowering.slack import slack_behind
 from vendorfuse.lowering.targets.plans import Tile
-from vendorfuse.torch_compat import Size, is_traced, known, triton_op
+from vendorfuse.torch_compat import Size, cache_kernels_with_backwards, is_traced, known, triton_op
 
 
 def kernel_op(
@@ -71,6 +71,7 @@ def launch(
             with interpreted_launch(), slack_behind((first, *args), writes, tile.overhang) as padded:
                 kernel[grid](*padded, **constants)
     elif is_traced(first):
+        cache_kernels_with_backwards()
         torch.library.wrap_triton(kernel)[grid](first, *args, **accepted(options), **constants)
     else:
         on_device = torch.get_device_module(first.device).device(first.device)  # Triton uses the current one

@@ -7,6 +7,7 @@ Dynamo and Inductor are imported inside the functions: importing them changes gl
 from vendorfuse.torch_compat.aot_autograd import *
 from vendorfuse.torch_compat.dynamo import *
 from vendorfuse.torch_compat.inductor import *
+from vendorfuse.torch_compat.kernel_table import *
 from vendorfuse.torch_compat.launching import *
 from vendorfuse.torch_compat.sizes import *
 from vendorfuse.torch_compat.tensors import *
