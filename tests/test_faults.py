@@ -228,7 +228,9 @@ def test_the_check_of_a_kernel_is_not_fooled_by_its_fallback():
 @pytest.mark.parametrize(
     "parts",
     [
-        pytest.param(["other_graphs", "a_cached_backward", "through_inductor"], marks=[pytest.mark.slow, pytest.mark.smoke]),
+        pytest.param(
+            ["other_graphs", "a_cached_backward", "through_inductor"], marks=[pytest.mark.slow, pytest.mark.smoke]
+        ),
         pytest.param(["every_entry"], marks=pytest.mark.slow),
     ],
     ids="+".join,

@@ -4,12 +4,14 @@ AOTAutograd caches a backward graph without that table, and compiled autograd ru
 would be empty, or hold another kernel.
 """
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch.fx import GraphModule, Node
+import torch
+from torch.fx import GraphModule, Node, Proxy
 
 from vendorfuse.torch_compat.aot_autograd import is_hosted_launch
 
@@ -67,7 +69,8 @@ def _restored(deserialize: Callable[..., GraphModule], args: Any, entries: Seque
     import triton
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
 
-    gm = deserialize(*args)
+    with _launches_traceable():
+        gm = deserialize(*args)
     for launch, entry in zip(_launches(gm), entries, strict=True):
         if entry:
             kernel = getattr(importlib.import_module(entry.module), entry.kernel)
@@ -77,3 +80,16 @@ def _restored(deserialize: Callable[..., GraphModule], args: Any, entries: Seque
     for graph in _graphs(gm):
         graph.recompile()
     return gm
+
+
+def _launches_traceable() -> contextlib.AbstractContextManager[Any]:
+    """A stored graph is read by tracing its code, and older releases refuse to trace a launch."""
+    from unittest import mock
+
+    launch = torch.ops.higher_order.triton_kernel_wrapper_functional
+
+    def traced(**kwargs: Any) -> Any:
+        proxy = next((value for value in kwargs["kwargs"].values() if isinstance(value, Proxy)), None)
+        return launch(**kwargs) if proxy is None else proxy.tracer.create_proxy("call_function", launch, (), kwargs)
+
+    return mock.patch.object(torch.ops.higher_order, launch.__name__, traced)
