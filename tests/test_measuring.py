@@ -178,6 +178,16 @@ def test_rivals_that_are_too_close_to_call_get_more_rounds(a, b, rounds, monkeyp
     assert [call.call_count for call in calls.values()] == [rounds, rounds, 2]
 
 
+def test_a_host_that_changes_its_speed_does_not_move_the_speedup(monkeypatch):
+    """It slows to half in the middle of the sixth round, so the two medians fall on either side."""
+    monkeypatch.setattr(timing, "_seconds_per_call", lambda call, *_: call())
+    pace = iter([1] * 11 + [2] * 11)
+    times = timing.in_turns({"theirs": (lambda: 1.1 * next(pace), 1), "ours": (lambda: next(pace), 1)}, 11, None)
+    assert times["theirs"]["median"] / times["ours"]["median"] == pytest.approx(2.2)
+    assert timing.speedup(times["theirs"], times["ours"]) == pytest.approx(1.1)
+    assert timing.speedup({"median": 3}, {"median": 2}) == 1.5  # files need not have the rounds
+
+
 @pytest.mark.parametrize(
     ("kernel", "kind"),
     [
@@ -277,9 +287,10 @@ def test_a_model_that_cannot_be_captured_is_timed_without_graphs(graphs, compile
 
 def test_ligers_patches_reach_only_its_own_column(monkeypatch):
     modeling = hf.models.llama.modeling_llama
-    original, used = modeling.apply_rotary_pos_emb, []
+    original, used, losses = modeling.apply_rotary_pos_emb, [], []
 
-    def apply(model):
+    def apply(model, fused_linear_cross_entropy=True):
+        losses.append(fused_linear_cross_entropy)
         modeling.apply_rotary_pos_emb = lambda *args: used.append("rope") or original(*args)
         model.model.norm.register_forward_hook(lambda *_: used.append("norm"))
 
@@ -293,3 +304,5 @@ def test_ligers_patches_reach_only_its_own_column(monkeypatch):
     torch.testing.assert_close(liger(), wanted)
     eager()
     assert used == ["rope", "rope", "norm"] and modeling.apply_rotary_pos_emb is original
+    contenders.make("liger+inductor", workload, "default", False)
+    assert losses == [True, False]

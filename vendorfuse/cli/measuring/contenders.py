@@ -1,6 +1,7 @@
 """Everyone who can run a model."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,7 +48,7 @@ def make(name: str, workload: Workload, mode: str, dynamic: bool) -> Call:
     if "liger" not in name:
         return Step(workload, compiled(workload.model))
     model = copied(workload, lambda tensor: tensor).model
-    patches = list(_apply_liger(model))
+    patches = list(_apply_liger(model, compiles=name not in EAGER))
     step = Step(workload, compiled(model))
 
     def patched() -> Results:
@@ -62,7 +63,7 @@ def make(name: str, workload: Workload, mode: str, dynamic: bool) -> Call:
     return patched
 
 
-def _apply_liger(model: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]:
+def _apply_liger(model: Any, compiles: bool) -> Iterator[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]:
     """Liger also replaces functions in transformers' modules, which the other contenders must not see.
 
     Puts those back, and gives for each module its namespace, the originals and Liger's.
@@ -74,7 +75,9 @@ def _apply_liger(model: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any], d
         raise LookupError(f"Liger has no patches for {kind}")
     spaces = [vars(sys.modules[name]) for name in {type(module).__module__ for module in model.modules()}]
     before = [dict(namespace) for namespace in spaces]
-    MODEL_TYPE_TO_APPLY_LIGER_FN[kind](model=model)
+    apply, loss = MODEL_TYPE_TO_APPLY_LIGER_FN[kind], "fused_linear_cross_entropy"
+    # Compiled, Liger 0.8.7's loss gives wrong values, or an illegal access.
+    apply(model=model, **({loss: False} if compiles and loss in inspect.signature(apply).parameters else {}))
     for namespace, old in zip(spaces, before):
         if originals := {name: value for name, value in old.items() if namespace[name] is not value}:
             yield namespace, originals, {name: namespace[name] for name in originals}

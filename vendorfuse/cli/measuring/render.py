@@ -5,6 +5,7 @@ from typing import Any
 from tabulate import tabulate
 
 from vendorfuse.cli.measuring.profiling import KINDS
+from vendorfuse.cli.measuring.timing import speedup
 from vendorfuse.compiler.report_text import size
 
 Row = dict[str, Any]
@@ -55,7 +56,7 @@ def _times(row: Row, how: str) -> str:
     bases = [name for name in ("eager", "inductor") if name in times]
     counts_tokens = row["phase"] == "decode" and row["batch"]
     rows = [
-        [name, milliseconds(own), *(f"{times[base]['median'] / own['median']:.2f}x" for base in bases)]
+        [name, milliseconds(own), *(f"{speedup(times[base], own):.2f}x" for base in bases)]
         + ([f"{1e3 * row['batch'] / own['median']:.0f}"] if counts_tokens else [])
         for name, own in times.items()
     ]

@@ -15,6 +15,7 @@ from vendorfuse.cli.measuring.step import Call
 
 Turn = tuple[Callable[[], Any], float]  # what to call, and for how many seconds
 MOST_ROUNDS = 3  # times as many as were asked for
+LEAST_PAIRS = 10  # of rounds, for a median of their ratios
 
 
 @contextlib.contextmanager
@@ -29,8 +30,8 @@ def old_objects_frozen() -> Iterator[None]:
 
 def in_turns(
     turns: Mapping[str, Turn], rounds: int, wait: Callable[[], None], rivals: Sequence[str] = ()
-) -> dict[str, dict[str, float]]:
-    """The median, least and most milliseconds of a call over the rounds. Each round starts with another contender.
+) -> dict[str, dict[str, Any]]:
+    """A call's milliseconds in each round, and their median, least and most. Each round starts with another contender.
 
     While two `rivals` are too close to call, whichever leads, they go on alone.
     """
@@ -45,7 +46,16 @@ def in_turns(
     pair = [times[name] for name in rivals if name in times]
     while len(pair) == 2 and len(pair[0]) < MOST_ROUNDS * rounds and _are_close(*pair):
         play(rivals, len(pair[0]))
-    return {name: {"median": statistics.median(ms), "min": min(ms), "max": max(ms)} for name, ms in times.items()}
+    return {
+        name: {"median": statistics.median(ms), "min": min(ms), "max": max(ms), "rounds": ms}
+        for name, ms in times.items()
+    }
+
+
+def speedup(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> float:
+    """Round by round, if there are many: a host can change its speed by half, and two medians then fall either side."""
+    ratios = [a / b for a, b in zip(theirs.get("rounds", ()), ours.get("rounds", ()))]
+    return float(statistics.median(ratios) if len(ratios) >= LEAST_PAIRS else theirs["median"] / ours["median"])
 
 
 def _are_close(a: list[float], b: list[float]) -> bool:

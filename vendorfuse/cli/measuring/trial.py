@@ -259,7 +259,7 @@ class Trial:
             "weight_bytes": sum(tensor.nbytes for tensor in workload.weights),
             "sites": {"found": len(sites), "lowered": lowered},
             "contenders": {name: self._found[name] for name in order},
-            "speedup": {how: inductor[how]["median"] / ours[how]["median"] for how in ours if how in inductor},
+            "speedup": {how: timing.speedup(inductor[how], ours[how]) for how in ours if how in inductor},
             "correct": not any(found["fault"] for found in self._found.values()),
             "notes": [*self._caveats(lowered), *self.notes],
         }
