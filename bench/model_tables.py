@@ -12,12 +12,14 @@ from vendorfuse.cli.errors import UsageError, blaming
 from vendorfuse.cli.measuring import render as rendering
 from vendorfuse.cli.measuring.profiling import KINDS
 from vendorfuse.cli.measuring.render import TIMINGS, Row
+from vendorfuse.cli.measuring.timing import speedup as speedup_over
 from vendorfuse.cli.measuring.trial import SCHEMA_VERSION
 from vendorfuse.cli.models.workload import PHASES
 from vendorfuse.compiler.report_text import size
 
 SLOWEST_ALLOWED = 0.99  # of Inductor
 _PAIR = "vendorfuse", "inductor"
+_MODES = "max-autotune", "coordinate-descent"
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -62,6 +64,12 @@ def render(results: dict[str, Any]) -> str:
         parts += ["Speed-up over Inductor: geometric mean (worst).", _summary(rows, timings)]
         for how in timings:
             parts += [f"### Time {TIMINGS[how]}", _times(rows, names, how)]
+        if rivals := _rivals(rows, timings):
+            parts += [
+                "### Against the rivals",
+                f"Our speed-up, {' / '.join(map(TIMINGS.__getitem__, timings))}.",
+                rivals,
+            ]
         if decoding := _decoding(rows):
             parts += ["### Decode with CUDA graphs", decoding]
         parts += ["### Memory, compile time and error", "Each cell is vendorfuse / Inductor.", _costs(rows)]
@@ -103,25 +111,39 @@ def _times(rows: list[Row], names: list[str], how: str) -> str:
     return _table(list(map(line, rows)), "milliseconds", *names, "vs inductor")
 
 
+def _rivals(rows: list[Row], timings: list[str]) -> str:
+    def over(row: Row, *names: str) -> str:
+        """The least of our speed-ups over those that ran."""
+        ours, *others = (row["contenders"].get(name, {}).get("time_ms", {}) for name in ("vendorfuse", *names))
+        found = [[speedup_over(own[how], ours[how]) for own in others if how in own and how in ours] for how in timings]
+        return " / ".join(f"{min(speedups):.3f}x" if speedups else "-" for speedups in found) * any(found)
+
+    def line(row: Row) -> list[str]:
+        contenders = row["contenders"]
+        seconds = [contenders.get(name, {}).get("compile_s") for name in ("vendorfuse", "max-autotune")]
+        return [
+            title(row), over(row, "inductor", *_MODES) * any(name in contenders for name in _MODES),
+            over(row, "liger+inductor"), " / ".join(f"{own:.0f} s" for own in seconds) if all(seconds) else "",
+        ]  # fmt: skip
+
+    lines = [cells for cells in (line(row) for row in rows if row["correct"]) if any(cells[1:])]
+    headers = "", "Inductor's best mode", "Liger plus Inductor", "cold compile, ours / max-autotune's"
+    return _table(lines, *headers) if lines else ""
+
+
 def _decoding(rows: list[Row]) -> str:
     def line(row: Row) -> list[str]:
-        seconds = {
-            name: found["time_ms"]["cuda_graph"]["median"] / 1e3
-            for name, found in row["contenders"].items() if "cuda_graph" in found["time_ms"]
-        }  # fmt: skip
-        pair = seconds["vendorfuse"], seconds["inductor"]
+        pair = [row["contenders"][name]["time_ms"]["cuda_graph"]["median"] / 1e3 for name in _PAIR]
         least = row.get("read_weight_bytes", 0) / row.get("ceiling_bytes_per_s", 1)
-        modes = [seconds[name] for name in ("max-autotune", "coordinate-descent") if name in seconds]
         return [
             title(row), " / ".join(f"{row['batch'] / own:.0f}" for own in pair),
             " / ".join(f"{least / own:.0%}" for own in pair) if least else "",
-            f"{min(*modes, pair[1]) / pair[0]:.3f}x" if modes else "",
         ]  # fmt: skip
 
     lines = [
         line(row) for row in rows if row["phase"] == "decode" and "cuda_graph" in row["speedup"] and row["correct"]
     ]
-    headers = "vendorfuse / Inductor", "tokens/s", "weights read, share of the ceiling", "vs Inductor's best mode"
+    headers = "vendorfuse / Inductor", "tokens/s", "weights read, share of the ceiling"
     return _table(lines, *headers) if lines else ""
 
 

@@ -1,6 +1,7 @@
 """Time whole models under eager, Inductor and vendorfuse.
 
-Finished rows are kept in the JSON file as they come. The same command again measures only the rest.
+Finished rows are kept in the JSON file as they come, and the others' compiles in a folder beside it.
+The same command again does only the rest.
 """
 
 import argparse
@@ -8,8 +9,8 @@ import dataclasses
 import json
 import math
 import os
+import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
@@ -17,22 +18,22 @@ from typing import Any
 
 import torch
 
-from bench import corners, model_tables, suite, workers
+from bench import caches, corners, model_tables, suite, workers
 from vendorfuse.cli.errors import UsageError
-from vendorfuse.cli.measuring.contenders import check_installed
+from vendorfuse.cli.measuring.contenders import check_installed, compilers
 from vendorfuse.cli.measuring.trial import Method, default_device, environment
 from vendorfuse.cli.models import Request, positive
 from vendorfuse.cli.models.builtin import BUILT_IN
 from vendorfuse.cli.models.workload import PHASES
 
-Compiles = dict[str, float | workers.Failure]  # of one row: the seconds of each compiler
+Failures = dict[str, workers.Failure]  # of one row, by compiler
 
 
 class Results:
     """`rows`, `skipped` and `failed` are by the row's name. Only the failed are tried again."""
 
     def __init__(self, path: Path, conditions: dict[str, Any]) -> None:
-        self.path = path
+        self.path, self.caches = path, f"{path.absolute()}.caches"
         conditions = json.loads(json.dumps(conditions))
         self.data = conditions | {"rows": {}, "skipped": {}, "failed": {}}
         if path.exists():
@@ -41,6 +42,8 @@ class Results:
                 raise UsageError(
                     f"{path} was measured with {key} {self.data.get(key)}, not {conditions[key]}; name another file"
                 )
+        else:
+            shutil.rmtree(self.caches, ignore_errors=True)  # of other conditions, perhaps
         self._save()
 
     def is_settled(self, job: suite.Job) -> bool:
@@ -50,6 +53,7 @@ class Results:
         self.data["failed"].pop(job.name, None)
         self.data[kind][job.name] = outcome
         self._save()
+        caches.remove(self.caches, job)
         print(f"{job.name}: {model_tables.in_brief(outcome) if kind == 'rows' else outcome}", file=sys.stderr)
 
     def _save(self) -> None:
@@ -67,48 +71,39 @@ def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: i
         if job.measuring > memory and not results.is_settled(job):
             results.add("skipped", job, f"does not fit: with its reference it needs about {job.measuring / 1e9:.0f} GB")
     jobs = [job for job in jobs if not results.is_settled(job)]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        cold = _compiled(jobs, method, caches, most, memory)
-        warm = _compiled([dataclasses.replace(job, also=()) for job in jobs], method, caches, most, memory)
-        waves = suite.waves([_without_failed_columns(job, cold[job.name]) for job in jobs], most, memory)
-        for number, wave in enumerate(waves, 1):
-            print(f"Wave {number} of {len(waves)}: {', '.join(job.name for job in wave)}", file=sys.stderr)
-            for job, outcome in workers.run(wave, method, caches):
-                if not isinstance(outcome, workers.Failure):
-                    row = _with_compiles(outcome, cold[job.name], warm[job.name])
-                    results.add("rows", job, row | {"compiled_beside": len(wave) - 1})
-                elif not outcome.out_of_memory:
-                    results.add("failed", job, outcome.reason)
-                elif len(wave) == 1:
-                    results.add("skipped", job, "does not fit: it ran out of memory alone on the card")
-                else:
-                    waves.append([job])
+    folder = results.caches
+    failures: dict[str, Failures] = {job.name: {} for job in jobs}
+    for job, name, failure in workers.compile_apart(jobs, method, folder, most, memory):
+        failures[job.name][name] = failure
+    waves = suite.waves([_without_failed_columns(job, failures[job.name]) for job in jobs], most, memory)
+    for number, wave in enumerate(waves, 1):
+        print(f"Wave {number} of {len(waves)}: {', '.join(job.name for job in wave)}", file=sys.stderr)
+        for job, outcome in workers.run(wave, method, folder):
+            if not isinstance(outcome, workers.Failure):
+                row = _with_compiles(outcome, job, folder, failures[job.name])
+                results.add("rows", job, row | {"compiled_beside": len(wave) - 1})
+            elif not outcome.out_of_memory:
+                results.add("failed", job, outcome.reason)
+            elif len(wave) == 1:
+                results.add("skipped", job, "does not fit: it ran out of memory alone on the card")
+            else:
+                waves.append([job])
+    caches.remove_if_unused(folder)
 
 
-def _compiled(jobs: Sequence[suite.Job], *conditions: Any) -> dict[str, Compiles]:
-    found: dict[str, Compiles] = {job.name: {} for job in jobs}
-    for job, name, outcome in workers.compile_apart(jobs, *conditions):
-        found[job.name][name] = outcome
-    return found
-
-
-def _without_failed_columns(job: suite.Job, cold: Compiles) -> suite.Job:
+def _without_failed_columns(job: suite.Job, failures: Failures) -> suite.Job:
     """A fault on the device would take the whole row with it. What only lacked memory is tried again."""
-    failed = [name for name, found in cold.items() if isinstance(found, workers.Failure) and not found.out_of_memory]
+    failed = [name for name, failure in failures.items() if not failure.out_of_memory]
     return dataclasses.replace(job, also=tuple(name for name in job.also if name not in failed))
 
 
-def _with_compiles(row: dict[str, Any], cold: Compiles, warm: Compiles) -> dict[str, Any]:
+def _with_compiles(row: dict[str, Any], job: suite.Job, folder: str, failures: Failures) -> dict[str, Any]:
     """The times of the compiles that ran apart, in place of the row's own."""
-    for name, first in cold.items():
-        if name in row["contenders"]:
-            times = [found if isinstance(found, float) else None for found in (first, warm.get(name))]
-            # If the first failed, the caches were not full later.
-            row["contenders"][name] |= {"compile_s": times[0], "warm_compile_s": times[0] and times[1]}
-        elif isinstance(first, workers.Failure):
-            row["notes"].append(
-                first.reason if first.reason.startswith(name) else f"{name} is left out: {first.reason}"
-            )
+    for name in row["contenders"].keys() & compilers(job.also):
+        cold, warm, *_ = *caches.times(folder, job, name), None, None
+        row["contenders"][name] |= {"compile_s": cold, "warm_compile_s": warm}
+    reasons = {name: failure.reason for name, failure in failures.items() if name not in row["contenders"]}
+    row["notes"] += [why if why.startswith(name) else f"{name} is left out: {why}" for name, why in reasons.items()]
     return row
 
 

@@ -10,11 +10,10 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import quote
 
 import filelock
 
-from bench import card_lock, weight_traffic
+from bench import caches, card_lock, weight_traffic
 from bench.suite import Job
 from vendorfuse.cli.errors import is_out_of_memory, one_line
 from vendorfuse.cli.measuring.contenders import compilers
@@ -32,10 +31,18 @@ class Failure:
 
 def compile_apart(
     jobs: Sequence[Job], method: Method, folder: str, most: int, memory: float
-) -> Iterator[tuple[Job, str, float | Failure]]:
-    """The seconds of each compiler of each row, in a process of its own. As many run at once as fit, longest first."""
-    waiting = [(job, name) for job in jobs for name in compilers(job.also)]
+) -> Iterator[tuple[Job, str, Failure]]:
+    """Each compiler of each row, cold and then warm, in a process of its own. As many run at once as fit.
+
+    Their seconds are noted in the caches. Yields those that fail.
+    """
+
+    def is_due(job: Job, name: str) -> bool:
+        return len(caches.times(folder, job, name)) < (1 if name in job.also else 2)
+
+    waiting = [(job, name) for job in jobs for name in compilers(job.also) if is_due(job, name)]
     waiting.sort(key=lambda task: -task[0].effort * (2 if task[1] in task[0].also else 1))
+    resumed = {task for task in waiting if caches.are_half_filled(folder, *task)}
     running: dict[Any, tuple[Job, str, _Worker]] = {}
     with contextlib.ExitStack() as stack:
         while waiting or running:
@@ -45,9 +52,14 @@ def compile_apart(
                 waiting.remove(task)
                 worker = _Worker(stack, task[0], method, folder, only=task[1])
                 running[worker.pipe] = *task, worker
+                continue
+            job, name, worker = running.pop(multiprocessing.connection.wait(list(running))[0])
+            if isinstance(outcome := worker.last_answer(), Failure):
+                yield job, name, outcome
             else:
-                job, name, worker = running.pop(multiprocessing.connection.wait(list(running))[0])
-                yield job, name, worker.last_answer()
+                caches.note(folder, job, name, None if (job, name) in resumed else outcome)
+                resumed.discard((job, name))
+                waiting += [(job, name)] * is_due(job, name)
 
 
 def run(wave: Sequence[Job], method: Method, folder: str) -> Iterator[tuple[Job, dict[str, Any] | Failure]]:
@@ -101,14 +113,13 @@ class _Worker:
 def _work(job: Job, method: Method, folder: str, only: str, pipe: Any) -> None:
     """Answers with the seconds of `only`; or with None and then, when told to measure, its row. Or with a Failure."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    os.makedirs(folder, exist_ok=True)
     tempfile.tempdir = folder
     try:
         device = default_device()
         lock = filelock.FileLock(os.path.join(folder, "card"))  # which a dead process does not keep
         waits = card_lock.tune_alone(lock) if device.type == "cuda" else []
-        trial = Trial(
-            job.request, method, device, _progress(job), os.path.join(folder, quote(job.name, safe="")[-200:])
-        )
+        trial = Trial(job.request, method, device, _progress(job), str(caches.of(folder, job)))
         seconds = trial.compile(only)
         if only:
             pipe.send(seconds[only] - sum(waits) if only in seconds else Failure(trial.notes[-1]))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import vendorfuse
-from bench import model_tables, models, publish, suite, weight_traffic, workers
+from bench import caches, model_tables, models, publish, suite, weight_traffic, workers
 from models import MODELS
 from vendorfuse.cli.measuring.trial import Method
 from vendorfuse.cli.models import Request, load
@@ -44,11 +44,12 @@ def row(request, speedup=1.0, fault=None):
 
 def stand_in(monkeypatch, outcome):
     """For the workers. Returns the waves that they are given."""
-    waves, seconds = [], itertools.cycle([30.0, 7.0])  # cold, then warm
+    waves = []
 
-    def compile_apart(jobs, *_):
-        took = next(seconds)
-        return ((job, name, took) for job in jobs for name in ("vendorfuse", "inductor"))
+    def compile_apart(jobs, method, folder, *_):
+        for job, name, seconds in itertools.product(jobs, ("vendorfuse", "inductor"), (30.0, 7.0)):
+            caches.note(folder, job, name, seconds)
+        return ()
 
     def run(wave, *_):
         waves.append(sorted(job.name.partition("tiny/")[2] for job in wave))
@@ -162,7 +163,7 @@ def test_only_the_rows_named_run(argv, monkeypatch, capsys):
     assert models.main([*argv, "--phases", "decode", "--rows", "*/8"]) == 0 and seen == [8]
 
 
-def test_cold_compiles_keep_within_the_cores_and_the_memory(jobs, monkeypatch):
+def test_compiles_keep_within_the_cores_and_the_memory(jobs, tmp_path, monkeypatch):
     running, loads = [], []
 
     class Worker:
@@ -177,9 +178,48 @@ def test_cold_compiles_keep_within_the_cores_and_the_memory(jobs, monkeypatch):
 
     monkeypatch.setattr(workers, "_Worker", Worker)
     monkeypatch.setattr("multiprocessing.connection.wait", lambda pipes: pipes)
-    done = {(job.name, name) for job, name, _ in workers.compile_apart(jobs, Method(), "", 15, H200)}
-    assert len(done) == 2 * len(jobs) == len(loads)
+    assert not list(workers.compile_apart(jobs, Method(), tmp_path, 15, H200)) and len(loads) == 4 * len(jobs)
+    assert all(caches.times(tmp_path, job, name) == [1, 1] for job in jobs for name in ("vendorfuse", "inductor"))
     assert max(count for count, _ in loads) == 15 and 0.8 * H200 < max(used for _, used in loads) < H200
+
+
+@pytest.mark.parametrize("keeps_file", [True, False])
+def test_compiles_outlast_an_interruption_but_not_their_file(keeps_file, argv, monkeypatch):
+    started = []
+
+    class Worker:
+        def __init__(self, stack, job, method, folder, only):
+            self.pipe = self
+            started.append(only)
+            (caches.of(folder, job) / only).mkdir(parents=True, exist_ok=True)
+
+        def last_answer(self):
+            if len(started) == 2:
+                raise KeyboardInterrupt
+            return float(len(started))
+
+    monkeypatch.setattr(workers, "_Worker", Worker)
+    monkeypatch.setattr("multiprocessing.connection.wait", lambda pipes: pipes)
+    monkeypatch.setattr(workers, "run", lambda wave, *_: ((job, row(job.request)) for job in wave))
+    argv, path = [*argv, "--phases", "prefill", "--jobs", "1"], Path(argv[1])
+    with pytest.raises(SystemExit, match="130"):
+        models.main(argv)
+    if not keeps_file:
+        path.unlink()
+    assert models.main(argv) == 0 and not Path(f"{path}.caches").exists()
+    (found,) = json.loads(path.read_text())["rows"].values()
+    times = {name: (own["compile_s"], own["warm_compile_s"]) for name, own in found["contenders"].items()}
+    resumed, anew = {"vendorfuse": (1, 3), "inductor": (None, 5)}, {"vendorfuse": (3, 5), "inductor": (4, 6)}
+    assert times == (resumed if keeps_file else anew)
+
+
+def test_a_row_is_set_against_the_best_of_inductors_modes_and_against_liger():
+    found = row(Request("m", batch=8), 2.0)
+    assert not model_tables._rivals([found], ["plain"])
+    for name, speedup in {"max-autotune": 0.8, "coordinate-descent": 1.6, "liger+inductor": 2.5}.items():
+        found["contenders"][name] = row(Request("m"), speedup)["contenders"]["vendorfuse"] | {"compile_s": 50}
+    table = model_tables._rivals([found], ["plain", "cuda_graph"])
+    assert re.search(r"\| 1.250x / - +\| 0.800x / - +\| 9 s / 50 s", table)
 
 
 def test_a_decode_step_is_set_against_the_weights_that_it_reads(argv):
@@ -188,12 +228,9 @@ def test_a_decode_step_is_set_against_the_weights_that_it_reads(argv):
     assert weight_traffic.read_bytes(workload) == sum(weight.nbytes for weight in matrices)
 
     found = row(Request("m", "decode", batch=8), 2.0) | {"read_weight_bytes": 3e9, "ceiling_bytes_per_s": 4e12}
-    found["contenders"]["max-autotune"] = row(Request("m"), 1.6)["contenders"]["vendorfuse"]
     for times in (found["speedup"], *(own["time_ms"] for own in found["contenders"].values())):
         times["cuda_graph"] = times["plain"]
-    assert re.search(r"\| 8000 / 4000 +\| 75% / 38% +\| 1.250x", model_tables._decoding([found]))
-    del found["contenders"]["max-autotune"]
-    assert "best mode" not in model_tables._decoding([found])
+    assert re.search(r"\| 8000 / 4000 +\| 75% / 38%", model_tables._decoding([found]))
 
 
 def test_the_corners(argv, monkeypatch, capsys):
@@ -226,14 +263,15 @@ def test_real_workers_compile_together_time_in_turn_and_outlive_a_failure(tmp_pa
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     jobs, method = [suite.Job(request, 0, 0) for request in requests], Method(seconds=0.05)
-    cold = {name: seconds for _, name, seconds in workers.compile_apart(jobs[1:2], method, str(tmp_path), 2, 1)}
+    assert not list(workers.compile_apart(jobs[1:2], method, str(tmp_path), 2, 1))
     capfd.readouterr()
     outcomes = workers.run(jobs, method, str(tmp_path))
     dead, *rows = (outcome for _, outcome in outcomes)
     assert dead == workers.Failure("its process ended with status -6")
     assert [(row["dtype"], row["correct"]) for row in rows] == [("float32", True), ("bfloat16", True)]
-    assert set(cold) == {"vendorfuse", "inductor"}
-    (filled,) = tmp_path.glob("*small*/inductor/fxgraph")
+    cold, warm = caches.times(tmp_path, jobs[1], "inductor")
+    assert cold > 0 and warm > 0
+    (filled,) = tmp_path.glob("rows/*small*/inductor/fxgraph")
     assert len(list(filled.glob("*/*/*"))) == 2  # one for each dtype: the cold compile's was found again
     steps = [line.rpartition(": ")[2].split()[0] for line in capfd.readouterr().err.splitlines() if ":small/" in line]
     measuring = [step for step in steps[steps.index("running") :] if step != "capturing"]
