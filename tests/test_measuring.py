@@ -285,6 +285,31 @@ def test_a_model_that_cannot_be_captured_is_timed_without_graphs(graphs, compile
     assert list(row["speedup"]) == ["plain"] and sum("cannot be captured" in note for note in row["notes"]) == 3
 
 
+def test_ligers_graph_breaks_reach_only_its_own_column(monkeypatch):
+    """Code that ends at a break guards only on what came before it, so it would suit the unpatched model too."""
+    forward = torch.compiler.disable(hf.models.llama.modeling_llama.LlamaRMSNorm.forward)
+    ran = []
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda gm, *_, **__: lambda *args: ran.append(gm) or gm.forward(*args)
+    )
+
+    def apply(model):
+        for layer in model.model.layers:
+            layer.input_layernorm.forward = types.MethodType(forward, layer.input_layernorm)
+
+    patches = types.SimpleNamespace(MODEL_TYPE_TO_APPLY_LIGER_FN={"llama": apply})
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers.monkey_patch", patches)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER))
+    workload = Workload(model, (torch.ones(1, 4, dtype=torch.long),), {"use_cache": False}, train=False)
+    inductor, liger = (contenders.make(name, workload, "default", False) for name in ("inductor", "liger+inductor"))
+    graphs = []
+    for call in (inductor, liger, inductor):
+        ran.clear()
+        call()
+        graphs.append(len(ran))
+    assert graphs[0] == graphs[2] == 1 < graphs[1]
+
+
 def test_ligers_patches_reach_only_its_own_column(monkeypatch):
     modeling = hf.models.llama.modeling_llama
     original, used, losses = modeling.apply_rotary_pos_emb, [], []

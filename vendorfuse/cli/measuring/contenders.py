@@ -1,5 +1,6 @@
 """Everyone who can run a model."""
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -42,6 +43,10 @@ def make(name: str, workload: Workload, mode: str, dynamic: bool) -> Call:
         options = compat.mode_options(mode) | own.get(name, {})
         if name in own and options == compat.mode_options(mode):
             raise UsageError(f"{name} is left out: in the mode {mode} it is the same as inductor")
+        if name == "liger+inductor":  # a backend of its own, or Dynamo would give its graph breaks to inductor too
+            return torch.compile(
+                model, backend=functools.partial(compat.inductor_wrapper(None, options)), dynamic=dynamic
+            )
         compiler: Any = backend if name == "vendorfuse" else "inductor"
         return torch.compile(model, backend=compiler, options=options, dynamic=dynamic)
 
