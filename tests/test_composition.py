@@ -82,7 +82,8 @@ def test_inductors_freezing():
 @pytest.mark.slow
 def test_lora_through_peft():
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=4, target_modules=["up", "down"], init_lora_weights=False)
+    # The accuracy rule goes by rows, and those of a lower rank can all cancel.
+    config = peft.LoraConfig(r=32, target_modules=["up", "down"], init_lora_weights=False)
     with fusing_norms():
         check_training(peft.get_peft_model(network(), config), build)
 
