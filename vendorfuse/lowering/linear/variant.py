@@ -171,8 +171,11 @@ class Accumulation(Linear):
     kernel = "blas_accumulate"
 
     def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
-        """On an H200 it costs the GEMM 0% to 13%, at most what one pass would, and saves the next norm two."""
-        if math.prod(map(hint, Arguments(*tensors).residual.shape)) < 2**22:
+        """On an H200 it costs the GEMM 0% to 13%, at most what one pass would, and saves the next norm two.
+
+        That pays at 8192 x 768. At 2048 x 2048 a step without CUDA graphs waits for the host, and loses.
+        """
+        if math.prod(map(hint, Arguments(*tensors).residual.shape)) < 8192 * 768:
             return "it is too small for the bytes saved to pay for the host's time"
         return 2.0  # ahead of our own GEMM, which was never faster
 
