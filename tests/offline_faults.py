@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.utils import counters
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
@@ -22,19 +22,31 @@ import offline
 from compare import BF16, build, check
 from formulas import add_rms_norm
 from test_faults import one_fault
+from test_opcheck import QUICK
 from vendorfuse import torch_compat as compat
 from vendorfuse.lowering import availability, catalogue, faults, self_check, targets, unhosting
 
 CAUSE = "injected|TritonUnavailableError"  # newer releases give up on a CPU before they build
 CPU = torch.device("cpu")
+OPCHECKED = set()
 ENTRIES = {entry.name: entry for entry in catalogue.entries(targets.named("sm90"))}
+
+
+class Checking(torch.fx.Interpreter):
+    """Runs `opcheck` on the fallbacks' ops, which only a fault registers."""
+
+    def call_function(self, op, args, kwargs):
+        if str(op).endswith("_fallback.default") and op not in OPCHECKED:
+            OPCHECKED.add(op)
+            torch.library.opcheck(op, compat.tree_map_only(torch.Tensor, torch.Tensor.detach, args), test_utils=QUICK)
+        return super().call_function(op, args, kwargs)
 
 
 def unhosted(gm, inputs):
     assert unhosting.has_launches(gm.graph)
     unhosting.unhost(gm.graph)
     assert not any(map(compat.is_hosted_launch, gm.graph.nodes)), gm.graph
-    return boxed_nop(gm, inputs)
+    return make_boxed_func(Checking(gm).run)
 
 
 def taken_back(name, rows, width, dynamic=False, around=lambda fn, *a: fn(*a), transposed=False, compiler=unhosted):
@@ -59,6 +71,7 @@ def every_entry():
     for name in ENTRIES:
         if "linear" not in name:  # those launch their own kernels
             taken_back(name, 8, 64)
+    assert len(OPCHECKED) >= 7, OPCHECKED
 
 
 def other_graphs():

@@ -77,6 +77,7 @@ def cases(first, others):
 def test_no_registered_op_is_left_out():
     availability.triton_problem()  # which registers the kernels' ops
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("vendorfuse::")}
+    registered -= {name for name in registered if name.endswith("_fallback")}  # after a fault: see `offline_faults`
     calls = calls_of_direct_ops()
     for name in (*FIRST_OF_EACH_OP, *ENTRIES):
         if registered <= {op.name() for op, _ in calls}:
