@@ -188,6 +188,16 @@ def test_a_host_that_changes_its_speed_does_not_move_the_speedup(monkeypatch):
     assert timing.speedup({"median": 3}, {"median": 2}) == 1.5  # files need not have the rounds
 
 
+def test_a_rival_is_compared_only_in_the_rounds_that_it_played(monkeypatch):
+    """The host slows to half while the close pair goes on alone."""
+    monkeypatch.setattr(timing, "_seconds_per_call", lambda call, *_: call())
+    pace = iter([1] * 9 + [2] * 12)
+    turns = {name: (lambda s=s: s * next(pace), 1) for name, s in {"rival": 1.5, "inductor": 1, "ours": 1}.items()}
+    times = timing.in_turns(turns, 3, None, ("inductor", "ours"))
+    assert times["rival"]["median"] / times["ours"]["median"] == pytest.approx(0.75)
+    assert timing.speedup(times["rival"], times["ours"]) == pytest.approx(1.5)
+
+
 @pytest.mark.parametrize(
     ("kernel", "kind"),
     [

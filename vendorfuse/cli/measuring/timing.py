@@ -53,9 +53,14 @@ def in_turns(
 
 
 def speedup(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> float:
-    """Round by round, if there are many: a host can change its speed by half, and two medians then fall either side."""
-    ratios = [a / b for a, b in zip(theirs.get("rounds", ()), ours.get("rounds", ()))]
-    return float(statistics.median(ratios) if len(ratios) >= LEAST_PAIRS else theirs["median"] / ours["median"])
+    """Over the rounds that both played.
+
+    Round by round, if there are many: a host can change its speed by half, and two medians then fall either side.
+    """
+    pairs = list(zip(theirs.get("rounds", ()), ours.get("rounds", ()))) or [(theirs["median"], ours["median"])]
+    if len(pairs) >= LEAST_PAIRS:
+        return float(statistics.median(a / b for a, b in pairs))
+    return float(statistics.median(a for a, _ in pairs) / statistics.median(b for _, b in pairs))
 
 
 def _are_close(a: list[float], b: list[float]) -> bool:
