@@ -6,8 +6,26 @@ from pathlib import Path
 from urllib.parse import quote
 
 from bench.suite import Job
+from vendorfuse.cli.errors import UsageError
 
 Seconds = list[float | None]  # cold, then warm
+_MARK = "made-by-bench.models"
+
+
+def claim(folder: str, emptied: bool) -> None:
+    """It is removed whole in the end, so it must be one that we made."""
+    path = Path(folder)
+    try:
+        if (path / _MARK).exists():
+            if not emptied:
+                return
+            shutil.rmtree(path)
+        path.mkdir(exist_ok=True)
+        if any(path.iterdir()):
+            raise UsageError(f"{path} holds something other than the suite's compiles; move it, or name another file")
+        (path / _MARK).touch()
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def of(folder: str, job: Job) -> Path:

@@ -9,7 +9,6 @@ import dataclasses
 import json
 import math
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from fnmatch import fnmatch
@@ -42,8 +41,7 @@ class Results:
                 raise UsageError(
                     f"{path} was measured with {key} {self.data.get(key)}, not {conditions[key]}; name another file"
                 )
-        else:
-            shutil.rmtree(self.caches, ignore_errors=True)  # of other conditions, perhaps
+        caches.claim(self.caches, emptied=not path.exists())  # or they may be of other conditions
         self._save()
 
     def is_settled(self, job: suite.Job) -> bool:

@@ -255,6 +255,15 @@ def test_a_file_of_something_else_is_left_alone(argv, tmp_path, capsys):
     assert "does not hold results" in capsys.readouterr().err and (tmp_path / "results.json").read_text() == "[1]"
 
 
+@pytest.mark.parametrize("name", ["results.json.caches", "results.json.caches/notes.txt"])
+def test_what_stands_in_the_place_of_the_caches_is_left_alone(name, argv, tmp_path, capsys):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(SystemExit, match="2"):
+        models.main(argv)
+    assert "results.json.caches" in capsys.readouterr().err and (tmp_path / name).read_text() == "mine"
+
+
 @pytest.mark.slow
 def test_real_workers_compile_together_time_in_turn_and_outlive_a_failure(tmp_path, monkeypatch, capfd):
     (tmp_path / "fatal.py").write_text("import os; os.abort()")
