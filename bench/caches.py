@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from bench.suite import Job
-from vendorfuse.cli.errors import UsageError
+from vendorfuse.cli.errors import UsageError, blaming
 
 Seconds = list[float | None]  # cold, then warm
 _MARK = "made-by-bench.models"
@@ -15,7 +15,7 @@ _MARK = "made-by-bench.models"
 def claim(folder: str, emptied: bool) -> None:
     """It is removed whole in the end, so it must be one that we made."""
     path = Path(folder)
-    try:
+    with blaming(f"cannot write {path}"):
         if (path / _MARK).exists():
             if not emptied:
                 return
@@ -24,8 +24,6 @@ def claim(folder: str, emptied: bool) -> None:
         if any(path.iterdir()):
             raise UsageError(f"{path} holds something other than the suite's compiles; move it, or name another file")
         (path / _MARK).touch()
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def of(folder: str, job: Job) -> Path:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from bench import caches, corners, model_tables, suite, workers
-from vendorfuse.cli.errors import UsageError
+from vendorfuse.cli.errors import UsageError, blaming
 from vendorfuse.cli.measuring.contenders import check_installed, compilers
 from vendorfuse.cli.measuring.trial import Method, default_device, environment
 from vendorfuse.cli.models import Request, positive
@@ -57,11 +57,9 @@ class Results:
     def _save(self) -> None:
         """Whole or not at all, wherever the suite is interrupted."""
         draft = self.path.with_name(self.path.name + ".tmp")
-        try:
+        with blaming(f"cannot write {self.path}"):
             draft.write_text(json.dumps(self.data, indent=1) + "\n")
             draft.replace(self.path)
-        except OSError as error:
-            raise UsageError(f"cannot write {self.path}: {error.strerror}") from None
 
 
 def measure(jobs: Sequence[suite.Job], method: Method, results: Results, most: int, memory: float) -> None:
