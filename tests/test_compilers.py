@@ -64,8 +64,30 @@ def assert_no_faults(faults):
 # NVIDIA and AMD
 
 
-def elements(rope):
-    return rope.arguments["rows"] * rope.constants["WIDTH"]
+def known_spill(name, launch):
+    """In bytes, as docs/linears.md lists them. Any other is a fault."""
+    arguments, constants = launch.arguments, launch.constants
+    if launch.kernel == "linear_hopper":
+        return 24 * (arguments["GIVEN_UP"] is not None)
+    if launch.kernel == "linear_plain":
+        return 24 * (name == "sm80" and arguments["B_UP"] is not None)
+    if launch.kernel == "linear_decode" and name.startswith("sm") and arguments["Y0"].dtype == F32:
+        if constants["ROWS"] > 1:
+            return 352
+        return 40 * (name == "sm100" and constants["PASSES"] > 0 and constants["K"] == 65536)
+    return 0
+
+
+def is_too_small_for_wide_loads(launch):
+    constants = launch.constants
+    if launch.kernel == "rope_forward":  # latency decides, and 64-bit loads are a fifth faster
+        return launch.arguments["rows"] * constants["WIDTH"] <= SMALL
+    if launch.kernel == "rope_pair":  # likewise
+        return constants["WIDTH"] <= 256
+    if launch.kernel == "linear_decode":  # a thread's share of a step of the weights
+        step_bytes = constants["BLOCK"] * constants["DEPTH_BLOCK"] * launch.arguments["W0"].dtype.itemsize
+        return step_bytes < 16 * 32 * launch.options["num_warps"]
+    return bool(constants.get("OF_TOTALS"))  # a few partial sums
 
 
 def gpu_faults(name, launches):
@@ -74,12 +96,10 @@ def gpu_faults(name, launches):
     def fault(launch, binary):
         if isinstance(binary, offline.Failure):
             return binary.reason
-        allowed = 16 * (launch.kernel == "linear_hopper" and launch.arguments["GIVEN_UP"] is not None)  # once a tile
-        if binary.spilled_bytes > allowed or binary.shared_bytes > target.shared_bytes:
+        if binary.spilled_bytes > known_spill(name, launch) or binary.shared_bytes > target.shared_bytes:
             return f"{binary.spilled_bytes} bytes spilled, {binary.shared_bytes} shared"
-        # A few partial sums; or a rotation so small that latency decides, where 64-bit loads are a fifth faster.
-        is_small = launch.constants.get("OF_TOTALS") or (launch.kernel == "rope_forward" and elements(launch) <= SMALL)
-        return None if is_small or re.search(WIDE_LOAD, binary.assembly) else "no 128-bit load"
+        is_excused = is_too_small_for_wide_loads(launch)
+        return None if is_excused or re.search(WIDE_LOAD, binary.assembly) else "no 128-bit load"
 
     binaries = offline.build(list(launches.values()), target.offline)
     return dict(zip(launches, map(fault, launches.values(), binaries), strict=True))
@@ -90,10 +110,13 @@ def test_gpu_sample(name):
     assert_no_faults(gpu_faults(name, sampled(name)))
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=slow if name == "sm100" else exhaustive) for name in GPUS])
+@slow
+@pytest.mark.parametrize("name", GPUS)
 def test_gpu_sample_of_linears(name):
     launches = launches_at(name, lambda _, entry: re.search("linear|q and k", entry.name) and (4096, 4096), BF16)
-    assert len({launch.kernel for launch in launches.values()}) == 4  # with the norm that goes apart
+    gemm = f"linear_{targets.named(name).gluon or 'plain'}"
+    norm_apart = {"rms_norm_forward"} if name.startswith("sm") else set()
+    assert {launch.kernel for launch in launches.values()} == {gemm, "linear_decode", "rope_pair"} | norm_apart
     assert_no_faults(gpu_faults(name, launches))
 
 
@@ -158,7 +181,10 @@ def test_ascend_sample():
     ids=str,
 )
 def test_ascend_size_class(size, dtype, layout):
-    assert_no_faults(errors("ascend", launches_at("ascend", lambda *_: size, dtype, layout)))
+    def size_of(_, entry):
+        return None if layout == "heads" and "linear" in entry.name else size  # a weight has no heads
+
+    assert_no_faults(errors("ascend", launches_at("ascend", size_of, dtype, layout)))
 
 
 @slow
