@@ -73,7 +73,7 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
 
 
 def _is_long(target: Target, operands: Operands) -> bool:
-    """Taking turns hides the epilogue, but loses up to a fifth in a long launch: docs/gemm.md has the figures."""
+    """Taking turns hides the epilogue, but loses a tenth in an H100's long launch: docs/gemm.md has the figures."""
     single, shared = (cdiv(_tiles(operands, height), target.cores) for height in (SIDE, 2 * SIDE))
     return single * hint(operands.a.shape[1]) ** 2 > 4e8 and 2 * shared <= 1.05 * single
 
