@@ -3,7 +3,7 @@
 from torch.fx import GraphModule
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import describe, patterns, repairs, rewrite, selection, sines
+from vendorfuse.compiler import describe, patterns, repairs, rewrite, selection, shared_casts, sines
 from vendorfuse.compiler.aten_view import AtenView, Autocasts
 from vendorfuse.compiler.dump import Change
 from vendorfuse.compiler.options import Options
@@ -34,11 +34,10 @@ def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: A
             gm.recompile()
         return Report(fallbacks=["torch traced a norm over an axis of length one to the wrong shape"])
     is_watched = bool(change) or options.dry_run or is_collected()
-    found = list(patterns.find(view, options.disable))
-    decisions = selection.decide(view, [place for place in found if isinstance(place, list)], options)
+    decisions, misses = _find_and_decide(view, options)
 
     site = describe.site_in_detail if is_watched else describe.site
-    report = Report(list(map(site, decisions)), [describe.near_miss(m) for m in found if isinstance(m, Miss)])
+    report = Report(list(map(site, decisions)), list(map(describe.near_miss, misses)))
     for node, open_autocasts in view.autocasts.items():
         if region := compat.checkpointed_region(node):
             merge(_fuse(region, options, change, open_autocasts), report)
@@ -58,3 +57,15 @@ def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: A
             sines.store(gm.graph, table, build_tag(target))
         gm.recompile()
     return report
+
+
+def _find_and_decide(view: AtenView, options: Options) -> tuple[list[selection.Decision], list[Miss]]:
+    """Which casts are shared depends on the matches that are taken, so a graph with any is searched again."""
+    while True:
+        found = list(patterns.find(view, options.disable))
+        decisions = selection.decide(view, [place for place in found if isinstance(place, list)], options)
+        shared = [cast for decision in decisions if not decision.reason for cast in shared_casts.inside(decision.match)]
+        if not shared:
+            return decisions, [miss for miss in found if isinstance(miss, Miss)]
+        for cast in shared:
+            cast.is_boundary = True

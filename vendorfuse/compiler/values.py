@@ -31,6 +31,7 @@ class Value:
     is_view: bool = False
     is_pointwise: bool = False
     overwrites_visible: bool = False  # written in place, where the caller or another view sees it
+    is_boundary: bool = False  # a cast that no pattern may read through: see `shared_casts`
     names: list[Node] = field(default_factory=list)  # the Dynamo nodes that stand for it
     readers: list["Value"] = field(default_factory=list)
 
@@ -70,7 +71,7 @@ class Value:
 
     @property
     def is_cast(self) -> bool:
-        if self.op not in ("_to_copy", "convert_element_type"):
+        if self.op not in ("_to_copy", "convert_element_type") or self.is_boundary:
             return False
         source = self.operands[0]
         return self.dtype in FLOATS and source.dtype in FLOATS and self.tensor.device == source.tensor.device

@@ -1,0 +1,45 @@
+"""Widening casts at which gradients meet.
+
+Eager adds them there in fp32 and rounds the sum. An op that read the 16-bit tensor behind the cast would round its own
+part first, and where the parts cancel, nothing but that rounding would be left.
+"""
+
+from torch import Tensor
+
+from vendorfuse.compiler.aten_view import example
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.trees import leaves
+from vendorfuse.compiler.values import Value
+
+
+def inside(match: Match) -> list[Value]:
+    """Those that the match reads through."""
+    return [
+        cast for cast in match.interior.difference(match.results)
+        if _is_only_way_in(match, cast) and (match.inputs.count(cast.operands[0]) > 1 or _is_read_outside(match, cast))
+    ]  # fmt: skip
+
+
+def _is_only_way_in(match: Match, cast: Value) -> bool:
+    """If the match reads the narrow tensor too, eager also adds rounded parts."""
+    is_widening = cast.is_exact_cast and cast.operands[0].dtype.itemsize < cast.dtype.itemsize
+    return is_widening and cast.requires_grad and match.interior.intersection(cast.operands[0].readers) == {cast}
+
+
+def _is_read_outside(match: Match, cast: Value) -> bool:
+    """Whether a gradient can reach the cast by a way that the op's results are not on."""
+    seen, waiting = set(match.results), [cast]
+    while waiting:
+        for reader in set(waiting.pop().readers) - seen:
+            seen.add(reader)
+            if reader in match.interior:
+                waiting.append(reader)
+            elif _sends_gradient(reader):
+                return True
+    return False
+
+
+def _sends_gradient(reader: Value) -> bool:
+    """A call that returns no tensor may keep one, as the graph's output and `setitem` do."""
+    tensors = [leaf for leaf in leaves(example(reader.node)) if isinstance(leaf, Tensor)]
+    return not tensors or any(tensor.requires_grad for tensor in tensors)
