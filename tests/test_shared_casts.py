@@ -89,3 +89,14 @@ def test_with_no_gradient_from_the_other_reader_the_op_still_reads_past_the_cast
     for fn, grad in ((after_an_add, False), (detached, True)):
         with fusing("add+rms_norm", backward=grad):
             check(fn, rand(6, 256, dtype=BF16), rand(6, 256, dtype=BF16), grad=grad, compiled=without_inductor(fn))
+
+
+@pytest.mark.parametrize("is_written_twice", [False, True])
+def test_a_norm_that_also_reads_the_narrow_tensor_is_still_found(is_written_twice):
+    def fn(x, residual):
+        total = x + residual
+        wide = total.float()
+        return (x + residual if is_written_twice else total) * wide.square().mean(-1, keepdim=True).rsqrt(), wide * 2
+
+    with fusing("add+rms_norm", backward=True):
+        check(fn, rand(6, 256, dtype=BF16), rand(6, 256, dtype=BF16), grad=True, compiled=without_inductor(fn))

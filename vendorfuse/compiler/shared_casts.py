@@ -6,6 +6,7 @@ part first, and where the parts cancel, nothing but that rounding would be left.
 
 from torch import Tensor
 
+from vendorfuse.compiler.algebra import repeats
 from vendorfuse.compiler.aten_view import example
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.trees import leaves
@@ -21,9 +22,11 @@ def inside(match: Match) -> list[Value]:
 
 
 def _is_only_way_in(match: Match, cast: Value) -> bool:
-    """If the match reads the narrow tensor too, eager also adds rounded parts."""
-    is_widening = cast.is_exact_cast and cast.operands[0].dtype.itemsize < cast.dtype.itemsize
-    return is_widening and cast.requires_grad and match.interior.intersection(cast.operands[0].readers) == {cast}
+    """If the match reads the narrow tensor too, or a twin of it, eager also adds rounded parts."""
+    if not (cast.is_exact_cast and cast.operands[0].dtype != cast.dtype and cast.requires_grad):
+        return False
+    readers = (reader for narrow in repeats(cast.operands[0]) for reader in narrow.readers)
+    return match.interior.intersection(readers) == {cast}
 
 
 def _is_read_outside(match: Match, cast: Value) -> bool:
