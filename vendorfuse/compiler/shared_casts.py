@@ -10,7 +10,7 @@ from vendorfuse.compiler.algebra import repeats
 from vendorfuse.compiler.aten_view import example
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.trees import leaves
-from vendorfuse.compiler.values import Value
+from vendorfuse.compiler.values import Value, downstream
 
 
 def inside(match: Match) -> list[Value]:
@@ -31,15 +31,9 @@ def _is_only_way_in(match: Match, cast: Value) -> bool:
 
 def _is_read_outside(match: Match, cast: Value) -> bool:
     """Whether a gradient can reach the cast by a way that the op's results are not on."""
-    seen, waiting = set(match.results), [cast]
-    while waiting:
-        for reader in set(waiting.pop().readers) - seen:
-            seen.add(reader)
-            if reader in match.interior:
-                waiting.append(reader)
-            elif _sends_gradient(reader):
-                return True
-    return False
+    computed = downstream(cast, match.interior.difference(match.results))
+    outside = (reader for value in computed for reader in value.readers if reader not in match.interior)
+    return any(map(_sends_gradient, outside))
 
 
 def _sends_gradient(reader: Value) -> bool:
