@@ -128,7 +128,7 @@ def steps_table(cores: int) -> str:
     return tabulate(rows, ["microseconds", *columns], tablefmt="github", floatfmt=".0f")
 
 
-@mock.patch.object(hopper, "_is_long", lambda *_: False)  # the rule that these times are for
+@mock.patch.object(hopper, "_tall_tiles_pay", lambda *_: False)  # the rule that these times are for
 def tall_tiles_table() -> str:
     """Each turn is long enough for the card to reach its power cap."""
     calls: dict[str, timing.Call] = {

@@ -17,6 +17,8 @@ from compare import BF16, F16, F32, check, rand
 from formulas import rms_norm
 from observe import ROOT, fusing, recorded, sample, without_inductor
 from vendorfuse.lowering import availability, catalogue, targets
+from vendorfuse.lowering.linear import hopper
+from vendorfuse.lowering.linear.variant import Epilogue, Operands
 from vendorfuse.lowering.targets.plans import Problem
 
 CUDA = torch.device("cuda", 0)
@@ -81,6 +83,15 @@ def test_each_device_has_its_own_target_cores_and_fp8_type(card):
         ("gfx942", 77, torch.float8_e4m3fnuz),
         ("generic", 5, torch.float8_e4m3fn),
     ]
+
+
+@pytest.mark.parametrize(("name", "teams"), [("NVIDIA H100 80GB HBM3", 2), ("NVIDIA H200", 1)])
+def test_a_long_gemm_has_tall_tiles_on_an_h100_but_not_on_an_h200(name, teams, card):
+    pytest.importorskip("vendorfuse.kernels.gluon.hopper", exc_type=ImportError)
+    x, weight, y = (torch.empty(size, device="meta") for size in ((8192, 4096), (14336, 4096), (8192, 14336)))
+    card(name, (9, 0))
+    call = hopper.call(targets.choose("", CUDA), Operands(x, weight, weight), [y], Epilogue("silu"))
+    assert call.constants["SHARERS"] == teams
 
 
 def test_ascend_is_known_by_its_device_type_and_asked_for_its_vector_cores():

@@ -9,6 +9,7 @@ from vendorfuse.lowering.launches import Tiled
 from vendorfuse.lowering.layout import cdiv, is_aligned
 from vendorfuse.lowering.linear.variant import Epilogue, Operands
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.nvidia import Nvidia
 from vendorfuse.torch_compat import hint
 
 SIDE, HALF = 128, 64  # as in the kernel
@@ -61,7 +62,7 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
     b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if operands.by_column else tiled(b, block)
     arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (given, given_up, *outputs)))
     buffers = 2 if given is None else 4
-    sharers = 2 if epilogue.tall or _is_long(target, operands) else 1
+    sharers = 2 if epilogue.tall or _tall_tiles_pay(target, operands) else 1
     constants = {
         "ACTIVATION": epilogue.activation, "BACKWARD": epilogue.backward, "BY_COLUMN": operands.by_column,
         "BLOCK": block, "SHARERS": sharers, "BUFFERS": buffers,
@@ -72,8 +73,10 @@ def call(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilo
     return Call(linear_hopper, programs, options, (*arguments, rows, width, depth), constants)
 
 
-def _is_long(target: Target, operands: Operands) -> bool:
+def _tall_tiles_pay(target: Target, operands: Operands) -> bool:
     """Taking turns hides the epilogue, but loses a tenth in an H100's long launch: docs/gemm.md has the figures."""
+    if not (isinstance(target, Nvidia) and target.tall_tiles):
+        return False
     single, shared = (cdiv(_tiles(operands, height), target.cores) for height in (SIDE, 2 * SIDE))
     return single * hint(operands.a.shape[1]) ** 2 > 4e8 and 2 * shared <= 1.05 * single
 

@@ -30,7 +30,9 @@ def _warps(elements: int, per_thread: int, most: int = 16) -> int:
     return warps_for(elements, 32, per_thread, most)
 
 
+@dataclasses.dataclass(frozen=True)
 class Nvidia(Target):
+    tall_tiles: bool = True  # the Gluon GEMM takes them in a long launch
     widest_row = 16384  # the backward spills past it
     has_tf32 = True
 
@@ -40,6 +42,11 @@ class Nvidia(Target):
             return False
         major, _ = torch.cuda.get_device_capability(device)
         return major >= 8 and self.name == {9: "sm90", 10: "sm100"}.get(major, "sm80")
+
+    def fitted_to(self, device: torch.device) -> Target:
+        """At 8192x14336x4096, tall tiles save 7% on an H100 and cost 7% on an H200."""
+        is_h200 = device.type == "cuda" and torch.cuda.is_available() and "H200" in torch.cuda.get_device_name(device)
+        return Target.fitted_to(dataclasses.replace(self, tall_tiles=not is_h200), device)
 
     def reduction(self, problem: Problem, by_columns: bool) -> ReductionPlan:
         """A thread has one vector of accumulators and loads four vectors a step."""
