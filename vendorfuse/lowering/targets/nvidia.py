@@ -44,7 +44,7 @@ class Nvidia(Target):
         return major >= 8 and self.name == {9: "sm90", 10: "sm100"}.get(major, "sm80")
 
     def fitted_to(self, device: torch.device) -> Target:
-        """At 8192x14336x4096, tall tiles save 7% on an H100 and cost 7% on an H200."""
+        """At 8192x14336x4096, tall tiles save 7% on an H100 and cost 6% on an H200."""
         is_h200 = device.type == "cuda" and torch.cuda.is_available() and "H200" in torch.cuda.get_device_name(device)
         return Target.fitted_to(dataclasses.replace(self, tall_tiles=not is_h200), device)
 
