@@ -1,13 +1,14 @@
 """One normal form, in sympy, for every spelling of the arithmetic around an op.
 
 Casts and reshapes vanish from the form. Floats are not real numbers, so a step whose terms would
-cancel (`x / x`, `x - x`, `sqrt(x) ** 2`) has no form at all.
+cancel (`x / x`, `x - x`, `sqrt(x) ** 2`) has no form at all. Constant factors do cancel, and a step between them
+may overflow or underflow, so a pattern asks `largest_factor` how far its steps stray from the kernel's.
 """
 
 import functools
 import heapq
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -115,6 +116,15 @@ def _applied(op: str, **args: Any) -> Any:
     return form
 
 
+@remembered
+def _factor_of(form: Any) -> float:
+    tensors = [symbol for symbol in form.free_symbols if not symbol.is_integer]
+    factors = [term.as_independent(*tensors, as_Add=False)[0] for term in sympy.Add.make_args(form) if term.has(*tensors)]
+    # A dynamic size is left out: it is the width, which the kernel applies too.
+    numbers = [abs(float(factor.subs(dict.fromkeys(factor.free_symbols, 1)))) for factor in factors]
+    return max((max(number, 1 / number) for number in numbers if 0 < number < math.inf), default=1.0)
+
+
 def is_arithmetic(value: Value) -> bool:
     if value.op is None or any(v.dtype not in FLOATS for v in (value, *value.operands)):
         return False
@@ -197,6 +207,10 @@ class Algebra:
                     seen.add(reader)
                     heapq.heappush(waiting, (reader.index, reader))
         return region
+
+    def largest_factor(self, values: Iterable[Value]) -> float:
+        """The most that a constant magnifies or shrinks a tensor in the form of any of these values."""
+        return max((_factor_of(self.form(value)) for value in values), default=1.0)
 
     def _expand(self, value: Value, depth: int) -> Any:
         if depth == 0 or not is_arithmetic(value):

@@ -101,7 +101,8 @@ _Recording = tuple[list[torch.Tensor], _Recorder, Any]  # a call's input tensors
 
 
 class AtenView:
-    def __init__(self, graph: Graph, autocasts: Autocasts = ()) -> None:
+    def __init__(self, graph: Graph, autocasts: Autocasts = (), is_region: bool = False) -> None:
+        self.is_region = is_region  # a checkpointed part of a graph, whose other nodes are not seen
         self.values: list[Value] = []
         self.barriers: list[Node] = []  # calls made for their effect, such as a change of grad mode
         self.writes: dict[int, list[Node]] = defaultdict(list)  # by storage

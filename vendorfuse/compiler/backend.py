@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import caches, dump
+from vendorfuse.compiler import caches, dump, saved_tensors
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.report import Report, publish
@@ -57,7 +57,7 @@ class Backend:
         publish(report)
         if change:
             dump.write(change, report, ours)
-        return compiled
+        return saved_tensors.checked(compiled) if _trains(inputs) else compiled
 
     def _inductor(self, inputs: Sequence[Any], mode: str | None, ours: Options) -> Callable[..., Any]:
         """What compiles the rest of the graph. Where a stack has no Inductor, the rest runs eagerly."""
@@ -78,6 +78,10 @@ class Backend:
 def _with_mode(ours: Options, mode: str | None) -> Options:
     """The pass reads Inductor's options, and a mode stands for some."""
     return dataclasses.replace(ours, inductor=compat.mode_options(mode) | ours.inductor) if mode else ours
+
+
+def _trains(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs)
 
 
 def _devices(inputs: Sequence[Any]) -> set[torch.device]:

@@ -1,6 +1,7 @@
 """Whether a kernel that competes with the vendor's BLAS is chosen: forced, by a race on the card, or by a rule."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def speed_up(match: Match, target: Target, options: Options, expected: dict[Any,
     assert isinstance(match.variant, measure.Contender)
     if options.force:
         return _why_dropped(match, target, options) or 1.0
-    if reason := _why_unsuited(match):
+    if reason := _why_unsuited(match, options):
         return reason
     if _races(match, target, options):
         return _why_dropped(match, target, options) or _raced(match, target, options)
@@ -63,12 +64,17 @@ def _why_dropped(match: Match, target: Target, options: Options) -> str | None:
     return None if options.dry_run else availability.why_dropped(target, match.variant, match.tensors, match.trains)
 
 
-def _why_unsuited(match: Match) -> str | None:
+def _why_unsuited(match: Match, options: Options) -> str | None:
     """What neither a race nor the rule would see."""
     if any(map(compat.depends_on_data, match.result.shape)):
         return "its size depends on data"
     if match.trains and compat.saves_only_matmuls(match.anchor.node.graph):
         return "selective checkpointing would save a matmul's result, but compute ours again"
+    rows = math.prod(match.args[0].shape[:-1])
+    if compat.fuses_into_matmuls(options.inductor, one_row=compat.known(rows == 1)) and (
+        reason := profit.why_weight_unstored(getattr(match.args, "weights", ()))
+    ):
+        return reason
     if isinstance(match.args, linear.Arguments) and match.args.residual:
         return profit.why_unstored(match, match.args.residual)
     ends_in_activation = getattr(match.variant, "activation", None) and not getattr(match.args, "down", None)

@@ -14,19 +14,19 @@ from vendorfuse.lowering.fused_op import build_tag
 
 def fuse(gm: GraphModule, options: Options, change: Change | None = None) -> Report:
     """Edits gm in place. A dry run does so only if there is a `change` to show the result."""
-    report = _fuse(gm, options, change, ())
+    report = _fuse(gm, options, change, (), is_region=False)
     report.graph_breaks = [describe.graph_break(*found) for found in compat.break_after(gm)]
     if change:
         change.finish(gm)
     return report
 
 
-def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: Autocasts) -> Report:
+def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: Autocasts, is_region: bool) -> Report:
     if compat.transforms_floats(gm.graph.nodes):
         return Report(fallbacks=["it takes derivatives or applies a torch.func transform"])
     for subclass in filter(None, map(compat.unseen_subclass, gm.graph.find_nodes(op="placeholder"))):
         return Report(fallbacks=[f"one of its inputs is a {subclass.__name__}, a subclass of Tensor"])
-    view = AtenView(gm.graph, autocasts)
+    view = AtenView(gm.graph, autocasts, is_region)
     edits = change or not options.dry_run
     if norms := repairs.misshapen_norms(view):
         if edits:
@@ -40,7 +40,7 @@ def _fuse(gm: GraphModule, options: Options, change: Change | None, autocasts: A
     report = Report(list(map(site, decisions)), list(map(describe.near_miss, misses)))
     for node, open_autocasts in view.autocasts.items():
         if region := compat.checkpointed_region(node):
-            merge(_fuse(region, options, change, open_autocasts), report)
+            merge(_fuse(region, options, change, open_autocasts, is_region=True), report)
 
     if change:
         change.decisions += decisions

@@ -47,4 +47,6 @@ def _is_constant(view: AtenView, weight: Value) -> bool:
     node = chain(weight, lambda v: v.is_view)[-1].node
     is_parameter = node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter)
     is_read_in_place = bool(weight.shape) and known(weight.tensor.stride(-1) == 1)
-    return is_parameter and is_read_in_place and not any(view.writes[storage] for storage in storages(node))
+    # Inductor may put a write from the graph around a region anywhere before the weight's first reader.
+    may_be_written = view.is_region or any(view.writes[storage] for storage in storages(node))
+    return is_parameter and is_read_in_place and not may_be_written

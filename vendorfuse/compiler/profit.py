@@ -4,7 +4,7 @@ These ops cost what they read and write, and Inductor's own kernels come within 
 So one more trip through memory, for a neighbour that Inductor would have fused, loses. Ties are ours.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from vendorfuse.compiler.patterns import add, rope
 from vendorfuse.compiler.patterns.match import Match
@@ -43,6 +43,15 @@ def why_unstored(match: Match, value: Value) -> str | None:
     source = chain(value, _is_free)[-1]
     if _is_fusible(source) and match.interior.issuperset(_real_readers(source)):
         return f"Inductor would fuse it with the `{source.op}` before it"
+    return None
+
+
+def why_weight_unstored(weights: Iterable[Value]) -> str | None:
+    """For a matmul into which Inductor would fuse what computes its weight, such as a cast or a gather."""
+    for weight in weights:
+        source = chain(weight, _is_free)[-1]
+        if _is_fusible(source):
+            return f"Inductor would fuse the `{source.op}` that computes its weight, and never store the weight"
     return None
 
 

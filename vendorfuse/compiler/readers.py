@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from vendorfuse.compiler.aten_view import AtenView, is_shape_query
 from vendorfuse.compiler.patterns.match import Match, Norm
+from vendorfuse.compiler.trees import leaves
 from vendorfuse.compiler.values import MATMULS, Value
 from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.rms_norm import MAX_READERS
 
 
 def feeds_matmul(reader: Value) -> bool:
@@ -31,6 +31,11 @@ def linears(match: Match) -> list[Node]:
     return calls if all(map(feeds_matmul, result.readers)) and all(map(is_shape_query, others)) else []
 
 
+def _uses(call: Node, value: Value) -> int:
+    """`y @ y` has two, each with a gradient of its own."""
+    return sum(arg in value.names for arg in leaves((call.args, call.kwargs)) if isinstance(arg, Node))
+
+
 def serve(view: AtenView, match: Match) -> Match:
     calls = linears(match)
     if (
@@ -41,9 +46,12 @@ def serve(view: AtenView, match: Match) -> Match:
         or view.writes_after(match.result)
     ):
         return match
-    # A DTensor's gradients are added up first, or ranks would reduce each of them.
-    adds_gradients = match.result.requires_grad and match.result.subclass is None
-    variant = dataclasses.replace(match.variant, readers=min(len(calls), MAX_READERS) if adds_gradients else 1)
+    variant = match.variant
+    if match.result.requires_grad:
+        # Ranks would reduce each of a DTensor's gradients apart, and in 16 bits.
+        if match.result.subclass is not None:
+            return match
+        variant = dataclasses.replace(variant, readers=sum(_uses(call, match.result) for call in calls))
     casts = {reader.dtype if reader.is_cast else None for reader in match.result.readers}
     if match.result.dtype.itemsize == 4 and len(casts) == 1 and (dtype := casts.pop()) is not None:
         variant = dataclasses.replace(variant, dtype=dtype_name(dtype))

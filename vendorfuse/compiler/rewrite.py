@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import placement
-from vendorfuse.compiler.aten_view import AtenView, callable_of, example
+from vendorfuse.compiler.aten_view import AtenView, callable_of, example, is_shape_query
 from vendorfuse.compiler.selection import Decision
 from vendorfuse.compiler.values import Value, same_shape, signature
 from vendorfuse.lowering.fused_op import build_tag
@@ -36,17 +36,26 @@ def apply(graph: Graph, view: AtenView, decisions: Sequence[Decision]) -> None:
     for node in sorted({node for value in replaced for node in value.names if node >= value.node}, reverse=True):
         if not node.users and node not in writers:
             graph.erase_node(node)
+    for _, nodes in replacements:
+        if len(nodes) > 1:
+            _give_each_use_its_own(nodes)
     graph.lint()
 
 
 def _redirect(value: Value, nodes: list[Node]) -> None:
-    """Each call that reads the value takes the next of `nodes`; the last serves the rest."""
-    calls = list(dict.fromkeys(reader.node for reader in value.readers))
-    own = dict(zip(calls, nodes))
     for name in value.names:
         for user in [user for user in name.users if user > max(nodes[-1], value.node)]:
             if len(nodes) == 1 or user not in value.names:
-                user.replace_input_with(name, own.get(user, nodes[-1]))
+                user.replace_input_with(name, nodes[-1])
+
+
+def _give_each_use_its_own(aliases: list[Node]) -> None:
+    """So far all read the last alias. Autograd would add the gradients of two uses of one in its 16 bits."""
+    shared, unused = aliases[-1], iter(aliases)
+    for user in sorted(shared.users):
+        if not is_shape_query(user):
+            args = map_arg((user.args, user.kwargs), lambda node: next(unused) if node is shared else node)
+            user.args, user.kwargs = args
 
 
 class _Insertion:

@@ -5,6 +5,7 @@ Dynamo and Inductor are imported inside the functions: importing them changes gl
 
 # ruff: noqa: F403
 from vendorfuse.torch_compat.aot_autograd import *
+from vendorfuse.torch_compat.autograd import *
 from vendorfuse.torch_compat.dynamo import *
 from vendorfuse.torch_compat.inductor import *
 from vendorfuse.torch_compat.kernel_table import *

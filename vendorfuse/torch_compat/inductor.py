@@ -143,6 +143,17 @@ def autotunes_gemms(options: dict[str, Any]) -> bool:
     return any(options.get(name, getattr(config, name)) for name in ("max_autotune", "max_autotune_gemm"))
 
 
+def fuses_into_matmuls(options: dict[str, Any], one_row: bool) -> bool:
+    """Whether Inductor writes a matmul's kernel itself, and so can compute its operands in it."""
+    from torch._inductor import config
+
+    def is_on(name: str) -> bool:
+        return bool(options.get(name, getattr(config, name, False)))
+
+    as_reduction = one_row and is_on("coordinate_descent_tuning")
+    return as_reduction or is_on("triton.native_matmul") or (autotunes_gemms(options) and is_on("prologue_fusion"))
+
+
 def allows_tf32() -> bool:
     """For fp32 products on a GPU. Asking by the older name raises once the newer one has been set."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"

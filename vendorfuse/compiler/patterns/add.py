@@ -9,7 +9,7 @@ from typing import Any
 
 from vendorfuse.compiler.patterns import rms_norm
 from vendorfuse.compiler.patterns.match import Match, Norm, roundings_at
-from vendorfuse.compiler.patterns.steps import constant
+from vendorfuse.compiler.patterns.steps import constant, is_normal
 from vendorfuse.compiler.values import FLOATS, Value, chain, downstream, same_shape, spans_columns, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
@@ -83,7 +83,7 @@ def _with_branch(norm: Norm, term: Value, residual: Value, earlier: Mapping[Valu
             if source.op == "mul" and (parts := _tensor_and_weight(source, norm)):
                 yield _with_terms(norm, parts[0], residual, parts[1], **rounding)
             return
-        if not (number := constant(source.args["other"])) or source.args.get("rounding_mode"):
+        if not (number := constant(source.args["other"])) or not is_normal(number) or source.args.get("rounding_mode"):
             return
         factor = number if source.op == "mul" else 1 / number
         yield _with_terms(norm, source.operands[0], residual, branch_factor=factor, **rounding)

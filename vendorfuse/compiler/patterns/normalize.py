@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from vendorfuse.compiler.patterns.match import Match, Norm, roundings_at
-from vendorfuse.compiler.patterns.steps import is_step, steps_along
+from vendorfuse.compiler.patterns.steps import is_normal, is_step, steps_along
 from vendorfuse.compiler.values import Value, narrowed, onward, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
@@ -37,7 +37,8 @@ def extend(match: Match) -> Iterator[Norm]:
             return
 
     (quotient,) = spread.readers
-    if _is_scaled(quotient, x, spread, inverted=point == "scale"):
+    # The kernel multiplies by the reciprocal of the divisor.
+    if is_normal(eps) and _is_scaled(quotient, x, spread, inverted=point == "scale"):
         result, rank, dims = narrowed(quotient), len(x.shape), len(norm.dims)
         variant = RMSNorm(
             dtype_name(result.dtype), dim_order(result.tensor), dims,

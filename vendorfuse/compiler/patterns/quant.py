@@ -25,6 +25,7 @@ from vendorfuse.torch_compat import hint, is_static, known
 
 NAME = "quant"
 MAX_SEARCH = 40  # values looked at after the norm
+LARGEST_CODE = torch.finfo(torch.float8_e5m2).max  # any other factor may be there to keep a step in range
 
 
 class _NoRecipeError(Exception):
@@ -121,6 +122,7 @@ class _Reader:
             # In fp32, y * 127 / peak is y / peak * 127 as nearly as matters, unless it is truncated.
             is_premultiplied = a is not self.y and a.op == "mul" and a.dtype == torch.float32 and is_step(a)
             is_premultiplied &= self.codes.dtype != torch.int8 or "round" in dict(self.quant.code_steps)
+            is_premultiplied = is_premultiplied and 1 <= abs(steps_along([a])[0][1]) <= LARGEST_CODE
             tensor = a.operands[0] if is_premultiplied else a
             if self._read_smoothing(tensor):
                 rounding = ((dtype_name(scaled.dtype), 0),) * (scaled.dtype.itemsize == 2)

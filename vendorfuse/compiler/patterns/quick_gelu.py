@@ -23,6 +23,8 @@ from vendorfuse.lowering.quick_gelu import SLOPE, QuickGELU
 NAME = "quick_gelu"
 ANCHORS = ("sigmoid", "silu", "exp", "exp2", "tanh")
 
+MAX_FACTOR = 32  # in a spelling of an activation. The largest that one needs is 1 / 0.0357, in GELU's cubic term
+
 X = sympy.Symbol("x", real=True)
 
 
@@ -45,7 +47,10 @@ def match(anchor: Value) -> Match | Miss | None:
             elif is_close(factor / X, 1) and not is_close(abs(slope), 1):  # a slope of 1 is SiLU
                 miss = miss or Miss(NAME, f"the slope is {float(slope):.7g}, not {SLOPE}", result)
         if results:
-            return _describe(x, anchor, last_complete(results, anchor))
+            result = last_complete(results, anchor)
+            if algebra.largest_factor(between([x], result)) > MAX_FACTOR:
+                return Miss(NAME, "a factor that cancels later changes the range of its steps", result)
+            return _describe(x, anchor, result)
     return miss
 
 

@@ -16,6 +16,7 @@ from vendorfuse.compiler.algebra import Algebra, nearby_operands, number, rememb
 from vendorfuse.compiler.patterns import layer_norm, norm_formula, vector_norm
 from vendorfuse.compiler.patterns.match import Miss, Norm, kept_for_others, last_complete
 from vendorfuse.compiler.patterns.norm_formula import MEAN, Formula, LookalikeError, X
+from vendorfuse.compiler.patterns.steps import is_normal
 from vendorfuse.compiler.values import (
     FLOATS,
     Value,
@@ -171,7 +172,20 @@ def _read(algebra: Algebra, value: Value, subject: _Subject, width: Any) -> Form
         raise LookalikeError("it divides by the root of a sum, not of a mean")
     norm_formula.check_broadcasts(formula, subject.stand_ins, subject.reduction, value, subject.row)
     _input_and_dims(subject, norm_formula.groups_of(formula, subject.x, subject.width))
+    _check_range(algebra, formula, subject, value)
     return formula
+
+
+def _check_range(algebra: Algebra, formula: Formula, subject: _Subject, result: Value) -> None:
+    """The kernel squares and sums x as it is. After the sum, a spelling needs no larger factor than the width."""
+    terms = between(subject.stand_ins, subject.reduction.operands[0], since=subject.x.index)
+    if algebra.largest_factor(terms) != 1:
+        raise LookalikeError("a factor before the sum of squares changes their range")
+    steps = between([*subject.stand_ins, subject.reduction, formula.weight, formula.bias], result)
+    if algebra.largest_factor(steps) > 4 * hint(subject.width):
+        raise LookalikeError("a factor that cancels later changes the range of its steps")
+    if not is_normal(formula.eps):
+        raise LookalikeError(f"eps comes to {formula.eps:.3g}, which is outside the range of float32")
 
 
 def _input_and_dims(subject: _Subject, groups: int) -> tuple[Value, int]:

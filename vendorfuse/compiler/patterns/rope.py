@@ -97,7 +97,9 @@ def _columns(value: Value, known: dict[Value, Columns]) -> Columns | None:
 
 
 def is_same_view(a: Value, b: Value) -> bool:
-    """As when `cos.unsqueeze(1)` is written once for each half."""
+    """As when `cos.unsqueeze(1)` is written once for each half. Each of two that have a gradient needs its own."""
+    if a is not b and (a.requires_grad or b.requires_grad):
+        return False
     while a is not b:
         if not (a.is_view and a.op == b.op and a.output == b.output and len(a.operands) == len(b.operands) == 1):
             return False

@@ -16,6 +16,12 @@ def constant(number: Any) -> float | None:
     return float(value) if isinstance(value, (int, float)) and abs(value) <= torch.finfo(torch.float32).max else None
 
 
+def is_normal(number: float) -> bool:
+    """Whether it is zero, or fp32 holds it and its reciprocal."""
+    tiny = torch.finfo(torch.float32).tiny
+    return number == 0 or tiny <= abs(number) <= 1 / tiny
+
+
 def steps_of(value: Value) -> Steps | None:
     """What makes `value` of its operand, its rounding included; None if that is no such op."""
     if value.op is None or len(value.operands) != 1 or not {value.dtype, value.operands[0].dtype} <= set(FLOATS):

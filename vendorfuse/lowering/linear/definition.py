@@ -20,11 +20,16 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def forward(args: Arguments, activation: str | None) -> Tensor:
+def forward(args: Arguments, activation: str | None, gate_half: int | None = None) -> Tensor:
     """For the arguments as `Linear.matrices` gives them."""
-    y = F.linear(args.x, args.weight, args.bias)
+    y, up = F.linear(args.x, args.weight, args.bias), None
+    if gate_half is not None:
+        halves = y.chunk(2, -1)
+        y, up = halves[gate_half], halves[1 - gate_half]
+    elif args.up is not None:
+        up = F.linear(args.x if args.up_x is None else args.up_x, args.up, args.up_bias)
     if activation:
-        y = activated(y, None if args.up is None else F.linear(args.x, args.up, args.up_bias), activation)
+        y = activated(y, up, activation)
     if args.down is not None:
         y = F.linear(y, args.down, args.down_bias)
     return y if args.residual is None else y + args.residual

@@ -60,6 +60,7 @@ def _gemm(operands: Operands, variant: Linear, build: str, **settings: Any) -> l
 
 def _forward(args: Arguments, variant: Linear, build: str, keeps: bool) -> tuple[Tensor, list[Tensor]]:
     """The result, and the activation's: itself, then its products if they are kept."""
+    args = variant.unpacked(args)
     x, weight, bias, inner = args.x, args.weight, args.bias, []
     if variant.activation:
         operands = Operands(x, weight, args.up, bias, args.up_bias)
@@ -81,27 +82,30 @@ class _Kernels(torch.autograd.Function):
         ctx.needed = Arguments(*ctx.needs_input_grad[:-2])
         y, inner = _forward(args, variant, build, keeps=any(ctx.needed[:5]))
         activated, product, up = [*inner, None, None, None][:3]
-        ctx.save_for_backward(*args[:-1], activated if ctx.needed.down else None, product, up)
+        ctx.save_for_backward(*args._replace(residual=None), activated if ctx.needed.down else None, product, up)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, activated, product, up = ctx.saved_tensors
         variant, build = ctx.settings
+
+        def forward(*own: Tensor | None) -> list[Tensor]:
+            return [definition.forward(Arguments(*own), variant.activation, variant.gate_half)]
+
         with without_autocast(dy.device):
             if gradients.need_definition(dy):
-                found = gradients.by_definition(
-                    lambda *own: [definition.forward(Arguments(*own), variant.activation)], inputs, [dy]
-                )
+                found = Arguments(*gradients.by_definition(forward, inputs, [dy]))
             else:
                 found = _backward(dy, Arguments(*inputs), ctx.needed, activated, product, up, variant, build)
-        return *(grad if is_needed else None for grad, is_needed in zip([*found, dy], ctx.needed)), None, None
+        found = found._replace(residual=dy)
+        return *(grad if is_needed else None for grad, is_needed in zip(found, ctx.needed)), None, None
 
 
 def _backward(
     dy: Tensor, args: Arguments, needed: Arguments, activated: Tensor | None, product: Tensor | None, up: Tensor | None,
     variant: Linear, build: str,
-) -> list[Tensor | None]:  # fmt: skip
+) -> Arguments:  # fmt: skip
     """The gradients of all but the residual."""
 
     def of_parameters(grad: Any, x: Any, weight: bool, bias: bool) -> list[Tensor | None]:
@@ -114,12 +118,15 @@ def _backward(
         grads = _gemm(operands, variant, build, activation=variant.activation, backward=True)
     elif product is not None and variant.activation:
         grads = definition.through_activation(dy, product, up, variant.activation)
+    if variant.gate_half is not None and product is not None:  # one GEMM, as in eager, sums over both halves in fp32
+        grads = [torch.cat(grads if variant.gate_half == 0 else grads[::-1], -1)]
     first = of_parameters(grads[0], args.x, needed.weight, needed.bias)
     second = of_parameters(grads[-1], args.x, needed.up, needed.up_bias)
     dx = grads[0] @ args.weight if needed.x else None
-    if dx is not None and args.up is not None:
+    dup_x = grads[-1] @ args.up if needed.up_x else None
+    if dx is not None and args.up is not None and args.up_x is None:
         dx = _accumulated(dx, grads[1], args.up)
-    return [dx, *first, *second, *last]
+    return Arguments(dx, *first, *second, *last, up_x=dup_x)
 
 
 @composite_op("linear", "Tensor x, Tensor weight, " + ", ".join(f"Tensor? {name}" for name in Arguments._fields[2:]))
@@ -130,7 +137,7 @@ def linear(*inputs: Any) -> list[Tensor]:
         args = variant.matrices(given)
         training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in args)
         if any(t is not None and known(t.numel() == 0) for t in args) or not kernels_apply(variant, build, *given):
-            y = definition.forward(args, variant.activation)
+            y = definition.forward(args, variant.activation, variant.gate_half)
         elif training:
             y = _Kernels.apply(*args, variant, build)
         elif isinstance(variant, Accumulation):

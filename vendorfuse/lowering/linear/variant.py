@@ -28,6 +28,11 @@ class Arguments(NamedTuple):
     down: Any = None
     down_bias: Any = None
     residual: Any = None
+    up_x: Any = None  # x again, if the gradients through the gate and through `up` must meet outside, in more bits
+
+    @property
+    def weights(self) -> list[Any]:
+        return [weight for weight in (self.weight, self.up, self.down) if weight is not None]
 
 
 class Operands(NamedTuple):
@@ -76,21 +81,25 @@ class Linear(Contender):
     tall: bool = False
 
     def matrices(self, args: Arguments) -> Arguments:
-        """In one dtype, with x and the residual as matrices, and with separate weights of [out, in]."""
+        """In one dtype, with x and the residual as matrices, and with weights of [out, in]."""
         dtype = named_dtype(self.dtype, args.x.dtype)
         found = {name: t.to(dtype) for name, t in args._asdict().items() if t is not None}
         found |= {name: found[name].t() for name in self.transposed}
         found |= {name: t.flatten() for name, t in found.items() if name.endswith("bias")}
-        for name, other in (("weight", "up"), ("bias", "up_bias")):
-            if self.gate_half is not None and name in found:
-                halves = found[name].chunk(2)
-                found[name], found[other] = halves[self.gate_half], halves[1 - self.gate_half]
-        found["x"] = as_matrix(found["x"])
+        found |= {name: as_matrix(found[name]) for name in ("x", "up_x") if name in found}
         if "residual" in found:
             found["residual"] = found["residual"].reshape(
                 found["x"].shape[0], found.get("down", found["weight"]).shape[0]
             )
         return Arguments(**found)
+
+    def unpacked(self, args: Arguments) -> Arguments:
+        """With a weight and a bias that hold both the gate and `up` cut in two."""
+        if self.gate_half is None:
+            return args
+        gate, weights = self.gate_half, args.weight.chunk(2)
+        biases = (None, None) if args.bias is None else args.bias.chunk(2)
+        return args._replace(weight=weights[gate], up=weights[1 - gate], bias=biases[gate], up_bias=biases[1 - gate])
 
     def needs_products(self, args: Arguments) -> bool:
         """In the backward. A ReLU's result says as much as its input."""
@@ -106,7 +115,9 @@ class Linear(Contender):
     def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
         from vendorfuse.lowering.linear import gluon
 
-        args = self.matrices(Arguments(*tensors))
+        args = self.unpacked(self.matrices(Arguments(*tensors)))
+        if args.down is not None and self.gate_half is not None:
+            return "the gradients of a packed weight's halves would have to be copied side by side"
         if args.residual is not None and (trains or not is_static(args.x.shape[0])):
             # In training the norm's backward would lose the add too. With dynamic rows it may have to be a pass.
             return f"{'in training' if trains else 'with a dynamic row count'} the add is better left to what reads it"
@@ -128,7 +139,7 @@ class Linear(Contender):
         if args.residual is not None and not same_shape(args.residual.shape[:-1], args.x.shape[:-1]):
             return
         for dim in range(last):
-            yield Split(Arguments(dim, None, residual=dim), dim)
+            yield Split(Arguments(dim, None, residual=dim, up_x=dim), dim)
         if args.down is None and self.gate_half is None:
             weight, up = (int(name in self.transposed) for name in ("weight", "up"))
             yield Split(Arguments(None, weight, -1, up, -1, residual=-1), last)
@@ -143,17 +154,24 @@ class Linear(Contender):
     def _miniature(self, tensors: Sequence[Any], rows: int, depth: int, width: int) -> Probe:
         first = width * (1 if self.gate_half is None else 2)
         shapes = Arguments(
-            (rows, depth), (first, depth), (first,), (width, depth), (width,), (width, width), (width,), (rows, width)
+            x=(rows, depth),
+            weight=(first, depth),
+            bias=(first,),
+            up=(width, depth),
+            up_bias=(width,),
+            down=(width, width),
+            down_bias=(width,),
+            residual=(rows, width),
         )
         inputs = [
-            None if t is None else Input(shape[::-1] if name in self.transposed else shape, t.dtype)
+            None if t is None or shape is None else Input(shape[::-1] if name in self.transposed else shape, t.dtype)
             for name, t, shape in zip(Arguments._fields, tensors, shapes)
         ]
         return Probe(replace(self, order=None, tf32=False), tuple(inputs))
 
     def rival(self, build: str, *tensors: Any) -> list[Tensor]:
         """The BLAS, and one pass for the activation. Whatever else took the add would read one tensor more."""
-        args = self.matrices(Arguments(*tensors))
+        args = self.unpacked(self.matrices(Arguments(*tensors)))
         y = F.linear(args.x, args.weight, args.bias)
         if self.activation:
             y = y.relu() if args.up is None else y * F.linear(args.x, args.up, args.up_bias)

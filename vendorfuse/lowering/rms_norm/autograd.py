@@ -10,7 +10,7 @@ from torch import Tensor
 from vendorfuse.lowering import gradients
 from vendorfuse.lowering.fused_op import named_dtype
 from vendorfuse.lowering.rms_norm import definition
-from vendorfuse.lowering.rms_norm.variant import Arguments, RMSNorm
+from vendorfuse.lowering.rms_norm.variant import MAX_READERS, Arguments, RMSNorm
 
 _TENSORS = Arguments._fields[:-1]
 
@@ -66,6 +66,9 @@ class _Kernels(torch.autograd.Function):
             found = _by_definition(saved, eps, variant, variant.results, grads)
         else:
             dys = [grad for grad in grads[: variant.readers] if grad is not None]
+            if len(dys) > MAX_READERS:  # the kernel reads no more, so Inductor adds up the rest
+                rest = [dy.float() for dy in dys[MAX_READERS - 1 :]]
+                dys[MAX_READERS - 1 :] = [sum(rest[1:], rest[0])]
             dsum = grads[-1] if variant.sum_dtype else None
             found = _through_norm_and_branch(saved, dys, dsum, ctx.dtypes, ctx.needed, eps, variant, build)
         return *(found.get(name) if name in ctx.needed else None for name in _TENSORS), None, None, None, None

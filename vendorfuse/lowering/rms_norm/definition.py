@@ -16,7 +16,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid"
 
 def results(args: Arguments, variant: RMSNorm) -> list[Tensor]:
     found = forward(args, variant)
-    return [found[name] for name in variant.results]
+    # A cast for each reader, so that their gradients meet before it.
+    return [found["wide_y"].to(found["y"].dtype) if name == "y" else found[name] for name in variant.results]
 
 
 def forward(args: Arguments, variant: RMSNorm) -> dict[str, Tensor]:
@@ -47,6 +48,7 @@ def forward(args: Arguments, variant: RMSNorm) -> dict[str, Tensor]:
     y = at("result", y * activation if variant.gate and not variant.gate_first else y)
 
     results = statistics | {
+        "wide_y": y,
         "y": y.to(named_dtype(variant.dtype, args.x.dtype)),
         "scale": scale.squeeze(-1).to(named_dtype(variant.scale_dtype, wide)),
         "sum": total.to(named_dtype(variant.sum_dtype, wide)),

@@ -35,8 +35,11 @@ def match(anchor: Value, is_wanted: Callable[[Value], bool]) -> Activation | Non
     if not names:
         return None
     result = last_complete(list(names), anchor)
-    is_elementwise = all(same_shape(value.shape, x.shape) and is_arithmetic(value) for value in between([x], result))
-    return Activation(names[result], x, result) if is_elementwise else None
+    steps = between([x], result)
+    is_elementwise = all(same_shape(value.shape, x.shape) and is_arithmetic(value) for value in steps)
+    if not is_elementwise or algebra.largest_factor(steps) > quick_gelu.MAX_FACTOR:
+        return None
+    return Activation(names[result], x, result)
 
 
 def _name(form: Any) -> str | None:

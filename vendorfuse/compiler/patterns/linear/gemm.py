@@ -60,9 +60,12 @@ def _match(layer: Layer, last: Layer | None = None) -> Match:
         transposed=tuple(name for name, product in products.items() if product.transposed),
         tf32=first.dtype == torch.float32 and allows_tf32(),
     )  # fmt: skip
+    x = _input(layer)
+    # Autocast casts x for each linear, so their gradients meet in x's own dtype.
+    up_x = x if layer.up and layer.result.requires_grad and x.dtype != first.dtype else None
     return Match(
         layer.patterns + (last.patterns if last else ()), variant,
-        Arguments(_input(layer), **tensors, **biases, residual=end.residual), first.anchor, end.result,
+        Arguments(x, **tensors, **biases, residual=end.residual, up_x=up_x), first.anchor, end.result,
         absorbed=tuple(product.anchor for product in products.values() if product is not first),
         rounds_like_eager=layer.rounds_like_eager and end.rounds_like_eager,
     )  # fmt: skip
