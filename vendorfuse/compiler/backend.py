@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import caches, dump, saved_tensors
+from vendorfuse.compiler import attention, caches, dump, saved_tensors
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.report import Report, publish
@@ -57,14 +57,18 @@ class Backend:
         publish(report)
         if change:
             dump.write(change, report, ours)
-        return saved_tensors.checked(compiled) if _trains(inputs) else compiled
+        wrap = saved_tensors.checked if _trains(inputs) else None
+        if compat.is_ahead_of_time():
+            return compat.saveable(compiled, gm, wrap)
+        return wrap(compiled) if wrap else compiled
 
     def _inductor(self, inputs: Sequence[Any], mode: str | None, ours: Options) -> Callable[..., Any]:
         """What compiles the rest of the graph. Where a stack has no Inductor, the rest runs eagerly."""
         devices = _devices(inputs)
         if not all(availability.has_inductor(targets.choose(ours.target, device), device) for device in devices):
             return compat.aot_eager
-        inductor = compat.inductor_wrapper(mode, ours.inductor)
+        options = compat.reviewing_attention(ours.inductor, attention.review, version=build_tag(""))
+        inductor = compat.inductor_wrapper(mode, options)
         if inductor not in self._inductors:
             self._inductors.append(inductor)
         return inductor

@@ -4,6 +4,7 @@ Dynamo and Inductor are imported inside the functions: importing them changes gl
 """
 
 # ruff: noqa: F403
+from vendorfuse.torch_compat.ahead_of_time import *
 from vendorfuse.torch_compat.aot_autograd import *
 from vendorfuse.torch_compat.attention_patterns import *
 from vendorfuse.torch_compat.autograd import *
