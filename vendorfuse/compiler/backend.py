@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,7 +35,8 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         ours = parse(options)
-        inductor = self._inductor(inputs, mode, ours)
+        why_eager = _why_eager(inputs, ours)
+        inductor = compat.aot_eager if why_eager else self._inductor(mode, ours)
 
         restore = compat.snapshot(gm)
         change = dump.Change(gm) if ours.dump else None
@@ -53,20 +56,20 @@ class Backend:
             reason = faults.reason("vendorfuse", error)
             faults.warn(reason, "The graph went to Inductor")
             report = report.fallen_back(reason)
+        if why_eager:
+            report.faults.append(why_eager)
+            _warn_once(why_eager)
         compat.forget_specialised_floats()
         publish(report)
         if change:
             dump.write(change, report, ours)
-        wrap = saved_tensors.checked if _trains(inputs) else None
+        finish = functools.partial(_finished, trains=_trains(inputs), tag=build_tag("") if _fused_ops(gm) else None)
         if compat.is_ahead_of_time():
-            return compat.saveable(compiled, gm, wrap)
-        return wrap(compiled) if wrap else compiled
+            return compat.saveable(compiled, gm, finish, by_inductor=not why_eager)
+        return finish(compiled)
 
-    def _inductor(self, inputs: Sequence[Any], mode: str | None, ours: Options) -> Callable[..., Any]:
-        """What compiles the rest of the graph. Where a stack has no Inductor, the rest runs eagerly."""
-        devices = _devices(inputs)
-        if not all(availability.has_inductor(targets.choose(ours.target, device), device) for device in devices):
-            return compat.aot_eager
+    def _inductor(self, mode: str | None, ours: Options) -> Callable[..., Any]:
+        """What compiles the rest of the graph."""
         options = compat.reviewing_attention(ours.inductor, attention.review, version=build_tag(""))
         inductor = compat.inductor_wrapper(mode, options)
         if inductor not in self._inductors:
@@ -77,6 +80,34 @@ class Backend:
         """Called by `torch.compiler.reset()`, to release CUDA graphs."""
         while self._inductors:
             self._inductors.pop().reset()
+
+
+def _why_eager(inputs: Sequence[Any], ours: Options) -> str | None:
+    """Where a stack has no Inductor, the rest of the graph runs eagerly."""
+    for device in _devices(inputs):
+        target = targets.choose(ours.target, device)
+        if not availability.has_inductor(target, device):
+            return (
+                f"Inductor has no backend for the {target.name} target on {device.type}, "
+                "so all that vendorfuse does not fuse runs eagerly"
+            )
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Python's own filter forgets what it has shown whenever torch compiles."""
+    warnings.warn(f"{message}.", stacklevel=2)
+
+
+def _finished(compiled: Callable[..., Any], trains: bool, tag: str | None) -> Callable[..., Any]:
+    """Also runs when a result of `aot_compile` is loaded. `tag` is that of its fused ops, if it has any."""
+    if tag not in (None, build_tag("")):
+        raise RuntimeError(
+            "This function was saved by another version of vendorfuse, or with another TRITON_INTERPRET. "
+            "Compile and save it again."
+        )
+    return saved_tensors.checked(compiled) if trains else compiled
 
 
 def _with_mode(ours: Options, mode: str | None) -> Options:
