@@ -110,12 +110,9 @@ def test_loaded_in_a_fresh_process_with_empty_caches(rows, grad, tmp_path):
     torch.testing.assert_close(got, [y, *grads])
 
 
-@pytest.mark.filterwarnings("ignore:Inductor has no backend")
-def test_saved_without_inductor(no_inductor, tmp_path):
-    args = rand(8, 64), rand(64)
-    with fusing("rms_norm", backward=True):
-        save(norm, args, tmp_path / "saved", grad=True)
-        check(norm, *args, grad=True, compiled=load(tmp_path / "saved"))
+def test_without_inductor_the_error_names_the_cause(no_inductor, tmp_path):
+    with pytest.raises(RuntimeError, match="only what Inductor builds. Inductor has no backend"):
+        save(norm, (rand(8, 64), rand(64)), tmp_path / "saved")
 
 
 def test_running_eagerly_is_told_once_and_reported_for_each_graph(no_inductor):

@@ -156,7 +156,7 @@ def test_dynamic_sizes_are_fused():
 
 def test_hidden_rows_and_other_mask_values_are_fused_with_eagers_results():
     def fn(q, k, v, bias, mask):
-        return biased(q, k, v, bias), padded(q, k, v, mask, hides=2), padded(q, k, v, mask, fill=LOWEST)
+        return biased(q, k, v, bias), padded(q, k, v, mask, hides=2), padded(q, k, v, mask, fill=LOWEST)[1:]
 
     bias, mask = rand(16, 16, dtype=BF16), torch.randint(3, (16, 16), device=DEVICE)
     bias[0], bias[1], bias[2, :8], bias[2, 8:], bias[3, 4:], bias[4, 0] = -INF, LOWEST, LOWEST, -INF, -INF, INF

@@ -36,6 +36,8 @@ class Backend:
     ) -> Callable[..., Any]:
         ours = parse(options)
         why_eager = _why_eager(inputs, ours)
+        if why_eager and compat.is_ahead_of_time():
+            raise RuntimeError(f"aot_compile can save only what Inductor builds. {why_eager}.")
         inductor = compat.aot_eager if why_eager else self._inductor(mode, ours)
 
         restore = compat.snapshot(gm)
@@ -63,10 +65,11 @@ class Backend:
         publish(report)
         if change:
             dump.write(change, report, ours)
-        finish = functools.partial(_finished, trains=_trains(inputs), tag=build_tag("") if _fused_ops(gm) else None)
+        wrap = saved_tensors.checked if _trains(inputs) else None
         if compat.is_ahead_of_time():
-            return compat.saveable(compiled, gm, finish, by_inductor=not why_eager)
-        return finish(compiled)
+            tag = build_tag("") if _fused_ops(gm) else None
+            return compat.saveable(compiled, gm, wrap, before_loading=functools.partial(_load_kernels, tag))
+        return wrap(compiled) if wrap else compiled
 
     def _inductor(self, mode: str | None, ours: Options) -> Callable[..., Any]:
         """What compiles the rest of the graph."""
@@ -100,14 +103,16 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"{message}.", stacklevel=2)
 
 
-def _finished(compiled: Callable[..., Any], trains: bool, tag: str | None) -> Callable[..., Any]:
-    """Also runs when a result of `aot_compile` is loaded. `tag` is that of its fused ops, if it has any."""
-    if tag not in (None, build_tag("")):
+def _load_kernels(tag: str | None) -> None:
+    """For a saved result of `aot_compile`. `tag` is that of its fused ops, if it has any."""
+    if tag is None:
+        return
+    if tag != build_tag(""):
         raise RuntimeError(
             "This function was saved by another version of vendorfuse, or with another TRITON_INTERPRET. "
             "Compile and save it again."
         )
-    return saved_tensors.checked(compiled) if trains else compiled
+    availability.triton_problem()  # registers the kernels' ops
 
 
 def _with_mode(ours: Options, mode: str | None) -> Options:

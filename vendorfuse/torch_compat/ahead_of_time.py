@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 _Compiled = Callable[..., Any]
-_Wrap = Callable[[_Compiled], _Compiled]
+_Wrap = Callable[[_Compiled], _Compiled] | None
 
 
 def is_ahead_of_time() -> bool:
@@ -19,22 +19,23 @@ def is_ahead_of_time() -> bool:
     return frame is not None
 
 
-def saveable(compiled: _Compiled, gm: GraphModule, wrap: _Wrap, by_inductor: bool) -> _Compiled:
-    """`wrap(compiled)`, now and after loading. `wrap` is pickled."""
+def saveable(compiled: _Compiled, gm: GraphModule, wrap: _Wrap, before_loading: Callable[[], None]) -> _Compiled:
+    """`wrap(compiled)`, now and after loading. Both functions are pickled."""
     from torch._dynamo import aot_compile
 
     aot_compile.SerializableCallable.register(_Saveable)
     bundle: Any = aot_compile.BundledAOTAutogradSerializableCallable
     if hasattr(bundle, "from_backend_id"):  # torch 2.9
-        return _Saveable(bundle.from_backend_id(gm._backend_id), wrap)
-    return _Saveable(_Bundle(compiled) if by_inductor else bundle(compiled), wrap)
+        return _Saveable(bundle.from_backend_id(gm._backend_id), wrap, before_loading)
+    return _Saveable(_Bundle(compiled), wrap, before_loading)
 
 
 class _Saveable:
-    """A saved file names this class, so loading it imports vendorfuse, which registers the ops."""
+    """A saved file names this class, so loading it imports vendorfuse."""
 
-    def __init__(self, bundle: Any, wrap: _Wrap) -> None:
-        self._bundle, self._wrap, self._call = bundle, wrap, wrap(bundle.compiled_fn)
+    def __init__(self, bundle: Any, wrap: _Wrap, before_loading: Callable[[], None]) -> None:
+        self._bundle, self._wrap, self._before_loading = bundle, wrap, before_loading
+        self._call = wrap(bundle.compiled_fn) if wrap else bundle.compiled_fn
 
     def __call__(self, *args: Any) -> Any:
         return self._call(*args)
@@ -42,12 +43,13 @@ class _Saveable:
     @classmethod
     def serialize_compile_artifacts(cls, fn: "_Saveable") -> bytes:
         kind = type(fn._bundle)
-        return pickle.dumps((kind, kind.serialize_compile_artifacts(fn._bundle), fn._wrap))
+        return pickle.dumps((kind, kind.serialize_compile_artifacts(fn._bundle), fn._wrap, fn._before_loading))
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> "_Saveable":
-        kind, artifacts, wrap = pickle.loads(data)
-        return cls(kind.deserialize_compile_artifacts(artifacts), wrap)
+        kind, artifacts, wrap, before_loading = pickle.loads(data)
+        before_loading()
+        return cls(kind.deserialize_compile_artifacts(artifacts), wrap, before_loading)
 
 
 class _Bundle:

@@ -28,6 +28,7 @@ def review(match: AttentionMatch) -> Callable[..., Any] | None:
     needs_levelling = is_masked and not masks.spares_every_row(written)
     if needs_levelling and match.has_backward:  # a zeroed query would lose the gradients of its row
         return None
+    shows_strides = _shows_strides(match.outputs[0])
 
     def replacement(*args: Any) -> Any:
         def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **rest: Any) -> Tensor:
@@ -40,12 +41,23 @@ def review(match: AttentionMatch) -> Callable[..., Any] | None:
                 mask = mask.to(query.dtype)
             elif query.is_cpu and not known(key.shape[-2] >= _CPU_LANES):
                 mask = query.new_zeros(1, key.shape[-2])
-            return _attention(query, key, value, attn_mask=mask, **rest)
+            result = _attention(query, key, value, attn_mask=mask, **rest)
+            return result.contiguous() if shows_strides else result
 
         with _Attending(attend):
             return match.replacement(*args)
 
     return replacement
+
+
+def _shows_strides(result: Any) -> bool:
+    """The kernels lay their result out like the query. Inductor restores the strides only of later nodes' outputs."""
+
+    def is_addressed(node: Node) -> bool:
+        views = (user for user in node.users if getattr(user.target, "is_view", False))
+        return any(view.target is torch.ops.aten.as_strided.default or is_addressed(view) for view in views)
+
+    return any(user.op == "output" for user in result.users) or is_addressed(result)
 
 
 class _Attending(TorchFunctionMode):
