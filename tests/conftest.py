@@ -15,12 +15,30 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 
 import pytest
 
-from compare import fresh_compiler  # noqa: F401
+import vendorfuse
+from compare import DEVICE, fresh_compiler  # noqa: F401
 
 
 @pytest.fixture
 def unforced(monkeypatch):
     monkeypatch.delenv("VENDORFUSE_FORCE")
+
+
+@pytest.fixture
+def as_users_run(request, monkeypatch):
+    """Unforced on a GPU. The kernel of every lowered site must run, and a test marked `fuses` must have such a site."""
+    from observe import launches
+
+    if DEVICE == "cuda":
+        monkeypatch.delenv("VENDORFUSE_FORCE")
+    with vendorfuse.record() as report, launches() as ran:
+        yield
+    open("/tmp/seen.txt", "a").write(f"{request.node.name} {sorted({s.kernel for s in report.sites if s.kernel})}\n")
+    assert {site.kernel for site in report.sites} - {None, "blas_accumulate"} <= set(ran), report
+    if (marker := request.node.get_closest_marker("fuses")) and (
+        DEVICE == "cpu" or not marker.kwargs.get("only_forced")
+    ):
+        assert ran, report
 
 
 @pytest.fixture

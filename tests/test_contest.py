@@ -55,6 +55,25 @@ def test_the_report_says_why_not(target, depth, dtype, reason):
     assert site.patterns == ("linear",) and site.kernel is None and reason in site.reason
 
 
+COMPUTED_WEIGHTS = {
+    "_to_copy": lambda w: w.to(torch.int8).cumsum(0, dtype=torch.int8).to(BF16),
+    "index": lambda w: w[torch.arange(len(w)).flip(0)],
+    "mul": lambda w: (w * 2)[:512],
+}
+
+
+@pytest.mark.parametrize("op", COMPUTED_WEIGHTS)
+@pytest.mark.parametrize("option", ["coordinate_descent_tuning", "max_autotune", None])
+def test_a_weight_that_inductor_would_never_store(op, option):
+    """By default Inductor calls the BLAS, and so writes the weight out as we do."""
+    with without_data():
+        args = [torch.empty(size, dtype=BF16) for size in ((1, 4096), (4096,), (1024, 4096))]
+    options = {option: True} if option else {}
+    report = vendorfuse.explain(lambda x, gain, w: normed(x, gain, COMPUTED_WEIGHTS[op](w)), "sm90", options)(*args)
+    assert ("linear_decode" in [site.kernel for site in report.sites]) == (option is None)
+    assert lowered(vendorfuse.explain(normed, "sm90", options)(*args)) == ["rms_norm+linear"]
+
+
 def mlp(x, w, b, down):
     return F.linear(activated(x, w, b), down)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import vendorfuse
 from compare import BF16, DEVICE, F16, F32, assert_matches, build, check, needs_gpu, rand, without_recompiling
@@ -244,6 +245,17 @@ def test_weights_are_prefetched_only_where_nothing_can_be_writing_them():
     computed = Blocks()
     assert prefetches(twice, x) == [False, True, False, True]
     assert prefetches(lambda x: x + F.linear(F.silu(F.linear(x, computed.up)), computed.down * 2), x) == [False, False]
+
+
+def test_a_checkpointed_region_prefetches_nothing():
+    """It cannot see that the graph around it has just written a weight."""
+    blocks = Blocks()
+
+    def fn(x):
+        blocks.down.neg_()
+        return checkpoint(blocks, x, use_reentrant=False)
+
+    assert prefetches(fn, rand(2, K)) == [False, False]
 
 
 @pytest.mark.parametrize(("inside", "depth"), [(False, K), (True, K), pytest.param(True, 2**16, marks=needs_gpu),

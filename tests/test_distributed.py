@@ -214,6 +214,24 @@ def test_a_norm_with_three_readers_adds_no_collective():
     assert ran["rms_norm_backward"]
 
 
+@on_two_ranks
+def test_the_gradients_of_two_linears_meet_in_fp32_under_autocast():
+    def fn(x, w, a, b):
+        with torch.autocast(DEVICE, dtype=torch.float16):
+            y = rms_norm(x, w)
+            return F.linear(y, a), F.linear(y, b)
+
+    def gradient(call):
+        leaf, eye = x.clone().requires_grad_(), torch.eye(32, device=DEVICE)
+        ys = call(placed(leaf, S0), *(placed(t, R) for t in (torch.ones_like(x[0]), eye, eye)))
+        torch.autograd.backward([y.to_local() for y in ys], [torch.full_like(y.to_local(), 4e4) for y in ys])
+        return leaf.grad
+
+    x = rand(4, 32, scale=100)
+    with fusing("rms_norm", backward=True):
+        torch.testing.assert_close(gradient(torch.compile(fn, backend=rest_in_aot_eager)), gradient(fn))
+
+
 # Training
 
 BUCKET_BYTES = 2**14  # about one block's weights

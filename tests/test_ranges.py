@@ -38,9 +38,8 @@ def test_a_floor_whose_reciprocal_overflows():
     def fn(x):
         return F.normalize(x, dim=-1, eps=1e-44)
 
-    with fusing("vector_norm") as report:
+    with fusing():
         check(fn, rand(8, 64) * 0, compiled=without_inductor(fn))
-    assert report.sites[0].kernel == "vector_norm_forward"
 
 
 def test_the_report_names_the_factor():

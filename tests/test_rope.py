@@ -156,3 +156,22 @@ def test_they_do_not_if_q_is_used_before_k_is_there():
 
     with fusing("rms_norm+rope"):
         check(both, *arguments(2, 1), compiled=without_inductor(both))
+
+
+@pytest.mark.parametrize("frozen", ["first half", "second half", "q", "k"])
+def test_views_of_a_table_in_two_grad_modes_stay_apart(frozen):
+    def fn(x, w, table, sin):
+        def view(name):
+            with torch.set_grad_enabled(name != frozen):
+                return table.float()[None]
+
+        def turned(x, first, second):
+            a, b = rms_norm(x, w).chunk(2, -1)
+            return torch.cat((a * view(first) - b * sin, b * view(second) + a * sin), -1)
+
+        return turned(x, "first half", "second half"), turned(x + 1, "q", "q"), turned(x + 2, "k", "k")
+
+    args = rand(1, 2, 4, 64), rand(64), rand(2, 1, 32, dtype=BF16), rand(2, 1, 32)
+    with launches() as ran:
+        check(fn, *args, grad=(2,), compiled=without_inductor(fn))
+    assert ran

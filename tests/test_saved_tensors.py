@@ -23,7 +23,7 @@ def transposed(x, r, w):
 
 
 def two_axes(x, r, w):
-    h = (x + r).unflatten(-1, (8, 8))
+    h = x.unflatten(-1, (8, 8)) + r.unflatten(-1, (8, 8))
     return rms(h, w.view(8, 8), (-2, -1)), h
 
 
