@@ -111,7 +111,7 @@ def test_loaded_in_a_fresh_process_with_empty_caches(rows, grad, tmp_path):
 
 
 def test_without_inductor_the_error_names_the_cause(no_inductor, tmp_path):
-    with pytest.raises(RuntimeError, match="only what Inductor builds. Inductor has no backend"):
+    with pytest.raises(RuntimeError, match=r"only what Inductor builds\. Inductor has no backend"):
         save(norm, (rand(8, 64), rand(64)), tmp_path / "saved")
 
 

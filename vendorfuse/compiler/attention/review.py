@@ -14,7 +14,10 @@ from vendorfuse.compiler.attention import masks
 from vendorfuse.compiler.attention.written import Differs, Written, require, same, shape
 from vendorfuse.torch_compat import AttentionMatch, known
 
-_attention = torch.ops.aten.scaled_dot_product_attention
+aten = torch.ops.aten
+
+_attention = aten.scaled_dot_product_attention
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _CPU_LANES = 16  # with fewer keys and no mask, the CPU's kernel turns a row of NaN into zeros
 
 
@@ -51,13 +54,17 @@ def review(match: AttentionMatch) -> Callable[..., Any] | None:
 
 
 def _shows_strides(result: Any) -> bool:
-    """The kernels lay their result out like the query. Inductor restores the strides only of later nodes' outputs."""
-
-    def is_addressed(node: Node) -> bool:
-        views = (user for user in node.users if getattr(user.target, "is_view", False))
-        return any(view.target is torch.ops.aten.as_strided.default or is_addressed(view) for view in views)
-
-    return any(user.op == "output" for user in result.users) or is_addressed(result)
+    """Whether its layout can reach the caller or an `as_strided`. The kernels' layout is not eager's."""
+    seen, ahead = set(), list(result.users)
+    while ahead:
+        node = ahead.pop()
+        if node.op == "output" or node.target is aten.as_strided.default:
+            return True
+        is_laid_out_anew = node.target in _PRODUCTS or node.kwargs.get("memory_format") == torch.contiguous_format
+        if node not in seen and not is_laid_out_anew:
+            seen.add(node)
+            ahead += node.users
+    return False
 
 
 class _Attending(TorchFunctionMode):
