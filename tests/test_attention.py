@@ -109,6 +109,7 @@ def test_right_site_is_fused_as_by_inductor(name, grad):
     assert count or (name == "dropout" and not grad)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", WRONG)
 def test_wrong_site_is_left_beside_a_right_one(name, grad):
@@ -149,9 +150,17 @@ def test_training_under_a_mask_that_may_hide_a_row_is_left():
 
 def test_dynamic_sizes_are_fused():
     args = [rand(2, 3, 20, 16, dtype=BF16) for _ in range(3)]
-    for arg in args:
-        torch._dynamo.mark_dynamic(arg, (0, 2))
-    assert fused(lambda *args: (plain(*args), biased(*args, args[0][:, :, :, 0, None].mT)), *args) >= 1
+    assert fused(plain, *args, dynamic=True) == fused(biased, *args, rand(20, 20, dtype=BF16), dynamic=True) == 1
+
+
+@pytest.mark.slow
+def test_a_scale_that_is_the_default_at_only_one_width():
+    def fn(q, k, v, mask):
+        return (q @ k.mT / 4.0 + mask).softmax(-1) @ v
+
+    compiled = build(fn, dynamic=True)
+    for width in (16, 64):
+        check(fn, *(rand(2, 3, 20, width) for _ in range(3)), rand(20, 20), compiled=compiled)
 
 
 def test_hidden_rows_and_other_mask_values_are_fused_with_eagers_results():

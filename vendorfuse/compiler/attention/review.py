@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from vendorfuse.compiler.attention import masks
 from vendorfuse.compiler.attention.written import Differs, Written, require, same, shape
-from vendorfuse.torch_compat import AttentionMatch, known
+from vendorfuse.torch_compat import AttentionMatch, guard, known
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ def review(match: AttentionMatch) -> Callable[..., Any] | None:
     """The replacement to use, or None where the site must stay as it is written."""
     try:
         written = _verified(match)
-    except (Differs, RuntimeError, IndexError):  # torch raises those if the replacement does not fit the shapes
+    except (Differs, RuntimeError, IndexError, ValueError, ArithmeticError):  # shapes or scalars that do not fit
         return None
     is_masked = bool(written.fill or written.bias)
     needs_levelling = is_masked and not masks.spares_every_row(written)
@@ -101,10 +101,12 @@ def _verified(match: AttentionMatch) -> Written:
     for name, tensor, node in zip(("key", "value"), passed_on, outputs[1:]):
         require(_is_permuted(tensor, stand_ins[name], written.operand(node, match.inputs[name])))
     scale = call.get("scale")
-    scale = int(call["query"].shape[-1]) ** -0.5 if scale is None else scale
+    scale = written.number(call["query"].shape[-1]) ** -0.5 if scale is None else scale
     require(0 < scale < math.inf and math.isclose(scale, written.scale, rel_tol=written.scale_error))
     require(call.get("dropout_p", 0.0) == written.dropout and not call.get("is_causal"))
     masks.require_additive(written, result.dtype)
+    for symbol in written.symbols:
+        guard(symbol)
     return written
 
 

@@ -1,17 +1,24 @@
 """What a match of Inductor's computes, read from the arguments that its pattern passes over."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from vendorfuse.torch_compat import Size, known
+from vendorfuse.torch_compat import Size, hint, known
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor)
+_ARITHMETIC: dict[Any, Callable[..., float]] = {
+    aten.sqrt.default: math.sqrt,
+    aten.pow.Tensor_Scalar: math.pow,
+    aten.mul.Tensor: operator.mul,
+    aten.div.Tensor: operator.truediv,
+}
 
 
 class Differs(Exception):
@@ -53,6 +60,7 @@ class Written:
     bias: Node | None = None
     dropout: float = 0.0
     zeroes_masked_rows: bool = False
+    symbols: list[Any] = field(default_factory=list)  # those that were read at their values in the example
 
     def read(self, result: Node) -> None:
         """Raises `Differs` if the nodes are not of that form."""
@@ -72,6 +80,24 @@ class Written:
                 self._scale_by(node)
             node = node.args[0]
         return permutes
+
+    def number(self, value: Any) -> float:
+        """Under dynamic shapes, torch works out a scale such as `sqrt(width)` in tensors of one element."""
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            self.symbols.append(value)
+            return float(hint(value))
+        if not isinstance(value, Node):
+            require(isinstance(value, int | float))
+            return float(value)
+        args: Any = value.args
+        if value.target is aten.full.default:
+            return self.number(args[1])
+        if value.target in (aten.scalar_tensor.default, prims.convert_element_type.default):
+            require(value.meta["val"].dtype in (torch.float32, torch.float64))
+            return self.number(args[0])
+        if value.target in _ARITHMETIC:
+            return _ARITHMETIC[value.target](*map(self.number, args))
+        return self.number(value.meta["val"])
 
     def _skip(self, node: Any) -> Any:
         """Go past copies, casts that lose nothing, and views that only merge, split or broadcast the batch."""
@@ -106,14 +132,14 @@ class Written:
         kept, weights = node.args[0].args
         draws, self.dropout = kept.args
         require(same(shape(draws), shape(weights)) and isinstance(self.dropout, float) and 0 <= self.dropout < 1)
-        require(math.isclose(_number(node.args[1]) * (1 - self.dropout), 1))
+        require(math.isclose(self.number(node.args[1]) * (1 - self.dropout), 1))
         return self._skip(weights)
 
     def _softmax(self, node: Any) -> Any:
         if node.target is aten.where.self:  # the softmax of torch's own attention
             is_empty, zero, node = node.args
             has_key = is_empty.args[0]
-            require(_number(zero) == 0 and _is_last([has_key.args[1]], has_key))
+            require(self.number(zero) == 0 and _is_last([has_key.args[1]], has_key))
             require(has_key.args[0].args[0].args[1] == -math.inf)
             self.zeroes_masked_rows, node = True, self._skip(node)
         require(node.target is aten.div.Tensor)
@@ -144,18 +170,18 @@ class Written:
         require(node.target is aten.where.self)
         if node.args[0] in self.inputs.values():
             mask, scores, value = node.args
-            self.fill = Fill(mask, _number(value), hides=None)
+            self.fill = Fill(mask, self.number(value), hides=None)
             return scores
         spread, value, scores = node.args
         viewed = spread.args[0]
         mask, hides = viewed.args[0].args
         require(same(shape(viewed), [self.batch[0], 1, 1, shape(scores)[-1]]))
-        self.fill = Fill(mask, _number(value), _number(hides))
+        self.fill = Fill(mask, self.number(value), self.number(hides))
         return scores
 
     def _scale_by(self, node: Any) -> None:
         require(node.target in _SCALINGS)
-        factor = _number(node.args[1])
+        factor = self.number(node.args[1])
         require(factor != 0)
         self.scale *= 1 / factor if node.target is aten.div.Tensor else factor
         if getattr(node.args[1], "target", None) is aten.full.default:
@@ -164,11 +190,3 @@ class Written:
 
 def _is_last(dims: Any, reduced: Node) -> bool:
     return list(dims or ()) in ([-1], [len(shape(reduced)) - 1])
-
-
-def _number(value: Any) -> float:
-    """A symbolic one gets a guard."""
-    if isinstance(value, Node):
-        return _number(value.args[1] if value.target is aten.full.default else value.meta["val"])
-    require(isinstance(value, int | float | torch.SymInt | torch.SymFloat))
-    return float(value)
