@@ -36,8 +36,20 @@ class Backend:
     ) -> Callable[..., Any]:
         ours = parse(options)
         why_eager = _why_eager(inputs, ours)
-        if why_eager and compat.is_ahead_of_time():
+        wrap = saved_tensors.checked if _trains(inputs) else None
+        if not compat.is_ahead_of_time():
+            compiled = self._compile(gm, inputs, mode, ours, why_eager)
+            return wrap(compiled) if wrap else compiled
+        if why_eager:
             raise RuntimeError(f"aot_compile can save only what Inductor builds. {why_eager}.")
+        with compat.building_backward_at_once():
+            compiled = self._compile(gm, inputs, mode, ours, why_eager)
+        tag = build_tag("") if _fused_ops(gm) else None
+        return compat.saveable(compiled, gm, wrap, before_loading=functools.partial(_load_kernels, tag))
+
+    def _compile(
+        self, gm: GraphModule, inputs: Sequence[Any], mode: str | None, ours: Options, why_eager: str | None
+    ) -> Callable[..., Any]:
         inductor = compat.aot_eager if why_eager else self._inductor(mode, ours)
 
         restore = compat.snapshot(gm)
@@ -65,11 +77,7 @@ class Backend:
         publish(report)
         if change:
             dump.write(change, report, ours)
-        wrap = saved_tensors.checked if _trains(inputs) else None
-        if compat.is_ahead_of_time():
-            tag = build_tag("") if _fused_ops(gm) else None
-            return compat.saveable(compiled, gm, wrap, before_loading=functools.partial(_load_kernels, tag))
-        return wrap(compiled) if wrap else compiled
+        return compiled
 
     def _inductor(self, mode: str | None, ours: Options) -> Callable[..., Any]:
         """What compiles the rest of the graph."""
