@@ -35,7 +35,7 @@ def as_a_user(tmp_path, monkeypatch):
 
 @pytest.fixture
 def inductor_only_on_a_gpu(monkeypatch):
-    """On a CPU, Inductor takes a minute over a model's C++. The rest of each graph then runs as on a target without it."""
+    """On a CPU, Inductor takes a minute over a model's C++, so there the rest of each graph runs eagerly."""
     if DEVICE == "cpu":
         monkeypatch.setattr(availability, "has_inductor", lambda target, device: False)
 
@@ -121,7 +121,7 @@ def test_generate():
     check_generating(GENERATE)
 
 
-@pytest.mark.usefixtures("tiny_checkpoint", "generate_compiles")
+@pytest.mark.usefixtures("tiny_checkpoint", "generate_compiles", "inductor_only_on_a_gpu")
 def test_generate_with_options():
     loading = GENERATE.partition("config = ")[0]
     ours = check_generating(loading, OPTIONS)
@@ -132,12 +132,19 @@ def test_generate_with_options():
 # Trainer
 
 
-def train(second_step):
-    """The blocks' variables, and the gradients that each step of the optimizer saw."""
+def train(second_step, stepping_with=None):
+    """The blocks' variables, and the gradients that each step of the optimizer saw.
+
+    Adam's first step is the gradient's sign, which rounding can flip. Stepping with another run's gradients keeps the
+    weights of the two runs equal, so that their later gradients can be compared too.
+    """
     seen = []
 
     def keep(optimizer, args, kwargs):
-        seen.extend(weight.grad.clone() for group in optimizer.param_groups for weight in group["params"])
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            seen.append(weight.grad.clone())
+            if stepping_with:
+                weight.grad.copy_(stepping_with[len(seen) - 1])
 
     with register_optimizer_step_pre_hook(keep):
         return run(LOAD, second_step, TRAIN), seen
@@ -166,7 +173,7 @@ def test_trainer(second_step, forward, backward):
         eager, expected = train(second_step)
     Path("trained").rename("trained in eager")
     with vendorfuse.record() as report, launches() as ran:
-        ours, got = train(second_step)
+        ours, got = train(second_step, stepping_with=expected)
     with launches() as evaluating:
         ours.trainer.evaluate()
 
