@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -179,7 +180,10 @@ def test_trainer(second_step, forward, backward):
 
     steps, training = ours.trainer.state.global_step, ran - evaluating
     assert steps == 2 and evaluating["rms_norm_forward"] and not report.graph_breaks
-    assert (training["rms_norm_forward"], training["rms_norm_backward"]) == (steps * forward, steps * backward)
+    # On a card, the last norm may be left to Inductor, which fuses it with the cast after it.
+    left = (0, steps) if DEVICE == "cuda" else (0,)
+    assert steps * forward - training["rms_norm_forward"] in left
+    assert steps * backward - training["rms_norm_backward"] in left
 
     for name in ("train_loss", "eval_loss"):
         assert logged(eager.trainer, name) == pytest.approx(logged(ours.trainer, name), rel=2e-3)
@@ -189,6 +193,18 @@ def test_trainer(second_step, forward, backward):
     saved = hf.AutoModelForCausalLM.from_pretrained("trained/checkpoint-2").to(DEVICE)
     for loaded, trained in zip(saved.parameters(), ours.model.parameters(), strict=True):
         assert torch.equal(loaded, trained)
+
+
+@pytest.mark.usefixtures("tiny_checkpoint")
+@pytest.mark.parametrize(("targets", "norms"), [(None, 2 * LAYERS), ("all-linear", 1)])
+def test_how_many_norms_a_card_fuses_with_lora(targets, norms):
+    """The interpreter lowers every site, so ask what a card would do."""
+    adapting = LORA.replace(COMPILE, "")
+    ours = run(LOAD, re.sub(r"\[.*]", repr(targets), adapting) if targets else adapting)
+    ids = ours.ids[:, :16]
+    with torch.autocast("cpu", torch.bfloat16):
+        report = vendorfuse.explain(ours.model, "sm90")(input_ids=ids, labels=ids)
+    assert sum(site.kernel == "rms_norm_forward" for site in report.sites) == norms
 
 
 # diffusers
