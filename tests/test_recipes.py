@@ -201,10 +201,10 @@ def test_how_many_norms_a_card_fuses_with_lora(targets, norms):
     """The interpreter lowers every site, so ask what a card would do."""
     adapting = LORA.replace(COMPILE, "")
     ours = run(LOAD, re.sub(r"\[.*]", repr(targets), adapting) if targets else adapting)
-    ids = ours.ids[:, :16]
+    ids = ours.ids[0, :128].view(8, 16)  # one batch
     with torch.autocast("cpu", torch.bfloat16):
         report = vendorfuse.explain(ours.model, "sm90")(input_ids=ids, labels=ids)
-    assert sum(site.kernel == "rms_norm_forward" for site in report.sites) == norms
+    assert sum(site.kernel == "rms_norm_forward" for site in report.sites) == norms, report
 
 
 # diffusers
