@@ -129,7 +129,7 @@ def test_imports_run_one_way():
         for path in (ROOT / "vendorfuse" / stage).rglob("*.py"):
             imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
             names = [f"{node.module}.{alias.name}".split(".") for node in imports for alias in node.names]
-            assert {name[1] for name in names if name[0] == "vendorfuse"} <= allowed | {stage}, path
+            assert {name[1] for name in names if name[0] == "vendorfuse"} <= allowed | {stage, "env", "names"}, path
 
 
 @pytest.mark.smoke

@@ -4,13 +4,13 @@ They honour VENDORFUSE_TARGET, and use their plain PyTorch definitions where no 
 """
 
 import operator
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
+from vendorfuse import env
 from vendorfuse.lowering import linear as _linear
 from vendorfuse.lowering import quick_gelu as _quick_gelu
 from vendorfuse.lowering import rms_norm as _rms_norm
@@ -46,7 +46,7 @@ _QUICK_GELU = _quick_gelu.QuickGELU().encode()
 
 
 def _build() -> str:
-    return build_tag(os.environ.get("VENDORFUSE_TARGET", "").strip())
+    return build_tag(env.target())
 
 
 def _check(name: str, tensor: Tensor, x: Tensor) -> None:

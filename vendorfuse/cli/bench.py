@@ -7,7 +7,7 @@ import sys
 import time
 
 from vendorfuse.cli import models
-from vendorfuse.cli.errors import UsageError, is_out_of_memory
+from vendorfuse.cli.errors import UsageError, fitting
 from vendorfuse.cli.measuring import render
 from vendorfuse.cli.measuring.trial import Method, Trial, default_device, environment
 from vendorfuse.compiler.options import parse
@@ -31,16 +31,11 @@ def run(args: argparse.Namespace) -> int:
 
     if device.type == "cpu":
         progress("there is no GPU, so no kernel of ours will be timed")
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # the model may print
-            trial = Trial(models.requested(args), method, device, progress)
-            trial.try_eagerly()
-            trial.compile()
-            results = environment(device) | trial.measure()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise UsageError(f"{args.model} does not fit on the device; lower --batch, --seq or --layers") from error
-        raise
+    with fitting(args.model), contextlib.redirect_stdout(sys.stderr):  # the model may print
+        trial = Trial(models.requested(args), method, device, progress)
+        trial.try_eagerly()
+        trial.compile()
+        results = environment(device) | trial.measure()
 
     if args.json:
         print(json.dumps(results, indent=1))

@@ -7,8 +7,10 @@ import argparse
 import dataclasses
 import importlib.metadata
 import json
+import math
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -21,8 +23,9 @@ import torch
 from tabulate import tabulate
 
 from vendorfuse.cli.errors import UsageError
+from vendorfuse.compiler.options import parse
 from vendorfuse.lowering import availability, catalogue, self_check, targets
-from vendorfuse.lowering.fused_op import Probe, dtype_name
+from vendorfuse.lowering.fused_op import Input, Probe, dtype_name
 from vendorfuse.lowering.targets.base import Target
 
 INTERPRETED_TARGET = "sm90"  # without a device or a name
@@ -50,11 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device = _device()
     target = _target(args.target, device)
-    entries = [entry for entry in catalogue.entries(target) if args.only in entry.name]
+    entries = [entry for entry in catalogue.entries(target) if _folded(args.only) in _folded(entry.name)]
     if not entries:
         names = ", ".join(entry.name for entry in catalogue.entries(target))
         raise UsageError(f"no pattern's name contains {args.only!r}; the names: {names}")
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if device.type == "cpu" and not availability.interpreting() and not availability.triton_problem():
         return _under_the_interpreter(args)
     if reason := availability.why_not_runnable(target, device):
         raise UsageError(reason)
@@ -71,17 +74,22 @@ def run(args: argparse.Namespace) -> int:
     return 1 if wrong else 0
 
 
+def _folded(name: str) -> str:
+    """Whatever the case and the spaces between words. A minus sign stays, as it tells two norms apart."""
+    return re.sub(r"[_\s]|-(?!\d|inf)", "", name.lower())
+
+
 def _device() -> torch.device:
-    """The accelerator, unless the user asks for the interpreter."""
+    """The accelerator, unless the user asks for the interpreter. Apple's has no Triton."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or os.environ.get("TRITON_INTERPRET") == "1":
+    if accelerator is None or accelerator.type == "mps" or availability.interpreting():
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 def _target(name: str | None, device: torch.device) -> Target:
-    name = (name or os.environ.get("VENDORFUSE_TARGET", "")).strip()
     try:
+        name = parse({"vendorfuse.target": name or None}).target
         target = targets.choose(name or (INTERPRETED_TARGET if device.type == "cpu" else ""), device)
     except ValueError as error:
         raise UsageError(str(error)) from None
@@ -92,8 +100,8 @@ def _target(name: str | None, device: torch.device) -> Target:
 
 def _under_the_interpreter(args: argparse.Namespace) -> int:
     """In another process, because Triton reads the variable when it is imported."""
-    flags = [f"--target={args.target or ''}", f"--only={args.only}", *["--json"] * args.json]
-    command = [sys.executable, "-m", "vendorfuse", "check", *flags]
+    command = [sys.executable, "-m", "vendorfuse", "check", f"--target={args.target or ''}", f"--only={args.only}"]
+    command += [f"--{flag}" for flag in ("json", "traceback") if getattr(args, flag)]
     return subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}).returncode
 
 
@@ -115,16 +123,26 @@ def _check(entry: catalogue.Entry, target: Target, device: torch.device) -> Iter
     """Each dtype in another size class. On a device, the usual size is timed."""
     is_real = device.type != "cpu"
     usual = (ELEMENTS // entry.width if is_real else 4, entry.width)
-    for shape, dtype in ((usual, torch.bfloat16), (RAGGED, torch.float16), (WIDE, torch.float32)):
-        shape = shape[0], min(shape[1], entry.widest)
-        probe = entry.probe(*shape, dtype)
-        if probe.variant.why_too_large(target, probe.arguments):  # its definition would be compared with itself
-            shape = shape[0], target.widest_row
-            probe = entry.probe(*shape, dtype)
+    for (rows, width), dtype in ((usual, torch.bfloat16), (RAGGED, torch.float16), (WIDE, torch.float32)):
+        probe = entry.probe(rows, min(width, entry.widest), dtype)
+        if _is_too_large(probe, target):  # its definition would be compared with itself
+            probe = entry.probe(rows, target.widest_row, dtype)
         fault = self_check.compare(probe, target.name, device, backward=True)
-        is_timed = is_real and shape == usual and not fault
+        is_timed = is_real and (rows, width) == usual and not fault
         times = [_time_us(probe, name, device) for name in (target.name, "cpu")] if is_timed else []
-        yield Result(entry.name, shape, dtype_name(dtype), fault, *times)
+        yield Result(entry.name, _shape(probe), dtype_name(dtype), fault, *times)
+
+
+def _is_too_large(probe: Probe, target: Target) -> bool:
+    args = probe.tensors(lambda wanted: torch.empty(wanted.shape, dtype=wanted.dtype, device="meta"), backward=False)
+    tensors = [arg if torch.is_tensor(arg) else None for arg in args]
+    return probe.variant.why_too_large(target, tensors) is not None
+
+
+def _shape(probe: Probe) -> tuple[int, int]:
+    """The rows and the width of its first input. An op for a few rows takes fewer than it was offered."""
+    *leading, width = next(arg for arg in probe.arguments if isinstance(arg, Input)).shape
+    return math.prod(leading), width
 
 
 def _time_us(probe: Probe, target: str, device: torch.device) -> float | None:

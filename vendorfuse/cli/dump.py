@@ -6,17 +6,16 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.cli import models
-from vendorfuse.cli.errors import UsageError, blaming
-from vendorfuse.compiler import patterns, report_text
-from vendorfuse.compiler.dump import Folder
+from vendorfuse.cli import arguments, models
+from vendorfuse.cli.errors import UsageError, blaming, fitting, unwrapped
+from vendorfuse.compiler import report_text
+from vendorfuse.compiler.dump import CannotWrite, Folder
 from vendorfuse.compiler.explain import dry_run
-from vendorfuse.compiler.options import Options, parse
+from vendorfuse.compiler.options import Options, parse, pattern_name
 from vendorfuse.compiler.report import Report, Site
 from vendorfuse.lowering import targets
 
@@ -34,13 +33,12 @@ class Expectation:
         expectations = []
         for item in map(str.strip, text.split(",")):
             names, _, count = item.rpartition("=")
-            if not count.isdecimal():
+            if not count.strip().isdecimal():
                 raise argparse.ArgumentTypeError(f"{item!r} is not PATTERN=COUNT")
-            wanted = frozenset(names.split("+") if names else ())
-            for name in wanted.difference(patterns.NAMES):
-                raise argparse.ArgumentTypeError(
-                    f"unknown pattern {name!r}; valid patterns: {', '.join(patterns.NAMES)}"
-                )
+            try:
+                wanted = frozenset(map(pattern_name, names.split("+") if names else ()))
+            except ValueError as error:
+                raise argparse.ArgumentTypeError(str(error)) from None
             expectations.append(cls(wanted, int(count), item))
         return expectations
 
@@ -53,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
     parser.add_argument("--target", help=f"default: VENDORFUSE_TARGET, this machine's GPU, or else {DEFAULT_TARGET}")
     parser.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="write code, diffs, DOT, kernels and a page here")
+    parser.add_argument(
+        "--out", type=arguments.path, metavar="DIR", help="write code, diffs, DOT, kernels and a page here"
+    )
     for flag, what in (("--expect", "found"), ("--expect-lowered", "lowered")):
         parser.add_argument(
             flag, type=Expectation.parse, action="extend", default=[], metavar="PATTERN=COUNT",
@@ -63,15 +63,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = _options(args.target)
-    with blaming(f"cannot write to {args.out}"):
-        folder = Folder(args.out) if args.out else None
-    with contextlib.redirect_stdout(sys.stderr):  # the model may print
-        report = _trace(models.requested(args), options, folder)
-
     title = f"{args.model} on {options.target}"
-    if folder:
-        folder.summarise(report, title)
-        print(f"Wrote {folder.path / 'index.html'}", file=sys.stderr)
+    try:
+        folder = Folder(args.out) if args.out else None
+        with fitting(args.model), contextlib.redirect_stdout(sys.stderr):  # the model may print
+            report = _trace(models.requested(args), options, folder)
+        if folder:
+            folder.summarise(report, title)
+            print(f"Wrote {folder.path / 'index.html'}", file=sys.stderr)
+    except CannotWrite as error:
+        raise UsageError(error) from error
+
     if args.json:
         print(json.dumps(report.to_dict(), indent=1))
     else:
@@ -104,6 +106,8 @@ def _trace(request: models.Request, options: Options, folder: Folder | None) -> 
             with workload.modes(), blaming(f"cannot trace {request.model}"):
                 return dry_run(workload.model, workload.args, workload.kwargs, options, request.dynamic, folder)
     except UsageError as error:
+        if error.__cause__ and isinstance(cause := unwrapped(error.__cause__), CannotWrite):
+            raise UsageError(cause) from cause
         if error.__cause__ and compat.needs_data(error.__cause__):
             raise UsageError(f"{request.model} reads its tensors' values as it runs; add --weights random") from None
         raise

@@ -11,23 +11,36 @@ class UsageError(Exception):
 
 
 def one_line(error: BaseException) -> str:
-    error = _unwrapped(error)
+    error = unwrapped(error)
     first = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
     return f"{type(error).__name__}: {first}" if first else type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(_unwrapped(error), torch.OutOfMemoryError)
+    error = unwrapped(error)
+    is_the_hosts = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)  # it has no class
+    return is_the_hosts or isinstance(error, (torch.OutOfMemoryError, MemoryError))
 
 
-def _unwrapped(error: BaseException) -> BaseException:
+def unwrapped(error: BaseException) -> BaseException:
     """Dynamo wraps what a backend raises."""
     return getattr(error, "inner_exception", error)
 
 
 @contextlib.contextmanager
+def fitting(model: str) -> Iterator[None]:
+    """Running out of memory inside the block is for the user to put right."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise UsageError(f"{model} does not fit on the device; lower --batch, --seq or --layers") from error
+        raise
+
+
+@contextlib.contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """For code that is not ours, and may raise anything. Running out of memory is left to the caller."""
+    """For code that is not ours, and may raise anything. Running out of memory is left to `fitting`."""
     try:
         yield
     except Exception as error:

@@ -1,5 +1,6 @@
 """Say what the backend would do, without doing it."""
 
+import contextlib
 import dataclasses
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -26,8 +27,8 @@ def explain(
 ) -> Callable[..., Report]:
     """Return a function that takes the model's arguments and returns a `Report`.
 
-    The model runs once, in plain PyTorch. Given CPU inputs and a `target`, the report says what that
-    target would do on its own device.
+    The model runs once, in plain PyTorch. Given CPU or meta inputs and a `target`, the report says what
+    that target would do on its own device.
     """
     if not callable(model_or_fn):
         raise TypeError(f"explain needs a module or a function, not {type(model_or_fn).__name__}")
@@ -45,6 +46,9 @@ def dry_run(
     compat.inductor_wrapper(None, options.inductor)  # rejects unknown options as a real compile would
     options = dataclasses.replace(options, dry_run=True)
     report = Report()
+    # Autocast passes meta tensors by, and attention is other ops on them. So they are traced as the CPU's.
+    is_meta = _has_meta_tensors(model, args, kwargs)
+    without_data = compat.without_data()
 
     def observe(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if folder is None:
@@ -55,14 +59,25 @@ def dry_run(
             restore()
             folder.add(change, found)
         merge(found, report)
-        return gm.forward
+
+        def on_stand_ins(*inputs: Any) -> Any:
+            with without_data:
+                return gm.forward(*compat.tree_map_only(torch.Tensor, without_data.from_tensor, inputs))
+
+        return on_stand_ins if is_meta else gm.forward
 
     def call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
     # Dynamo keeps its compiles on the code object: give it one of ours, not the user's.
     fresh = types.FunctionType(call.__code__.replace(), call.__globals__)
-    with compat.throwaway_compiles(), compat.graph_breaks() as breaks, kernels_switched_off():
+    devices = compat.meta_as_cpu() if is_meta else contextlib.nullcontext()
+    with compat.throwaway_compiles(), compat.graph_breaks() as breaks, kernels_switched_off(), devices:
         torch.compile(fresh, backend=observe, dynamic=dynamic)(model, args, kwargs)
     report.graph_breaks = list(dict.fromkeys(describe.graph_break(*found) for found in breaks))
     return report
+
+
+def _has_meta_tensors(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    weights = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
+    return any(torch.is_tensor(leaf) and leaf.is_meta for leaf in compat.tree_leaves((args, kwargs, weights)))

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from vendorfuse import env
 from vendorfuse.compiler import patterns
 from vendorfuse.lowering import targets
+from vendorfuse.names import spelled_as
 
 _PREFIX = "vendorfuse."
-_FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,17 @@ def _target(value: Any) -> str:
     return targets.named(str(value).strip()).name
 
 
+def pattern_name(typed: str) -> str:
+    name = spelled_as(patterns.NAMES, typed)
+    if name not in patterns.NAMES:
+        raise ValueError(f"unknown pattern {name!r}; valid patterns: {', '.join(patterns.NAMES)}")
+    return name
+
+
 def _pattern_names(value: Any) -> frozenset[str]:
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).split(",")
-    names = frozenset(str(item).strip() for item in items) - {""}
-    for name in sorted(names.difference(patterns.NAMES)):
-        raise ValueError(f"unknown pattern {name!r}; valid patterns: {', '.join(patterns.NAMES)}")
-    return names
-
-
-def _flag(value: Any) -> bool:
-    text = str(value).strip().lower()
-    if text not in _FLAGS:
-        raise ValueError(f"unknown value {value!r}; valid values: {', '.join(_FLAGS)}")
-    return _FLAGS[text]
+    typed = (str(item).strip() for item in items)
+    return frozenset(pattern_name(name) for name in typed if name)
 
 
 def _folder(value: Any) -> str:
@@ -48,7 +47,13 @@ def _folder(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
-_PARSERS = {"target": _target, "disable": _pattern_names, "force": _flag, "strict": _flag, "dump": _folder}
+_PARSERS = {
+    "target": _target,
+    "disable": _pattern_names,
+    "force": env.parse_flag,
+    "strict": env.parse_flag,
+    "dump": _folder,
+}
 
 
 def parse(options: Mapping[str, Any] | None) -> Options:
@@ -56,12 +61,13 @@ def parse(options: Mapping[str, Any] | None) -> Options:
     for key in options:
         if key.startswith("vendorfuse") and key.removeprefix(_PREFIX) not in _PARSERS:
             raise ValueError(f"unknown option {key!r}; valid options: {', '.join(_PREFIX + name for name in _PARSERS)}")
+    env.self_check()  # it has no option, but a bad value must not pass for a fault of the pass
     ours: dict[str, Any] = {}
     for name, parser in _PARSERS.items():
         source, value = _PREFIX + name, options.get(_PREFIX + name)
         if value is None:
             source = f"VENDORFUSE_{name.upper()}"
-            value = os.environ.get(source, "").strip()
+            value = env.text(source)
         if value != "":
             try:
                 ours[name] = parser(value)

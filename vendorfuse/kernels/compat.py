@@ -43,6 +43,11 @@ def let_next_start():
     )
 
 
+def _as_index(scalar):
+    """For the interpreter's loops. Up to 3.6 its own way is `int` of an array, which NumPy 2.4 refuses."""
+    return int(scalar.handle.data.item())
+
+
 @contextlib.contextmanager
 def interpreted_launch():
     """For one launch. NaN and overflow are results there, not warnings.
@@ -59,6 +64,7 @@ def interpreted_launch():
     def once(fn):
         if fn.__module__ not in patched:
             patched[fn.__module__] = patch(fn)
+            tl.tensor.__index__ = _as_index
         return patched[fn.__module__]
 
     interpreter._patch_lang = once
@@ -147,6 +153,10 @@ def launch_options():
     from triton.compiler.compiler import make_backend
 
     return frozenset(vars(make_backend(triton.runtime.driver.active.get_current_target()).parse_options({})))
+
+
+def active_backend():
+    return triton.runtime.driver.active.get_current_target().backend
 
 
 def device_properties(index):

@@ -26,7 +26,7 @@ def triton_problem() -> str | None:
     try:
         from vendorfuse.kernels.compat import IMPORTED_IN_ANOTHER_MODE
     except ImportError as error:
-        problem = f"Triton is not installed ({error}); install the `triton` extra"
+        problem = _why_not_imported(error)
     else:
         if not IMPORTED_IN_ANOTHER_MODE:
             for name in _LAUNCHERS:
@@ -35,6 +35,14 @@ def triton_problem() -> str | None:
         problem = "TRITON_INTERPRET changed after Triton was imported; set it before Python starts"
     warnings.warn(f"vendorfuse leaves everything to Inductor and PyTorch: {problem}", stacklevel=2)
     return problem
+
+
+def _why_not_imported(error: ImportError) -> str:
+    if error.name == "triton":
+        return f"Triton is not installed ({error}); install the `triton` extra"
+    if error.name == "numpy":
+        return "Triton's interpreter needs NumPy, which is not installed; install `numpy`"
+    return f"Triton cannot be imported ({error})"
 
 
 def interpreting() -> bool:
@@ -84,14 +92,14 @@ def _failed_check(target: targets.Target, variant: Variant, tensors: Sequence[An
     """Only what has never run on the target's own hardware is checked."""
     if (target.proven and variant.proven) or not self_check.is_on():
         return None
-    probes = variant.miniatures(tensors)
+    probes = [*variant.miniatures(tensors), *variant.borrowed_kernels(target, tensors)]
     found = (self_check.fault(probe, target.name, tensors[0].device, backward) for probe in probes)
     return next(filter(None, found), None)
 
 
 def kernels_apply(variant: Variant, build: str, *tensors: torch.Tensor | None) -> bool:
     """The tensors are the op's, in its order."""
-    given = [tensor for tensor in tensors if tensor is not None]
+    given = [tensor for tensor in tensors if torch.is_tensor(tensor)]
     target = targets.choose(target_name(build), given[0].device)
     if why_unsupported(target, given) or variant.why_too_large(target, tensors):
         return False

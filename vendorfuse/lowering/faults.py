@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import os
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from vendorfuse import env
 from vendorfuse.lowering.offline import root_cause
 
 listeners: list[Callable[[str], None]] = []  # hear of each fault that comes too late to hand a graph to Inductor
@@ -81,7 +81,7 @@ def is_strict(build: str) -> bool:
     """By the mark on the build tag if it has one, and else by the environment."""
     if _raising.get() or build.endswith(tuple(_MARKS.values())):
         return _raising.get() or build.endswith(_MARKS[True])
-    return os.environ.get("VENDORFUSE_STRICT", "").strip().lower() in ("1", "true", "yes", "on")
+    return env.strict()
 
 
 def marked(build: str, strict: bool) -> str:

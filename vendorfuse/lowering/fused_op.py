@@ -57,6 +57,7 @@ class Variant(Encodable):
     op: ClassVar[str]  # its name in torch.ops.vendorfuse
     kernel: ClassVar[str]
     proven: ClassVar[bool] = True  # its kernels have run on the proven targets' hardware
+    replayed: ClassVar[bool] = False  # after the first, its launches take another way: see `direct`
 
     dtype: str | None = None  # of the result; None for the input's
     order: tuple[int, ...] | None = None  # the result's dims from outermost in memory; None for the input's
@@ -76,6 +77,10 @@ class Variant(Encodable):
     def miniatures(self, tensors: Sequence[Any]) -> list["Probe"]:
         """Small calls that build and run the kernels that those inputs would."""
         raise NotImplementedError
+
+    def borrowed_kernels(self, target: Target, tensors: Sequence[Any]) -> list["Probe"]:
+        """Miniatures of other ops, whose kernels this one may launch at sizes that its own miniatures never have."""
+        return []
 
 
 class Input(NamedTuple):

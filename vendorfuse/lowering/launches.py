@@ -70,7 +70,12 @@ def launches_of(op: Callable[..., Any], *args: Any) -> list[Launch]:
     token = _recorded.set(forward)
     try:
         # On this thread, because autograd's own threads do not see the recording.
-        with rehearsing(args), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        with (
+            rehearsing(args),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autograd.set_detect_anomaly(False),  # it would look for NaN in tensors that have no values
+        ):
             args = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), args)
             results = _differentiable(op(*tree_map_only(torch.SymFloat, hint, args)))
             _recorded.set(backward)

@@ -45,7 +45,8 @@ class Contender(Variant):
     def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
         if not target.masks_safely:
             return f"its tiles reach past the tensors, and on {target.name} even a masked-off address may fault"
-        sizes = [hint(size) for t in tensors if t is not None for size in (math.prod(t.shape[:-1]), *t.shape[-1:])]
+        shapes = [tensor.shape for tensor in tensors if torch.is_tensor(tensor)]
+        sizes = [hint(size) for shape in shapes for size in (math.prod(shape[:-1]), *shape[-1:])]
         return "a side of a matrix does not fit in 32 bits" if max(sizes) >= 2**31 - 1024 else None
 
     def ours(self, build: str, *args: Any) -> list[Tensor]:

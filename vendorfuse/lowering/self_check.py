@@ -7,7 +7,6 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vendorfuse import env
 from vendorfuse.lowering import faults
 from vendorfuse.lowering.fused_op import Input, Probe, dtype_name
 from vendorfuse.lowering.offline import root_cause
@@ -23,7 +23,7 @@ _switched_off = contextvars.ContextVar("self_check_switched_off", default=False)
 
 
 def is_on() -> bool:
-    return not _switched_off.get() and os.environ.get("VENDORFUSE_SELF_CHECK", "").strip() != "0"
+    return not _switched_off.get() and env.self_check()
 
 
 @contextlib.contextmanager
@@ -52,13 +52,27 @@ def fault(probe: Probe, target: str, device: torch.device, backward: bool) -> st
 
 def compare(probe: Probe, target: str, device: torch.device, backward: bool) -> str | None:
     """What is wrong with the kernels' results or gradients, if anything."""
+    held: list[Any] = []  # so that the second call's tensors lie at other addresses than the first's
+    found = _compare_once(probe, target, device, backward, held, seed=0)
+    if found or not probe.variant.replayed:
+        return found
+    found = _compare_once(probe, target, device, backward, held, seed=2)
+    return f"when it is launched again, {found}" if found else None
+
+
+def _compare_once(
+    probe: Probe, target: str, device: torch.device, backward: bool, held: list[Any], seed: int
+) -> str | None:
     # In fp32, as the kernels compute: the steps of a float16 gradient underflow.
-    wanted = run(probe, "cpu", arguments(probe, torch.device("cpu"), backward, torch.float32))
+    wanted = run(probe, "cpu", arguments(probe, torch.device("cpu"), backward, torch.float32, seed), seed + 1)
     try:
         with switched_off():
-            got = {name: t.cpu() for name, t in run(probe, target, arguments(probe, device, backward)).items()}
+            args = arguments(probe, device, backward, seed=seed)
+            results = run(probe, target, args, seed + 1)
+            got = {name: result.cpu() for name, result in results.items()}
     except Exception as error:
         return f"it does not build or run ({' '.join(root_cause(error).split())[:400]})"
+    held += [args, results]
 
     precision = _precision(probe, list(got.values()))
     for name, reference in wanted.items():
@@ -67,9 +81,11 @@ def compare(probe: Probe, target: str, device: torch.device, backward: bool) -> 
     return None
 
 
-def arguments(probe: Probe, device: torch.device, backward: bool, held_as: torch.dtype | None = None) -> list[Any]:
+def arguments(
+    probe: Probe, device: torch.device, backward: bool, held_as: torch.dtype | None = None, seed: int = 0
+) -> list[Any]:
     """The same on every device, and drawn without touching the user's random state."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
 
     def make(wanted: Input) -> Tensor:
         values = torch.randn(wanted.shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -79,12 +95,12 @@ def arguments(probe: Probe, device: torch.device, backward: bool, held_as: torch
     return probe.tensors(make, backward)
 
 
-def run(probe: Probe, target: str, args: Sequence[Any]) -> dict[str, Tensor]:
+def run(probe: Probe, target: str, args: Sequence[Any], seed: int = 1) -> dict[str, Tensor]:
     results = probe.call(target, *args)
     found = {f"result {index}": result.detach() for index, result in enumerate(results)}
     leaves = {index: arg for index, arg in enumerate(args) if torch.is_tensor(arg) and arg.requires_grad}
     if results := [result for result in results if result.requires_grad]:
-        generator = torch.Generator().manual_seed(1)
+        generator = torch.Generator().manual_seed(seed)
         sent = [torch.randn(r.shape, generator=generator, dtype=torch.float32, device="cpu").to(r) for r in results]
         with torch.autograd.set_multithreading_enabled(False):  # the device's autograd thread may be the caller
             grads = torch.autograd.grad(results, list(leaves.values()), sent, materialize_grads=True)

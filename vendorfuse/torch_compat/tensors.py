@@ -149,11 +149,28 @@ def rehearsing(values: Any) -> Iterator[None]:
         yield
 
 
-def without_data() -> contextlib.AbstractContextManager[Any]:
+def without_data() -> Any:
     """Tensors made inside the block have a device and a shape, but no memory."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def meta_as_cpu() -> Iterator[None]:
+    """Inside the block, what stands for a meta tensor in tracing is on the CPU. Torch has no hook for that."""
+    from unittest import mock
+
+    from torch._dynamo import config
+
+    new = FakeTensor.__new__
+
+    def on_cpu(cls: Any, mode: Any, data: torch.Tensor, device: Any, *args: Any, **kwargs: Any) -> FakeTensor:
+        return new(cls, mode, data, torch.device("cpu") if str(device) == "meta" else device, *args, **kwargs)
+
+    # The cache is the whole process's, and would remember the devices.
+    with mock.patch.object(FakeTensor, "__new__", staticmethod(on_cpu)), config.patch(fake_tensor_cache_enabled=False):
+        yield
 
 
 def needs_data(error: BaseException) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.cli import models
+from vendorfuse.cli import arguments, models
 from vendorfuse.cli.errors import UsageError, blaming, is_out_of_memory, one_line
 from vendorfuse.cli.measuring import contenders, profiling, timing
 from vendorfuse.cli.measuring.accuracy import Judge
@@ -28,6 +28,8 @@ from vendorfuse.lowering.fused_op import build_tag, dtype_name
 from vendorfuse.lowering.launches import kernel_names
 
 SCHEMA_VERSION = 1
+MOST_SECONDS = 3600
+MOST_ROUNDS = 1000
 EAGER_SHARE = 0.25  # of a turn: eager is far from the compilers, and needs no fine figure
 
 
@@ -42,16 +44,22 @@ class Method:
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group("the measurement")
-        group.add_argument("--mode", choices=contenders.MODES, default=Method.mode, help="for every compiler")
-        group.add_argument("--also", choices=contenders.EXTRAS, action="append", default=[], help="may be repeated")
+        group.add_argument(
+            "--mode", **arguments.one_of(contenders.MODES), default=Method.mode, help="for every compiler"
+        )
+        group.add_argument(
+            "--also", **arguments.one_of(contenders.EXTRAS), action="append", default=[], help="may be repeated"
+        )
         group.add_argument("--seconds", type=float, default=Method.seconds, help="of each turn (default: %(default)s)")
-        group.add_argument("--rounds", type=models.positive, default=Method.rounds, help="default: %(default)s")
+        group.add_argument(
+            "--rounds", type=arguments.count_up_to(MOST_ROUNDS), default=Method.rounds, help="default: %(default)s"
+        )
         group.add_argument("--profile", action="store_true", help="give the time by kind of kernel too")
 
     @classmethod
     def requested(cls, args: argparse.Namespace) -> "Method":
-        if not 0 < args.seconds < math.inf:
-            raise UsageError(f"--seconds must be more than 0, not {args.seconds}")
+        if not 0 < args.seconds <= MOST_SECONDS:
+            raise UsageError(f"--seconds must be more than 0 and at most {MOST_SECONDS}, not {args.seconds}")
         also = tuple(dict.fromkeys(args.also))
         contenders.check_installed(also)
         return cls(args.mode, also, args.seconds, args.rounds, args.profile)

@@ -7,6 +7,7 @@ import os
 
 import torch
 
+from vendorfuse.cli import arguments
 from vendorfuse.cli.errors import UsageError
 from vendorfuse.cli.models import function
 from vendorfuse.cli.models.builtin import BUILT_IN
@@ -14,32 +15,30 @@ from vendorfuse.cli.models.workload import PHASES, Request, Workload
 
 __all__ = ["Request", "Workload", "add_arguments", "load", "names_a_function", "positive", "requested"]
 
-_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
+positive = arguments.count_up_to(2**31 - 1)
+MOST_LAYERS = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = f"file.py:function, module:function, a Hugging Face id or folder, or one of {', '.join(BUILT_IN)}"
-    parser.add_argument("model", metavar="MODEL", help=kinds)
+    parser.add_argument("model", metavar="MODEL", type=os.path.expanduser, help=kinds)
     group = parser.add_argument_group("the model and its inputs")
     group.add_argument("--batch", type=positive, help="sequences or images (default: 8; 1 in decode)")
     group.add_argument("--seq", type=positive, help="tokens in each (default: 1024; in decode, 128 in the cache)")
     group.add_argument(
-        "--dtype", type=lambda name: _SHORT_DTYPES.get(name, name), choices=list(_SHORT_DTYPES.values()),
-        help="default: bfloat16, or what a function returns",
-    )  # fmt: skip
+        "--dtype", type=arguments.dtype, choices=arguments.DTYPES, help="default: bfloat16, or what a function returns"
+    )
     group.add_argument("--autocast", action="store_true", help="keep the weights in float32, and autocast to --dtype")
-    group.add_argument("--layers", type=positive, help="cut the model to this depth")
+    group.add_argument("--layers", type=arguments.count_up_to(MOST_LAYERS), help="cut the model to this depth")
     phases = group.add_mutually_exclusive_group()
-    phases.add_argument("--phase", choices=PHASES, help="default: prefill, a forward pass with no gradients")
+    phases.add_argument(
+        "--phase", **arguments.one_of(PHASES), help="default: prefill, a forward pass with no gradients"
+    )
     phases.add_argument("--train", dest="phase", action="store_const", const="train", help="--phase train")
     group.add_argument("--dynamic", action="store_true", help="compile for any sizes")
-    group.add_argument("--weights", choices=["random", "pretrained"], help="only `pretrained` downloads any")
+    group.add_argument(
+        "--weights", **arguments.one_of(["random", "pretrained"]), help="only `pretrained` downloads any"
+    )
 
 
 def requested(args: argparse.Namespace) -> Request:

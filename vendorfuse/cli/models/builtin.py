@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vendorfuse.names import spelled_as
+
 
 @dataclass(frozen=True)
 class BuiltIn:
@@ -51,8 +53,4 @@ BUILT_IN = {
 
 def find(name: str) -> BuiltIn | None:
     """Whatever the case and the punctuation: "CLIP-ViT-B/32" is "clip-vit-b-32"."""
-    return next((model for known, model in BUILT_IN.items() if _letters(known) == _letters(name)), None)
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+    return BUILT_IN.get(spelled_as(BUILT_IN, name))

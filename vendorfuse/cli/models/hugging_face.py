@@ -2,7 +2,10 @@
 
 import copy
 import inspect
+import json
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +25,13 @@ def load(request: Request, device: torch.device) -> Workload:
         raise UsageError(f"the built-in {request.model} has only random weights; name its Hugging Face id instead")
     architecture, config = described(request.model, request.layers)
     dtype = getattr(torch, request.dtype or "bfloat16")
+    decodes = request.phase == "decode"
+    batch = request.batch or (1 if decodes else known.batch if known else 8)
+    seq = request.seq or (128 if decodes else None)
     with blaming(f"cannot build {request.model}"):
+        if architecture.main_input_name == "input_ids":  # if one layer's input cannot fit, spare the model's build
+            width = getattr(config.get_text_config(), "hidden_size", 1)
+            torch.empty(batch, _length(config, seq), width, dtype=dtype, device=device)
         if request.weights == "pretrained":
             model = architecture.from_pretrained(request.model, config=config, dtype=dtype).to(device)
         else:
@@ -30,15 +39,14 @@ def load(request: Request, device: torch.device) -> Workload:
                 model = architecture._from_config(config, dtype=dtype)
     model.train(request.phase == "train")
 
-    if request.phase == "decode":
+    if decodes:
         if not model.can_generate() or model.main_input_name != "input_ids":
             raise UsageError(f"{request.model} has no decode phase: {architecture.__name__} does not continue text")
         with device, blaming(f"cannot fill a static cache for {request.model}"):
-            return decoding.workload(model, _tokens(config, request.batch or 1, request.seq or 128))
-    batch = request.batch or (known.batch if known else 8)
-    with device:
-        kwargs = _inputs(model, batch, request.seq, dtype)
-    seq = kwargs["input_ids"].shape[1] if "input_ids" in kwargs else request.seq
+            return decoding.workload(model, _tokens(config, batch, seq))
+    with device, blaming(f"cannot make inputs for {request.model}"):
+        kwargs = _inputs(model, batch, seq, dtype)
+    seq = kwargs["input_ids"].shape[1] if "input_ids" in kwargs else seq
     return Workload(model, (), kwargs, model.training, batch, seq)
 
 
@@ -60,15 +68,37 @@ def described(name: str, layers: int | None) -> tuple[Any, Any]:
 
 
 def _fetched(name: str) -> Any:
-    if (name.startswith(".") or os.path.isabs(name)) and not os.path.exists(name):
+    if (name.startswith((".", "~")) or os.path.isabs(name)) and not os.path.exists(name):
         raise UsageError(f"there is no folder {name}")
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise UsageError(f"the folder {name} has no config.json")
     try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return _saved(name) if os.path.exists(name) else _config_of(name)
+    except UsageError:
+        raise
     except Exception as error:
         others = "" if os.path.exists(name) else f" The built-in models are {', '.join(builtin.BUILT_IN)}."
         raise UsageError(f"cannot load the model {name}: {one_line(error)}{others}") from error
+
+
+def _saved(name: str) -> Any:
+    """Through a copy, as transformers reads only UTF-8 without a byte order mark."""
+    file = Path(name, "config.json") if os.path.isdir(name) else Path(name)
+    try:
+        settings = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict) or "model_type" not in settings:
+        raise UsageError(f"{file} names no model_type")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        config = _config_of(folder)
+    config.name_or_path = name
+    return config
+
+
+def _config_of(name: str) -> Any:
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def _architecture(config: Any) -> Any:
@@ -83,13 +113,17 @@ def _architecture(config: Any) -> Any:
 
 
 def _tokens(config: Any, batch: int, seq: int | None) -> torch.Tensor:
+    return torch.randint(config.get_text_config().vocab_size, (batch, _length(config, seq)))
+
+
+def _length(config: Any, seq: int | None) -> int:
     text = config.get_text_config()
     limit = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None) or 0
     if seq and 0 < limit < seq and not getattr(text, "rope_parameters", None):
         raise UsageError(f"--seq {seq} is more than the model's {limit} positions")
     # A power of two, as some models keep a few positions for themselves.
     longest = 1 << limit.bit_length() - 1 if 0 < limit < 1024 else 1024
-    return torch.randint(text.vocab_size, (batch, seq or longest))
+    return seq or longest
 
 
 def _inputs(model: Any, batch: int, seq: int | None, dtype: torch.dtype) -> dict[str, Any]:

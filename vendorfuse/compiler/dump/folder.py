@@ -1,4 +1,4 @@
-"""The files of a dump."""
+"""What a dump holds, and which folder a process writes it to."""
 
 import contextlib
 import difflib
@@ -6,8 +6,6 @@ import functools
 import itertools
 import json
 import os
-import re
-import shutil
 import warnings
 from pathlib import Path
 
@@ -18,11 +16,18 @@ from tabulate import tabulate
 from vendorfuse.compiler import report_text
 from vendorfuse.compiler.dump import assembly, dot, page
 from vendorfuse.compiler.dump.change import Change
+from vendorfuse.compiler.dump.files import CannotWrite, Files
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.report import Report, merge
 from vendorfuse.lowering.offline import Binary
 
-_MARKER = "changes.diff"  # tells a graph's folder from the user's own, so it is written first and removed last
+_LOCK = ".vendorfuse-lock"
+_IN_EVERY_DUMP = [
+    "index.html",
+    "report.json",
+    "report.txt",
+    *(f"graph_0/{name}" for name in ("changes.diff", "before.py", "after.py", "before.dot", "after.dot")),
+]
 
 
 class Folder:
@@ -32,16 +37,14 @@ class Folder:
         self.path, self.report = path, Report()
         self._graphs: list[str] = []  # as HTML
         self._builder = assembly.Builder()
-        path.mkdir(parents=True, exist_ok=True)
-        for old in list(path.glob(f"graph_*/{_MARKER}")):
-            if re.fullmatch(r"graph_\d+", old.parent.name):
-                _remove(old.parent)
+        self._files = Files(path)
+        self._files.start(_IN_EVERY_DUMP)
 
     def add(self, change: Change, report: Report) -> None:
         name = f"graph_{len(self._graphs)}"
         before, after = change.before.code, change.after.code
         diff = "".join(difflib.unified_diff(before.splitlines(True), after.splitlines(True), "before.py", "after.py"))
-        files = {_MARKER: diff, "before.py": before, "after.py": after}
+        files = {"changes.diff": diff, "before.py": before, "after.py": after}
         files |= {"before.dot": dot.render(change.before), "after.dot": dot.render(change.after)}
 
         kernels = self._builder.kernels(report.sites)
@@ -51,7 +54,7 @@ class Folder:
             files[f"kernels/{kernel.launch.kernel}.py"] = assembly.source(kernel.launch)
             if isinstance(kernel.built, Binary):
                 files[f"kernels/{kernel.name}.{kernel.built.language}"] = kernel.built.assembly
-        self._write(self.path / name, files)
+        self._files.write({f"{name}/{file}": text for file, text in files.items()})
         self._graphs.append(page.graph(name, change, report, usage))
         merge(report, self.report)
 
@@ -61,22 +64,7 @@ class Folder:
             "report.txt": report_text.text(report, detailed=True) + "\n",
             "index.html": page.whole(title, report, self._graphs),
         }
-        self._write(self.path, files)
-
-    @staticmethod
-    def _write(folder: Path, files: dict[str, str]) -> None:
-        """Neither a reader nor the next run finds half a file."""
-        for name, text in files.items():
-            partial = folder / f"{name}.partial"
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(folder / name)
-
-
-def _remove(graph: Path) -> None:
-    for entry in sorted(graph.iterdir(), key=lambda entry: entry.name == _MARKER):
-        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
-    graph.rmdir()
+        self._files.write(files)
 
 
 @functools.cache
@@ -88,7 +76,7 @@ def _claim(path: Path, process: int) -> tuple[Folder, filelock.BaseFileLock]:
     for number in itertools.count():
         own = path / f"process_{number}" if number else path
         own.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(own / ".lock", thread_local=False)
+        lock = filelock.FileLock(own / _LOCK, thread_local=False)
         with contextlib.suppress(filelock.Timeout):
             lock.acquire(timeout=0)
             break
@@ -109,4 +97,5 @@ def write(change: Change, report: Report, options: Options) -> None:
     except Exception as error:
         if options.strict:
             raise
-        warnings.warn(f"vendorfuse cannot write its dump to {path}: {error}", stacklevel=2)
+        cause = error.__cause__ if isinstance(error, CannotWrite) else error
+        warnings.warn(f"vendorfuse cannot write its dump to {path}: {cause}", stacklevel=2)

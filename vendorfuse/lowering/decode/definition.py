@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vendorfuse.lowering import rms_norm
-from vendorfuse.lowering.fused_op import Input, Probe, named_dtype
+from vendorfuse.lowering import linear, rms_norm
+from vendorfuse.lowering.fused_op import Input, Probe, dtype_name, named_dtype
 from vendorfuse.lowering.layout import is_aligned
 from vendorfuse.lowering.linear.definition import activated
 from vendorfuse.lowering.measure import Contender
@@ -74,12 +74,18 @@ class Decode(Contender):
 
     op = "decode"
     kernel = "linear_decode"
+    replayed = True
 
     norm: RMSNorm | None = None
     keeps_normed: bool = False
     activation: str | None = None
     gate_half: int | None = None  # if the first weight holds `up` too, which half of it is the activation's
     tf32: bool = False
+
+    @property
+    def proven(self) -> bool:  # type: ignore[override]
+        """It is launched as a linear is, and for more rows with the same GEMM."""
+        return linear.Linear().proven
 
     def passes(self, dtype: torch.dtype) -> int:
         """The kernel's PASSES, for a result of this dtype."""
@@ -123,7 +129,17 @@ class Decode(Contender):
             inputs = [None if t is None else Input(shape, t.dtype) for t, shape in zip(tensors, shapes)]
             return Probe(replace(self, tf32=False), (*inputs, 1e-6)).untrained()
 
-        return [probe(rows)] if all(map(is_static, args.x.shape)) else [probe(rows), probe(MOST_ROWS + 1)]
+        return [probe(rows), probe(MOST_ROWS + 1)] if _may_have_more_rows(args.x) else [probe(rows)]
+
+    def borrowed_kernels(self, target: Target, tensors: Sequence[Any]) -> list[Probe]:
+        """At a batch that is large enough, an activated linear goes to a proven target's Gluon GEMM."""
+        args = Arguments(*tensors)
+        if not (target.proven and target.gluon and self.activation and _may_have_more_rows(args.x)):
+            return []
+        dtype = dtype_name(named_dtype(self.dtype, args.x.dtype))
+        gemm = linear.Linear(dtype, activation=self.activation, gate_half=self.gate_half)
+        operands = linear.Arguments(args.x, args.weight0, args.bias0, args.up, args.up_bias)
+        return [probe.untrained() for probe in gemm.miniatures(operands)]
 
     def rival(self, build: str, *args: Any) -> list[Tensor]:
         """Our norm kernel, the BLAS, and one launch for the activation. The next norm would take the add."""
@@ -142,6 +158,10 @@ class Decode(Contender):
         return args._replace(weight0=weights[gate], up=weights[1 - gate], bias0=biases[gate], up_bias=biases[1 - gate])
 
 
+def _may_have_more_rows(x: Tensor) -> bool:
+    return not all(map(is_static, x.shape)) or math.prod(x.shape[:-1]) > MOST_ROWS
+
+
 def normed(args: Arguments, variant: Decode, build: str) -> list[Tensor]:
     """The linears' input, then the sum if it is wanted. By the row kernel, where that applies."""
     if variant.norm is None:
@@ -155,12 +175,12 @@ def forward(args: Arguments, variant: Decode, build: str) -> list[Tensor]:
     y, *total = normed(args, variant, build)
     x = y.to(dtype)
 
-    def linear(weight: Tensor, bias: Tensor | None) -> Tensor:
+    def product(weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
 
-    first, *others = (linear(*pair) for pair in args.linears)
+    first, *others = (product(*pair) for pair in args.linears)
     if variant.activation:
-        first = activated(first, None if args.up is None else linear(args.up, args.up_bias), variant.activation)
+        first = activated(first, None if args.up is None else product(args.up, args.up_bias), variant.activation)
     if args.addend is not None:
         first = first + args.addend
     return [result.contiguous() for result in (first, *others, *[y] * variant.keeps_normed, *total)]

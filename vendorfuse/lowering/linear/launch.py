@@ -35,7 +35,7 @@ def _plan(results: list[Tensor], *args: Any) -> Steps:
 
 def is_at_home(target: Target, device: torch.device) -> bool:
     """Whether the launch may use what only the target's own hardware has."""
-    return launches.is_recording() or (not INTERPRETED and targets.detect(device).name == target.name)
+    return launches.is_recording() or (not INTERPRETED and targets.detect(device).name in (target.name, target.family))
 
 
 def steps(target: Target, operands: Operands, epilogue: Epilogue, results: Sequence[Tensor]) -> Steps:

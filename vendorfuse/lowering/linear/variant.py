@@ -67,6 +67,7 @@ class Linear(Contender):
 
     op = "linear"
     kernel = "linear"
+    replayed = True
 
     activation: str | None = None  # "quick_gelu", "silu", "relu", "gelu" or "gelu_tanh"
     gate_half: int | None = None  # if the weight holds `up` too, which half of it is the activation's
@@ -98,7 +99,7 @@ class Linear(Contender):
 
     @property
     def proven(self) -> bool:  # type: ignore[override]
-        """Gluon changes between releases."""
+        """Gluon changes between releases, and so does the launcher that a replay calls."""
         from vendorfuse.kernels.compat import VERSION
 
         return VERSION == (3, 6)
@@ -145,11 +146,20 @@ class Linear(Contender):
         shapes = Arguments(
             (rows, depth), (first, depth), (first,), (width, depth), (width,), (width, width), (width,), (rows, width)
         )
+        given = {name: tensor for name, tensor in zip(Arguments._fields, tensors) if tensor is not None}
+        # The kernel follows how a weight lies in memory, and which gradients are wanted if the tensors tell.
+        weights = [name for name in ("weight", "up", "down") if name in given]
+        by_column = tuple(
+            name for name in weights if hint(given[name].stride(0 if name in self.transposed else 1)) != 1
+        )
+        trained = [name for name in given if given[name].requires_grad] or list(given)
         inputs = [
-            None if t is None else Input(shape[::-1] if name in self.transposed else shape, t.dtype)
-            for name, t, shape in zip(Arguments._fields, tensors, shapes)
+            Input(shape[::-1] if name in by_column else shape, given[name].dtype, name in trained)
+            if name in given
+            else None
+            for name, shape in shapes._asdict().items()
         ]
-        return Probe(replace(self, order=None, tf32=False), tuple(inputs))
+        return Probe(replace(self, order=None, tf32=False, by_size=False, transposed=by_column), tuple(inputs))
 
     def rival(self, build: str, *tensors: Any) -> list[Tensor]:
         """The BLAS, and one pass for the activation. Whatever else took the add would read one tensor more."""

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import importlib.metadata
+import re
 import warnings
 
 import torch
 
 from vendorfuse.lowering.targets import amd, ascend, kunlunxin, metax, nvidia
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.names import spelled_as
 
 ENTRY_POINTS = "vendorfuse.targets"
 
@@ -16,7 +18,8 @@ CPU = Target("cpu", device_type=None)
 GENERIC = Target("generic")
 # In the order of detection. Four vendors call their devices `cuda`, and some mimic NVIDIA's further.
 _VENDORS = (ascend, kunlunxin, metax, amd, nvidia)
-TARGETS = {target.name: target for target in (*(t for vendor in _VENDORS for t in vendor.TARGETS), GENERIC, CPU)}
+_DETECTED = [target for vendor in _VENDORS for target in vendor.TARGETS]
+TARGETS = {target.name: target for target in (*_DETECTED, GENERIC, CPU, *nvidia.RELATIVES)}
 
 
 @functools.cache
@@ -37,9 +40,11 @@ def installed() -> dict[str, Target]:
     return added | TARGETS
 
 
-def named(name: str) -> Target:
+def named(typed: str) -> Target:
+    plain = re.sub(r"(?i)^(sm_?\d+)[af]$", r"\1", typed)  # nvcc's sm_90a is for the same cards as sm_90
+    name = spelled_as(installed(), typed if typed in installed() else plain)
     if name not in installed():
-        raise ValueError(f"unknown vendorfuse target {name!r}; valid targets: {', '.join(installed())}")
+        raise ValueError(f"unknown vendorfuse target {typed!r}; valid targets: {', '.join(installed())}")
     return installed()[name]
 
 

@@ -38,6 +38,7 @@ class Target:
     proven: bool = False  # it has run on its own hardware; else each kernel is checked before its first use
     gluon: str | None = None  # the module of `lowering/linear` that launches a GEMM of its own
     chains_launches: bool = False  # it has programmatic dependent launch
+    family: str | None = None  # the name that detection gives its device, if that is not its own
     has_tf32: ClassVar[bool] = False
     widest_row: ClassVar[int] = 4096  # that a program keeps in registers
     most_warps: ClassVar[int] = 32

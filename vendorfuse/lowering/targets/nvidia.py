@@ -30,6 +30,16 @@ def _warps(elements: int, per_thread: int, most: int = 16) -> int:
     return warps_for(elements, 32, per_thread, most)
 
 
+def _has_foreign_triton() -> bool:
+    """Another vendor's torch may pass for NVIDIA's, but its Triton has a backend of its own."""
+    try:
+        from vendorfuse.kernels.compat import active_backend
+
+        return active_backend() != "cuda"
+    except Exception:  # it is not installed, or finds no driver. Whatever uses a kernel says so
+        return False
+
+
 @dataclasses.dataclass(frozen=True)
 class Nvidia(Target):
     tall_tiles: bool = True  # the Gluon GEMM takes them in a long launch
@@ -37,11 +47,12 @@ class Nvidia(Target):
     has_tf32 = True
 
     def owns(self, device: torch.device) -> bool:
-        """Other vendors also call their devices `cuda`, so the name must say NVIDIA."""
-        if device.type != "cuda" or torch.version.hip or "NVIDIA" not in torch.cuda.get_device_name(device):
+        """Asked after the other vendors that call their devices `cuda`. The name is no test: an Orin's is "Orin"."""
+        if device.type != "cuda" or torch.version.hip or not torch.version.cuda:
             return False
         major, _ = torch.cuda.get_device_capability(device)
-        return major >= 8 and self.name == {9: "sm90", 10: "sm100"}.get(major, "sm80")
+        family = _family(major)
+        return family is not None and self.name == family.name and not _has_foreign_triton()
 
     def fitted_to(self, device: torch.device) -> Target:
         """At 8192x14336x4096, tall tiles save 7% on an H100 and cost 6% on an H200."""
@@ -220,3 +231,30 @@ SM100 = Nvidia(
     chains_launches=True,
 )  # fmt: skip
 TARGETS = (SM80, SM90, SM100)
+
+
+def _family(major: int) -> Nvidia | None:
+    """The target whose settings a card of this compute capability takes."""
+    return None if major < 8 else {9: SM90, 10: SM100}.get(major, SM80)
+
+
+def _relative(capability: int, cores: int, shared_kib: int) -> Target:
+    """What detection gives on such a card, under a name that stands for the card where there is none to ask."""
+    family = _family(capability // 10) or Target("generic")
+    offline = TritonTarget("cuda", capability, 32)
+    return dataclasses.replace(
+        family, name=f"sm{capability}", family=family.name, offline=offline, cores=cores, shared_bytes=shared_kib * 1024
+    )
+
+
+RELATIVES = (
+    _relative(70, cores=80, shared_kib=96),  # V100
+    _relative(75, cores=40, shared_kib=64),  # T4
+    _relative(86, cores=84, shared_kib=99),  # A40
+    _relative(87, cores=16, shared_kib=163),  # AGX Orin
+    _relative(89, cores=142, shared_kib=99),  # L40S
+    _relative(103, cores=148, shared_kib=227),  # B300
+    _relative(110, cores=20, shared_kib=227),  # Thor
+    _relative(120, cores=170, shared_kib=99),  # RTX 5090
+    _relative(121, cores=48, shared_kib=99),  # GB10
+)
