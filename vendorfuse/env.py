@@ -10,15 +10,23 @@ def text(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
+def is_flag(value: object) -> bool:
+    return str(value).strip().lower() in _FLAGS
+
+
 def parse_flag(value: object) -> bool:
-    word = str(value).strip().lower()
-    if word not in _FLAGS:
+    if not is_flag(value):
         raise ValueError(f"unknown value {value!r}; valid values: {', '.join(_FLAGS)}")
-    return _FLAGS[word]
+    return _FLAGS[str(value).strip().lower()]
 
 
 def target() -> str:
     return text("VENDORFUSE_TARGET")
+
+
+def rank() -> str | None:
+    """As torchrun sets it."""
+    return text("RANK") or None
 
 
 def strict() -> bool:

@@ -42,6 +42,10 @@ def _pattern_names(value: Any) -> frozenset[str]:
 
 
 def _folder(value: Any) -> str:
+    if isinstance(value, str) and env.is_flag(value):
+        if env.parse_flag(value):
+            raise ValueError(f"expected a folder, not {value!r}; for a folder of that name, write ./{value}")
+        return ""
     if not isinstance(value, (str, os.PathLike)):
         raise ValueError(f"{value!r} is not the path of a folder")
     return os.path.abspath(os.path.expanduser(value))

@@ -152,11 +152,11 @@ def launch_options():
     """The names of those that this machine's backend knows."""
     from triton.compiler.compiler import make_backend
 
-    return frozenset(vars(make_backend(triton.runtime.driver.active.get_current_target()).parse_options({})))
+    return frozenset(vars(make_backend(active_gpu()).parse_options({})))
 
 
-def active_backend():
-    return triton.runtime.driver.active.get_current_target().backend
+def active_gpu():
+    return triton.runtime.driver.active.get_current_target()
 
 
 def device_properties(index):

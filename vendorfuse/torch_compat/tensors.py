@@ -165,8 +165,12 @@ def meta_as_cpu() -> Iterator[None]:
 
     new = FakeTensor.__new__
 
-    def on_cpu(cls: Any, mode: Any, data: torch.Tensor, device: Any, *args: Any, **kwargs: Any) -> FakeTensor:
-        return new(cls, mode, data, torch.device("cpu") if str(device) == "meta" else device, *args, **kwargs)
+    def moved(value: Any) -> Any:
+        return torch.device("cpu") if isinstance(value, (torch.device, str)) and str(value) == "meta" else value
+
+    def on_cpu(*args: Any, **kwargs: Any) -> FakeTensor:
+        """The device's place and keyword differ between releases."""
+        return new(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
 
     # The cache is the whole process's, and would remember the devices.
     with mock.patch.object(FakeTensor, "__new__", staticmethod(on_cpu)), config.patch(fake_tensor_cache_enabled=False):

@@ -13,6 +13,7 @@ import filelock
 import torch
 from tabulate import tabulate
 
+from vendorfuse import env
 from vendorfuse.compiler import report_text
 from vendorfuse.compiler.dump import assembly, dot, page
 from vendorfuse.compiler.dump.change import Change
@@ -87,7 +88,7 @@ def write(change: Change, report: Report, options: Options) -> None:
     """Add a running program's graph to the folder that the options name. A failure does not stop the program."""
     path = Path(options.dump)
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = torch.distributed.get_rank() if is_distributed else os.environ.get("RANK")
+    rank = torch.distributed.get_rank() if is_distributed else env.rank()
     if any(decision.reason is None for decision in change.decisions) and not any(s.kernel for s in report.sites):
         change.undo()
     try:

@@ -139,7 +139,7 @@ class Decode(Contender):
         dtype = dtype_name(named_dtype(self.dtype, args.x.dtype))
         gemm = linear.Linear(dtype, activation=self.activation, gate_half=self.gate_half)
         operands = linear.Arguments(args.x, args.weight0, args.bias0, args.up, args.up_bias)
-        return [probe.untrained() for probe in gemm.miniatures(operands)]
+        return [probe.untrained() for probe in gemm.dense_miniatures(operands)]
 
     def rival(self, build: str, *args: Any) -> list[Tensor]:
         """Our norm kernel, the BLAS, and one launch for the activation. The next norm would take the add."""

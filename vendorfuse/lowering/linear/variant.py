@@ -146,13 +146,24 @@ class Linear(Contender):
             yield Split(Arguments(None, weight, -1, up, -1, residual=-1), last)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
+        """The kernel follows how a weight lies in memory."""
+        args = Arguments(*tensors)
+        weights = {"weight": args.weight, "up": args.up, "down": args.down}
+        by_column = tuple(
+            name
+            for name, weight in weights.items()
+            if weight is not None and hint(weight.stride(0 if name in self.transposed else 1)) != 1
+        )
+        return replace(self, transposed=by_column).dense_miniatures(args)
+
+    def dense_miniatures(self, args: Arguments) -> list[Probe]:
         """Ragged along every axis. On a card, two more are long enough for a persistent kernel's ring to go round."""
-        found = [self._miniature(tensors, 141, 200, 136)]
-        if tensors[0].device.type != "cpu":
-            found += [replace(self, tall=tall)._miniature(tensors, 70001, 392, 16) for tall in (False, True)]
+        found = [self._miniature(args, 141, 200, 136)]
+        if args.x.device.type != "cpu":
+            found += [replace(self, tall=tall)._miniature(args, 70001, 392, 16) for tall in (False, True)]
         return found
 
-    def _miniature(self, tensors: Sequence[Any], rows: int, depth: int, width: int) -> Probe:
+    def _miniature(self, args: Arguments, rows: int, depth: int, width: int) -> Probe:
         first = width * (1 if self.gate_half is None else 2)
         shapes = Arguments(
             x=(rows, depth),
@@ -164,20 +175,15 @@ class Linear(Contender):
             down_bias=(width,),
             residual=(rows, width),
         )
-        given = {name: tensor for name, tensor in zip(Arguments._fields, tensors) if tensor is not None}
-        # The kernel follows how a weight lies in memory, and which gradients are wanted if the tensors tell.
-        weights = [name for name in ("weight", "up", "down") if name in given]
-        by_column = tuple(
-            name for name in weights if hint(given[name].stride(0 if name in self.transposed else 1)) != 1
-        )
-        trained = [name for name in given if given[name].requires_grad] or list(given)
+        # What the forward keeps follows the gradients that are wanted, if the tensors tell.
+        tells = any(t is not None and t.requires_grad for t in args)
         inputs = [
-            Input(shape[::-1] if name in by_column else shape, given[name].dtype, name in trained)
-            if name in given and shape
-            else None
-            for name, shape in shapes._asdict().items()
+            None
+            if t is None or shape is None
+            else Input(shape[::-1] if name in self.transposed else shape, t.dtype, t.requires_grad or not tells)
+            for name, t, shape in zip(Arguments._fields, args, shapes)
         ]
-        return Probe(replace(self, order=None, tf32=False, by_size=False, transposed=by_column), tuple(inputs))
+        return Probe(replace(self, order=None, tf32=False, by_size=False), tuple(inputs))
 
     def rival(self, build: str, *tensors: Any) -> list[Tensor]:
         """The BLAS, and one pass for the activation. Whatever else took the add would read one tensor more."""

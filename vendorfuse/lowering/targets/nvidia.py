@@ -23,6 +23,7 @@ from vendorfuse.lowering.targets.plans import (
 )
 
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
+_IMITATORS = ("iluvatar", "metax", "zluda")
 BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
 
 
@@ -30,14 +31,17 @@ def _warps(elements: int, per_thread: int, most: int = 16) -> int:
     return warps_for(elements, 32, per_thread, most)
 
 
-def _has_foreign_triton() -> bool:
-    """Another vendor's torch may pass for NVIDIA's, but its Triton has a backend of its own."""
+def _is_imitation(device: torch.device) -> bool:
+    """Another vendor's torch may pass for NVIDIA's. Its Triton gives it away or, failing that, the card's name."""
+    if any(vendor in torch.cuda.get_device_name(device).lower() for vendor in _IMITATORS):
+        return True
     try:
-        from vendorfuse.kernels.compat import active_backend
+        from vendorfuse.kernels.compat import active_gpu
 
-        return active_backend() != "cuda"
-    except Exception:  # it is not installed, or finds no driver. Whatever uses a kernel says so
+        gpu = active_gpu()
+    except Exception:  # Triton is not installed, or finds no driver. Whatever uses a kernel says so
         return False
+    return (gpu.backend, gpu.warp_size) != ("cuda", 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +51,12 @@ class Nvidia(Target):
     has_tf32 = True
 
     def owns(self, device: torch.device) -> bool:
-        """Asked after the other vendors that call their devices `cuda`. The name is no test: an Orin's is "Orin"."""
-        if device.type != "cuda" or torch.version.hip or not torch.version.cuda:
+        """Asked after the other vendors that call their devices `cuda`. An Orin's name does not say NVIDIA."""
+        if device.type != "cuda" or torch.version.hip:
             return False
         major, _ = torch.cuda.get_device_capability(device)
         family = _family(major)
-        return family is not None and self.name == family.name and not _has_foreign_triton()
+        return family is not None and self.name == family.name and not _is_imitation(device)
 
     def fitted_to(self, device: torch.device) -> Target:
         """At 8192x14336x4096, tall tiles save 7% on an H100 and cost 6% on an H200."""
