@@ -1,9 +1,11 @@
 """The check before a kernel's first use, and `vendorfuse check`."""
 
 import json
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import test_norm_family
@@ -12,10 +14,10 @@ import test_rope
 import vendorfuse
 from compare import BF16, DEVICE, F16, F32, check, rand
 from formulas import add_rms_norm, gemma_norm, quick_gelu
-from observe import fusing, launches, lowered, run_python, sample, without_inductor
+from observe import fusing, launches, lowered, recorded, run_python, sample, without_inductor
 from vendorfuse import ops
 from vendorfuse.cli.main import main
-from vendorfuse.lowering import self_check
+from vendorfuse.lowering import availability, catalogue, decode, self_check, targets
 from vendorfuse.lowering.availability import triton_problem
 
 pytestmark = pytest.mark.filterwarnings("error:vendorfuse drops")
@@ -58,7 +60,7 @@ def test_a_kernel_is_checked_once_and_leaves_the_random_state_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("name", "value"), [("VENDORFUSE_TARGET", "sm90"), ("VENDORFUSE_SELF_CHECK", "0")])
+@pytest.mark.parametrize(("name", "value"), [("VENDORFUSE_TARGET", "sm90"), ("VENDORFUSE_SELF_CHECK", "False")])
 def test_no_check_on_a_proven_target_or_when_switched_off(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     assert norm_launches(rand(3, 512)) == 1
@@ -105,6 +107,35 @@ def test_it_runs_inside_tracing_autocast_and_checkpointing():
         assert norm_launches(args[0]) == 2
 
 
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+@pytest.mark.parametrize(("rows", "op"), [(2, "decode"), (20, "linear")])
+def test_a_launch_that_is_wrong_only_when_replayed_is_dropped(rows, op, monkeypatch):
+    assert triton_problem() is None
+    from vendorfuse.lowering import direct
+
+    replay = direct._Replay.__call__
+    monkeypatch.setattr(direct._Replay, "__call__", lambda *args: [result * 2 for result in replay(*args)])
+    with pytest.warns(UserWarning, match="drops a kernel") as caught, vendorfuse.record() as report:
+        check(gated, rand(rows, 64), rand(32, 64), rand(32, 64), compiled=without_inductor(gated))
+    assert re.search(f"{op} kernel failed .*when it is launched again", str(caught[0].message)) and not lowered(report)
+
+
+@pytest.mark.parametrize(("version", "is_checked"), [((3, 6), False), ((3, 7), True)])
+def test_on_a_newer_triton_decode_checks_the_gemm_that_it_takes_for_more_rows(version, is_checked, monkeypatch):
+    probes, sm90 = [], targets.named("sm90")
+    monkeypatch.setattr("vendorfuse.kernels.compat.VERSION", version)
+    monkeypatch.setattr(self_check, "compare", lambda probe, *_: probes.append(probe))
+    x, weight = rand(17, 64, dtype=BF16), rand(32, 64, dtype=BF16)
+    availability.why_dropped(
+        sm90, decode.Decode(activation="silu"), decode.Arguments(x, weight0=weight, up=weight), False
+    )
+    kernels = {launch.kernel for probe in probes for launch in recorded("sm90", probe)}
+    assert kernels >= {"linear_decode", "linear_hopper"} if is_checked else not probes
+
+
 SPELLINGS = {
     **{name: (*case, test_norm_family.arguments) for name, case in test_norm_family.CASES.items()},
     **{name: ("add+rms_norm+quant", test_quant.after_add(name), test_quant.arguments) for name in test_quant.RECIPES},
@@ -142,6 +173,22 @@ def test_check_narrows_a_row_that_the_target_declines():
     assert ran["rms_norm_forward"] == 3
 
 
+@pytest.mark.parametrize("name", [name for name, target in targets.TARGETS.items() if target.device_type])
+def test_check_goes_through_every_pattern_of_every_target(name, monkeypatch, capsys):
+    """The comparisons themselves take a minute for each target: see `test_check_needs_no_setting`."""
+    monkeypatch.setattr(self_check, "compare", lambda *_, **__: None)
+    monkeypatch.setattr("vendorfuse.cli.check._time_us", lambda *_: 1.0)
+    assert main(["check", "--target", name, "--json"]) == 0
+    found = [result["pattern"] for result in json.loads(capsys.readouterr().out)["results"]]
+    assert found == [entry.name for entry in catalogue.entries(targets.named(name)) for _ in range(3)]
+
+
+def test_check_runs_the_kernel_for_a_few_rows(capsys):
+    with launches() as ran:
+        assert main(["check", "--target", "SM90", "--only", "Linear+Add (1 row)"]) == 0
+    assert ran["linear_decode"] >= 6 and "1x4096" in capsys.readouterr().out
+
+
 def test_check_fails_on_a_wrong_result(plant, capsys):
     plant("rms_norm_backward", OFFSET=0.9)
     assert main(["check", "--json", "--only", "add+rms_norm (Gemma)"]) == 1
@@ -160,7 +207,9 @@ def test_check_names_bad_input(flags, cause, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--only", "(p=2, dim=1)"], pytest.param(["--target", "kunlunxin"], marks=pytest.mark.exhaustive)]
+    "flags",
+    [["--only", "(p=2, dim=1)"]]
+    + [pytest.param(["--target", name], marks=pytest.mark.exhaustive) for name in ("sm90", "gfx942", "kunlunxin")],
 )
 @pytest.mark.slow
 def test_check_needs_no_setting(flags):

@@ -1,5 +1,6 @@
 """Naming a model on the command line."""
 
+import json
 import sys
 
 import pytest
@@ -49,6 +50,26 @@ def test_a_folder_needs_only_its_config_unless_its_weights_are_asked_for(tmp_pat
     assert load(Request(str(tmp_path)), CPU).model.lm_head.weight.shape == saved.lm_head.weight.shape
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("weights", ["random", "pretrained"])
+def test_a_config_is_read_as_editors_save_it(encoding, weights, tmp_path):
+    saved = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, note="größer"))
+    saved.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()  # so that transformers turns to config.json for that too
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()), ensure_ascii=False), encoding=encoding)
+    model = load(Request(str(tmp_path), dtype="float32", weights=weights), CPU).model
+    assert model.config.note == "größer" and model.num_parameters() == saved.num_parameters()
+    assert torch.equal(model.lm_head.weight, saved.lm_head.weight) or weights == "random"
+
+
+@pytest.mark.parametrize(("text", "cause"), [("{,}", "is not valid JSON"), ("[]", "names no model_type")])
+def test_a_bad_config_is_named(text, cause, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(text)
+    assert main(["dump", str(tmp_path)]) == 2
+    assert f"config.json {cause}" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("place", [FILE, "named_models"])
 def test_a_function_gets_the_sizes_and_its_model_the_dtype(place):
     workload = load(Request(f"{place}:stack", batch=5, layers=2, dtype="bfloat16"), CPU)
@@ -71,6 +92,9 @@ def test_a_function_gets_the_sizes_and_its_model_the_dtype(place):
         ([f"{FILE}:small", "--seq", "4"], "to take an argument `seq`"),
         ([f"{FILE}:small", "--phase", "decode"], "to take an argument `phase`"),
         ([f"{FILE}:small", "--batch", "0"], "not a positive whole number"),
+        ([f"{FILE}:small", "--batch", "9" * 20], "more than the limit"),
+        (["t5-base", "--seq", "9" * 20], "more than the limit"),
+        (["t5-base", "--weights", "random", "--batch", "2000000000"], "lower --batch"),
         ([f"{FILE}:small", "--dtype", "int8"], "invalid choice"),
         (["./absent"], "no folder ./absent"),
         ([str(ROOT / "docs")], "has no config.json"),

@@ -18,6 +18,7 @@ from compare import BF16, DEVICE, rand
 from formulas import add_rms_norm, quick_gelu
 from models import MODELS
 from observe import ROOT, run_python
+from test_shared_folders import read_only
 from vendorfuse.cli.main import main
 from vendorfuse.compiler import describe, rewrite
 
@@ -150,6 +151,39 @@ def test_a_dump_replaces_an_earlier_one_and_nothing_else(dump, tmp_path):
     assert "does not compile offline" in (tmp_path / "graph_0/kernels/usage.txt").read_text()
     dump("small", "--out", tmp_path, *NO_ASSEMBLY)
     assert sorted(path.name for path in tmp_path.glob("graph_*")) == ["graph_0", "graph_7"]
+
+
+@pytest.mark.parametrize("name", ["index.html", "report.json", "report.txt", "graph_0/changes.diff"])
+def test_a_users_file_is_never_overwritten(dump, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    assert f"{name} would be overwritten" in dump("small", "--out", tmp_path, code=2).err
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+
+
+def test_what_a_user_adds_to_a_dump_or_edits_in_it_stays(dump, tmp_path):
+    dump("troubled", "--out", tmp_path, *NO_ASSEMBLY)
+    mine = [tmp_path / name for name in ("graph_0/notes.txt", "graph_1/after.py")]
+    for path in mine:
+        path.write_text("mine")
+    dump("small", "--out", tmp_path, *NO_ASSEMBLY)
+    assert "graph_1/after.py would be" in dump("troubled", "--out", tmp_path, *NO_ASSEMBLY, code=2).err
+    assert [path.read_text() for path in mine] == ["mine"] * 2
+
+
+def test_paths_and_names_are_taken_as_people_type_them(dump, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copy(FILE, tmp_path / "mine.py")
+    typed = "--out=~/dump", "--target", "METAX", "--dtype", "BF16", "--phase", "Train", "--expect", "RMS_Norm=1"
+    dump("~/mine.py:small", *typed)
+    (site,) = json.loads((tmp_path / "dump/report.json").read_text())["sites"]
+    assert (site["target"], site["dtype"]) == ("metax", "bfloat16")
+
+
+def test_a_folder_that_cannot_be_written_is_an_error_before_the_model_is_built(dump, tmp_path):
+    with read_only(tmp_path):
+        err = dump("stack", "--out", tmp_path, code=2).err
+    assert "cannot write to" in err and "Permission denied" in err and "building the model" not in err
 
 
 @pytest.mark.parametrize(("model", "title", "drawn"), [("stack", "layers.1-7", 3), ("checkpointed", "layers.1-8", 2)])

@@ -39,8 +39,8 @@ def dump(tmp_path, monkeypatch):
 def test_a_folder_that_another_process_holds_is_left_to_it(dump, tmp_path):
     theirs = dump()
     (tmp_path / "graph_0/after.py").write_text("theirs")
-    with filelock.FileLock(tmp_path / ".lock"):
-        assert {f"process_1/{name}" for name in theirs - {".lock"}} <= dump()
+    with filelock.FileLock(tmp_path / ".vendorfuse-lock"):
+        assert {f"process_1/{name}" for name in theirs - {".vendorfuse-lock"}} <= dump()
     assert (tmp_path / "graph_0/after.py").read_text() == "theirs"
 
 
@@ -64,6 +64,15 @@ for fn in (lambda x: x.sin(), lambda x: x.cos()):
     assert json.loads((tmp_path / "report.json").read_text())["sites"] == []
     assert (tmp_path / "graph_1/before.py").exists() and not (tmp_path / "graph_1/after.py").exists()
     assert dump() == clean
+
+
+def test_the_option_leaves_a_users_files_alone(dump, tmp_path):
+    for name in ("index.html", ".lock"):
+        (tmp_path / name).write_text("mine")
+    options = {"vendorfuse.dump": tmp_path, "vendorfuse.strict": False, **NO_ASSEMBLY}
+    with pytest.warns(UserWarning, match="index.html would be overwritten"):
+        build(quick_gelu, options=options)(rand(4, 8))
+    assert [(tmp_path / name).read_text() for name in ("index.html", ".lock")] == ["mine"] * 2
 
 
 def test_a_damaged_dump_is_replaced(dump, tmp_path):

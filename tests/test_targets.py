@@ -16,7 +16,7 @@ import vendorfuse
 from compare import BF16, F16, F32, check, rand
 from formulas import rms_norm
 from observe import ROOT, fusing, recorded, sample, without_inductor
-from vendorfuse.lowering import availability, catalogue, targets
+from vendorfuse.lowering import availability, catalogue, offline, targets
 from vendorfuse.lowering.linear import hopper
 from vendorfuse.lowering.linear.variant import Epilogue, Operands
 from vendorfuse.lowering.targets.plans import Problem
@@ -60,6 +60,9 @@ def card(fresh_targets, monkeypatch, tmp_path):
         ("NVIDIA L4", {"capability": (8, 9)}, "sm80"),
         ("NVIDIA H200", {"capability": (9, 0)}, "sm90"),
         ("NVIDIA B200", {"capability": (10, 0)}, "sm100"),
+        ("GH200 120GB", {"capability": (9, 0)}, "sm90"),
+        ("GRID A100D-40C", {}, "sm80"),
+        ("Orin", {"capability": (8, 7)}, "sm80"),
         ("NVIDIA T400", {"capability": (7, 5)}, "generic"),
         ("AMD Instinct MI210", {"capability": (9, 0), "hip": "6.4", "arch": "gfx90a:sramecc+:xnack-"}, "gfx90a"),
         ("AMD Instinct MI300X", {"capability": (9, 4), "hip": "6.4", "arch": "gfx942:sramecc+:xnack-"}, "gfx942"),
@@ -74,6 +77,36 @@ def card(fresh_targets, monkeypatch, tmp_path):
 def test_detection(name, details, expected, card):
     card(name, **details)
     assert targets.detect(CUDA).name == expected and targets.detect(torch.device("cpu")).name == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("backend", "warp_size", "expected"), [("cuda", 32, "sm90"), ("cuda", 64, "generic"), ("acme", 32, "generic")]
+)
+def test_another_vendors_triton_gives_an_imitation_away(backend, warp_size, expected, card, monkeypatch):
+    card("X1", (9, 0))
+    gpu = SimpleNamespace(backend=backend, warp_size=warp_size)
+    monkeypatch.setattr("vendorfuse.kernels.compat.active_gpu", lambda: gpu)
+    assert targets.detect(CUDA).name == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "arch", "shared_kib"),
+    [("SM90", 90, 227), ("sm_90a", 90, 227), ("sm86", 86, 99), ("sm87", 87, 163), ("sm89", 89, 99)]
+    + [("sm103", 103, 227), ("sm110", 110, 227), ("Sm120", 120, 99), ("sm121", 121, 99)],
+)
+def test_each_nvidia_architecture_has_its_name_and_limits(typed, arch, shared_kib):
+    target = targets.named(typed)
+    assert (target.name, target.offline.arch, target.shared_bytes) == (f"sm{arch}", arch, shared_kib * 1024)
+    assert target.proven == (arch == 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [89, 120])
+def test_a_relative_compiles_for_its_own_architecture_and_within_its_limits(arch):
+    target = targets.named(f"sm{arch}")
+    launches = recorded(target.name, next(catalogue.entries(target)).probe(8192, 4096, BF16))
+    built = offline.build(launches, target.offline)
+    assert built and all(f".target sm_{arch}" in one.assembly and one.shared_bytes <= 99 * 1024 for one in built)
 
 
 def test_each_device_has_its_own_target_cores_and_fp8_type(card):

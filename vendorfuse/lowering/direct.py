@@ -26,6 +26,7 @@ MOST_REPLAYS = 4096  # of one op; each dynamic size has its own
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
 _NOT_TENSORS = frozenset([type(None), str, float])
+_PLAIN = frozenset([Tensor, torch.nn.Parameter])
 _STAY = contextlib.nullcontext()
 _thread = threading.local()
 
@@ -77,7 +78,7 @@ def direct_op(
         key = site if is_known else _signature(args)
         if replay := replays.get(key):
             return replay(args)
-        args = tuple(a.detach() if isinstance(a, Tensor) else a for a in args)  # two may be one tensor, this time only
+        args = tuple(map(compat.plain_alias, args))  # two may be one tensor, this time only
         results = allocate(*args)
         if len(replays) >= MOST_REPLAYS:
             replays.clear()
@@ -151,9 +152,15 @@ def _take(step: Call | TorchCall) -> Callable[..., Any]:
     """Returns a function that takes the step again, given its tensors."""
     if isinstance(step, TorchCall):
         step.function(*step.arguments)
-        return step.function
+        return _on_plain_tensors(step.function)
     options = {} if INTERPRETED else accepted(step.options)
-    return first_launch(step.kernel, step.programs, list(map(_described, step.arguments)), step.constants, options)
+    again = first_launch(step.kernel, step.programs, list(map(_described, step.arguments)), step.constants, options)
+    return _on_plain_tensors(again) if INTERPRETED else again
+
+
+def _on_plain_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a step that runs torch's ops on its tensors. A compiled kernel takes only their addresses."""
+    return lambda *tensors: function(*[t if type(t) in _PLAIN else compat.plain_alias(t) for t in tensors])
 
 
 def _described(argument: Any) -> Any:

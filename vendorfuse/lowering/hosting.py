@@ -11,7 +11,7 @@ from vendorfuse.lowering import faults, launches, targets, unhosting
 from vendorfuse.lowering.fused_op import target_name
 from vendorfuse.lowering.slack import slack_behind
 from vendorfuse.lowering.targets.plans import Tile
-from vendorfuse.torch_compat import Size, cache_kernels_with_backwards, is_traced, known, triton_op
+from vendorfuse.torch_compat import Size, cache_kernels_with_backwards, is_traced, known, plain_alias, triton_op
 
 
 def kernel_op(
@@ -69,7 +69,7 @@ def launch(
     elif INTERPRETED:
         if not is_traced(first):
             with interpreted_launch(), slack_behind((first, *args), writes, tile.overhang) as padded:
-                kernel[grid](*padded, **constants)
+                kernel[grid](*map(plain_alias, padded), **constants)
     elif is_traced(first):
         cache_kernels_with_backwards()
         torch.library.wrap_triton(kernel)[grid](first, *args, **accepted(options), **constants)

@@ -34,6 +34,17 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def plain_alias(value: Any) -> Any:
+    """A tensor's memory as another tensor, outside autograd and without its subclass. Any other value stays.
+
+    Compiled code passes on a subclass as it is, and AOTAutograd's watch over a graph's first run refuses ops on one.
+    """
+    if not isinstance(value, torch.Tensor):
+        return value
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        return value.detach()
+
+
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Those that hold a subclass's data, however deeply they are wrapped. For any other tensor, itself."""
     if not is_traceable_wrapper_subclass(tensor):

@@ -41,7 +41,9 @@ class Files:
         with self._writing():
             for name, text in texts.items():
                 self._require_free(name)
-                with (self.path / _MANIFEST).open("a", encoding="utf-8") as manifest:  # first, as the process may be killed
+                with (self.path / _MANIFEST).open(
+                    "a", encoding="utf-8"
+                ) as manifest:  # first, as the process may be killed
                     manifest.write(_entry(name, text.encode()))
                 self._replace(name, text)
 
@@ -54,7 +56,9 @@ class Files:
 
     def _require_free(self, name: str) -> None:
         if os.path.lexists(self.path / name) and not self._is_ours(name):
-            raise FileExistsError(f"its {name} would be overwritten, and may be yours; move it, or choose another folder")
+            raise FileExistsError(
+                f"its {name} would be overwritten, and may be yours; move it, or choose another folder"
+            )
 
     def _is_ours(self, name: str) -> bool:
         file, manifest = self.path / name, self.path / _MANIFEST
