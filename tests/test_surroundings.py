@@ -49,11 +49,11 @@ def test_record_works_under_detect_anomaly():
 
 
 class Tagged(nn.Parameter):
-    """As vLLM's are: what is computed from one has its class."""
+    """It overrides torch functions, as vLLM's do."""
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs or {})
 
 
 class Marked(torch.Tensor):
@@ -101,7 +101,8 @@ def test_without_numpy_the_reason_names_it():
     script = """
 import sys
 sys.modules["numpy"] = None
-import torch, vendorfuse
+import torch, torch._inductor.compile_fx, vendorfuse
+torch._inductor.compile_fx.compile_fx = lambda gm, *args, **kwargs: gm.forward
 with vendorfuse.record() as report:
     torch.compile(lambda x: x * torch.sigmoid(1.702 * x), backend="vendorfuse")(torch.ones(4, 8))
 print(report.sites[0].reason)

@@ -91,8 +91,17 @@ def test_another_vendors_triton_gives_an_imitation_away(backend, warp_size, expe
 
 @pytest.mark.parametrize(
     ("typed", "arch", "shared_kib"),
-    [("SM90", 90, 227), ("sm_90a", 90, 227), ("sm86", 86, 99), ("sm87", 87, 163), ("sm89", 89, 99)]
-    + [("sm103", 103, 227), ("sm110", 110, 227), ("Sm120", 120, 99), ("sm121", 121, 99)],
+    [
+        ("SM90", 90, 227),
+        ("sm_90a", 90, 227),
+        ("sm86", 86, 99),
+        ("sm87", 87, 163),
+        ("sm89", 89, 99),
+        ("sm103", 103, 227),
+        ("sm110", 110, 227),
+        ("Sm120", 120, 99),
+        ("sm121", 121, 99),
+    ],
 )
 def test_each_nvidia_architecture_has_its_name_and_limits(typed, arch, shared_kib):
     target = targets.named(typed)

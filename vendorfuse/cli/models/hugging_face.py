@@ -33,7 +33,9 @@ def load(request: Request, device: torch.device) -> Workload:
             width = getattr(config.get_text_config(), "hidden_size", 1)
             torch.empty(batch, _length(config, seq), width, dtype=dtype, device=device)
         if request.weights == "pretrained":
-            model = architecture.from_pretrained(request.model, config=config, dtype=dtype).to(device)
+            unused = transformers.GenerationConfig()  # without one, it may read config.json again
+            model = architecture.from_pretrained(request.model, config=config, generation_config=unused, dtype=dtype)
+            model.to(device)
         else:
             with device:
                 model = architecture._from_config(config, dtype=dtype)
