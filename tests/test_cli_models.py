@@ -94,6 +94,7 @@ def test_a_function_gets_the_sizes_and_its_model_the_dtype(place):
         ([f"{FILE}:small", "--batch", "0"], "not a positive whole number"),
         ([f"{FILE}:small", "--batch", "9" * 20], "more than the limit"),
         (["t5-base", "--seq", "9" * 20], "more than the limit"),
+        (["llama-3.2-1b", "--batch", "2000000000", "--seq", "2000000000"], "lower --batch"),
         (["t5-base", "--weights", "random", "--batch", "2000000000"], "lower --batch"),
         ([f"{FILE}:small", "--dtype", "int8"], "invalid choice"),
         (["./absent"], "no folder ./absent"),

@@ -18,8 +18,9 @@ def one_line(error: BaseException) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     error = unwrapped(error)
-    is_the_hosts = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)  # it has no class
-    return is_the_hosts or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+    signs = "DefaultCPUAllocator", "size calculation overflowed"  # these errors have no class of their own
+    is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_plain or isinstance(error, (torch.OutOfMemoryError, MemoryError))
 
 
 def unwrapped(error: BaseException) -> BaseException:
