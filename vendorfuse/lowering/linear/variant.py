@@ -72,6 +72,7 @@ class Linear(Contender):
 
     op = "linear"
     kernel = "linear"
+    replayed = True
 
     activation: str | None = None  # "quick_gelu", "silu", "relu", "gelu" or "gelu_tanh"
     gate_half: int | None = None  # if the weight holds `up` too, which half of it is the activation's
@@ -107,7 +108,7 @@ class Linear(Contender):
 
     @property
     def proven(self) -> bool:  # type: ignore[override]
-        """Gluon changes between releases."""
+        """Gluon changes between releases, and so does the launcher that a replay calls."""
         from vendorfuse.kernels.compat import VERSION
 
         return VERSION == (3, 6)
@@ -145,13 +146,24 @@ class Linear(Contender):
             yield Split(Arguments(None, weight, -1, up, -1, residual=-1), last)
 
     def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
+        """The kernel follows how a weight lies in memory."""
+        args = Arguments(*tensors)
+        weights = {"weight": args.weight, "up": args.up, "down": args.down}
+        by_column = tuple(
+            name
+            for name, weight in weights.items()
+            if weight is not None and hint(weight.stride(0 if name in self.transposed else 1)) != 1
+        )
+        return replace(self, transposed=by_column).dense_miniatures(args)
+
+    def dense_miniatures(self, args: Arguments) -> list[Probe]:
         """Ragged along every axis. On a card, two more are long enough for a persistent kernel's ring to go round."""
-        found = [self._miniature(tensors, 141, 200, 136)]
-        if tensors[0].device.type != "cpu":
-            found += [replace(self, tall=tall)._miniature(tensors, 70001, 392, 16) for tall in (False, True)]
+        found = [self._miniature(args, 141, 200, 136)]
+        if args.x.device.type != "cpu":
+            found += [replace(self, tall=tall)._miniature(args, 70001, 392, 16) for tall in (False, True)]
         return found
 
-    def _miniature(self, tensors: Sequence[Any], rows: int, depth: int, width: int) -> Probe:
+    def _miniature(self, args: Arguments, rows: int, depth: int, width: int) -> Probe:
         first = width * (1 if self.gate_half is None else 2)
         shapes = Arguments(
             x=(rows, depth),
@@ -163,11 +175,15 @@ class Linear(Contender):
             down_bias=(width,),
             residual=(rows, width),
         )
+        # What the forward keeps follows the gradients that are wanted, if the tensors tell.
+        tells = any(t is not None and t.requires_grad for t in args)
         inputs = [
-            None if t is None or shape is None else Input(shape[::-1] if name in self.transposed else shape, t.dtype)
-            for name, t, shape in zip(Arguments._fields, tensors, shapes)
+            None
+            if t is None or shape is None
+            else Input(shape[::-1] if name in self.transposed else shape, t.dtype, t.requires_grad or not tells)
+            for name, t, shape in zip(Arguments._fields, args, shapes)
         ]
-        return Probe(replace(self, order=None, tf32=False), tuple(inputs))
+        return Probe(replace(self, order=None, tf32=False, by_size=False), tuple(inputs))
 
     def rival(self, build: str, *tensors: Any) -> list[Tensor]:
         """The BLAS, and one pass for the activation. Whatever else took the add would read one tensor more."""
