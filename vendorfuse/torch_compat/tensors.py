@@ -34,6 +34,17 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def plain_alias(value: Any) -> Any:
+    """A tensor's memory as another tensor, outside autograd and without its subclass. Any other value stays.
+
+    Compiled code passes on a subclass as it is, and AOTAutograd's watch over a graph's first run refuses ops on one.
+    """
+    if not isinstance(value, torch.Tensor):
+        return value
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        return value.detach()
+
+
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Those that hold a subclass's data, however deeply they are wrapped. For any other tensor, itself."""
     if not is_traceable_wrapper_subclass(tensor):
@@ -149,11 +160,32 @@ def rehearsing(values: Any) -> Iterator[None]:
         yield
 
 
-def without_data() -> contextlib.AbstractContextManager[Any]:
+def without_data() -> Any:
     """Tensors made inside the block have a device and a shape, but no memory."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def meta_as_cpu() -> Iterator[None]:
+    """Inside the block, what stands for a meta tensor in tracing is on the CPU. Torch has no hook for that."""
+    from unittest import mock
+
+    from torch._dynamo import config
+
+    new = FakeTensor.__new__
+
+    def moved(value: Any) -> Any:
+        return torch.device("cpu") if isinstance(value, (torch.device, str)) and str(value) == "meta" else value
+
+    def on_cpu(*args: Any, **kwargs: Any) -> FakeTensor:
+        """The device's place and keyword differ between releases."""
+        return new(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
+
+    # The cache is the whole process's, and would remember the devices.
+    with mock.patch.object(FakeTensor, "__new__", staticmethod(on_cpu)), config.patch(fake_tensor_cache_enabled=False):
+        yield
 
 
 def needs_data(error: BaseException) -> bool:
