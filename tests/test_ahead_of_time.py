@@ -13,6 +13,8 @@ from observe import ROOT, fusing, launches, run_python
 from vendorfuse.compiler import backend
 from vendorfuse.lowering import availability, fused_op
 
+saves_backwards = pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 saves no graph that has a backward")
+
 
 def plain(x, w):
     return (x * w).exp()
@@ -49,7 +51,9 @@ def load(path):
         return torch.compiler.load_compiled_function(file)
 
 
-@pytest.mark.parametrize("grad", [False, pytest.param(True, marks=pytest.mark.smoke)])
+@pytest.mark.parametrize(
+    "grad", [pytest.param(False, marks=pytest.mark.smoke), pytest.param(True, marks=saves_backwards)]
+)
 @pytest.mark.parametrize(("fn", "patterns"), [(plain, []), (norm, ["rms_norm"])])
 def test_saved_and_loaded(fn, patterns, grad, tmp_path):
     args = rand(8, 64), rand(64)
@@ -59,6 +63,7 @@ def test_saved_and_loaded(fn, patterns, grad, tmp_path):
     check(fn, *args, grad=grad, compiled=compiled)
 
 
+@saves_backwards
 def test_a_loaded_backward_refuses_an_overwritten_input(tmp_path):
     x, w = rand(8, 64).requires_grad_(), rand(64).requires_grad_()
     save(norm, (x, w), tmp_path / "saved", grad=True)
@@ -92,7 +97,7 @@ torch.save([dict(ran), y, *grads], sys.argv[2])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "grad"), [(1, False), (32, True)])
+@pytest.mark.parametrize(("rows", "grad"), [(1, False), pytest.param(32, True, marks=saves_backwards)])
 def test_loaded_in_a_fresh_process_with_empty_caches(rows, grad, tmp_path):
     args = [rand(n, 64, dtype=BF16).requires_grad_(grad) for n in (rows, 32)]
     compiled = save(projected, args, tmp_path / "saved", grad)

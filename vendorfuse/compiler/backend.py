@@ -42,8 +42,7 @@ class Backend:
             return wrap(compiled) if wrap else compiled
         if why_eager:
             raise RuntimeError(f"aot_compile can save only what Inductor builds. {why_eager}.")
-        with compat.building_backward_at_once():
-            compiled = self._compile(gm, inputs, mode, ours, why_eager)
+        compiled = self._compile(gm, inputs, mode, ours, why_eager)
         tag = build_tag("") if _fused_ops(gm) else None
         return compat.saveable(compiled, gm, wrap, before_loading=functools.partial(_load_kernels, tag))
 

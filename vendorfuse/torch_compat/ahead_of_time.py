@@ -1,6 +1,5 @@
 """`aot_compile`, which makes a result fit to be saved only if the backend is Inductor itself."""
 
-import contextlib
 import inspect
 import pickle
 from collections.abc import Callable
@@ -18,13 +17,6 @@ def is_ahead_of_time() -> bool:
     while frame and frame.f_code.co_name != "aot_compile_fullgraph":
         frame = frame.f_back
     return frame is not None
-
-
-def building_backward_at_once() -> contextlib.AbstractContextManager[None]:
-    """Or there is nothing to save until its first use. `aot_compile` sees to that itself after torch 2.9."""
-    from torch._functorch import config
-
-    return config.patch(force_non_lazy_backward_lowering=True)
 
 
 def saveable(compiled: _Compiled, gm: GraphModule, wrap: _Wrap, before_loading: Callable[[], None]) -> _Compiled:

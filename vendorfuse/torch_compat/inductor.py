@@ -104,7 +104,9 @@ def spare_caches(folder: str) -> Iterator[None]:
     # Precompiled headers lie in the default folder, whichever is chosen.
     is_default = os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir())
     headers = config.patch(cpp_cache_precompile_headers=config.cpp_cache_precompile_headers and not is_default)
-    with headers, fresh_cache(dir=folder, delete=False), autograd.patch(force_non_lazy_backward_lowering=True):
+    at_once = "force_non_lazy_backward_lowering"  # torch 2.9 has no such setting
+    backward = autograd.patch({at_once: True} if hasattr(autograd, at_once) else {})
+    with headers, fresh_cache(dir=folder, delete=False), backward:
         yield
 
 

@@ -51,8 +51,8 @@ def spares_every_row(written: Written) -> bool:
     """Whether the graph alone shows that each row has a key whose mask is small."""
     if written.bias and not written.fill and _bound(written.bias) <= _HARMLESS:
         return True
-    nodes = filter(None, (written.bias, written.fill and written.fill.mask))
-    values = {node: compat.evaluate_constant(node) for node in nodes}
+    nodes = (written.bias, written.fill.mask if written.fill else None)
+    values = {node: compat.evaluate_constant(node) for node in nodes if node}
     if any(value is None for value in values.values()):
         return False
     with compat.real_tensors():

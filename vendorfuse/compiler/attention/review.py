@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -118,8 +118,8 @@ def _stand_in(name: str, value: Any) -> Any:
     return torch.empty(shape(value), dtype=value.meta["val"].dtype, device="meta")
 
 
-def _is_permuted(tensor: Tensor, source: Tensor, permutes: list[Sequence[int]]) -> bool:
-    expected = functools.reduce(Tensor.permute, permutes, source)
+def _is_permuted(tensor: Tensor, source: Tensor, permutes: list[Any]) -> bool:
+    expected = functools.reduce(torch.permute, permutes, source)
     expected = expected[(None,) * (tensor.dim() - expected.dim())]
     axes = zip(tensor.shape, tensor.stride(), expected.stride())
     return same(tensor.shape, expected.shape) and all(known(size == 1) or known(a == b) for size, a, b in axes)
