@@ -199,7 +199,13 @@ def gated_norm(p, x):
         return rms_norm(p, gated(widened(p, x))) if p.one_in(2) else narrowed(p, gated(rms_norm(p, x)))
 
 
-def norm_rope(p, x):
+def constant_table(p, *shape):
+    """Its name for the first half of a head, and for the second."""
+    table = p.input(*shape, trained=False)
+    return table, table
+
+
+def norm_rope(p, x, table=constant_table):
     if x.shape[-1] % 4:
         return rms_norm(p, x)
     is_true = not p.one_in(4)
@@ -207,11 +213,12 @@ def norm_rope(p, x):
         n = rms_norm(p, x)
         n = p.let(f"{n}.transpose(0, 1)") if len(n.shape) > 2 and p.one_in(2) else n
         half, on_halves = n.shape[-1] // p.pick(2, 2, 4), p.one_in(2)
-        cos, sin = (p.input(n.shape[-2], half * (2 - on_halves), trained=False) for _ in "cs")
+        (cos, cos_again), (sin, sin_again) = (table(p, n.shape[-2], half * (2 - on_halves)) for _ in "cs")
         a, b, rest = f"{n}[..., :{half}]", f"{n}[..., {half}:{2 * half}]", f"{n}[..., {2 * half}:]"
         if on_halves:
             first = p.let(f"{a} * {cos} {'-' if is_true else '+'} {b} * {sin}")
-            parts = [first, p.let(f"{b} * {cos} + {a} * {sin}", f"{sin} * {a} + {cos} * {b}")]
+            second = p.let(f"{b} * {cos_again} + {a} * {sin_again}", f"{sin_again} * {a} + {cos_again} * {b}")
+            parts = [first, second]
         else:
             turned = p.let(f"torch.cat((-{b}, {a}), -1)" if is_true else f"torch.cat(({b}, -{a}), -1)")
             parts = [p.let(f"{n}[..., :{2 * half}] * {cos} + {turned} * {sin}")]

@@ -4,6 +4,7 @@ Each line runs as it is written, which tells the next its shapes. `program_block
 """
 
 import copy
+import functools
 import re
 from collections import Counter
 
@@ -45,8 +46,9 @@ class Name(str):
 
 
 class Program:
-    def __init__(self, random, autocast=False):
-        self.random = random
+    def __init__(self, random, autocast=False, draw=0):
+        """Another `draw` gives the same program other values."""
+        self.random, self.draw = random, draw
         self.inputs, self.outputs, self.lines = {}, [], []
         self.trained = []  # the positions of the inputs that may get gradients
         self.least, self.most = Counter(), Counter()  # how often each pattern must and may be found
@@ -54,9 +56,12 @@ class Program:
         self.reads = self.writes = 0  # the disturbances so far
         self.disturbed, self.insides = set(), []  # names; and claims, each with the names that must be left alone
         self.is_last_block = self.changes_grad_mode = False
+        self.afterwards, self.returned = [], None  # the caller's lines, outside the graph, and what it then returns
+        self.updates_an_output = False
+        self.view = None  # the spelling of a view, if operands are to be read through views in mixed grad modes
         self._copies = set()  # the lines that cast
         self._scope = dict(_GLOBALS)
-        self._generator = torch.Generator().manual_seed(random.randrange(2**16))
+        self._generator = torch.Generator().manual_seed(random.randrange(2**16) + draw * 2**16)
         self.dtype = self.pick(BF16, F32, F16)
         self.training, self.dynamic = self.one_in(2), self.one_in(40)
         self._is_extreme, self._is_disturbed = self.one_in(4), self.one_in(2)
@@ -68,19 +73,19 @@ class Program:
     def one_in(self, count):
         return self.random.randrange(count) == count - 1
 
-    def input(self, *shape, dtype=None, trained=True, positive=False, plain=False, depth=None):
+    def input(self, *shape, dtype=None, trained=True, positive=False, plain=False, depth=None, size=1):
         """With a `depth` it is a linear's weight, which keeps the size of what it multiplies."""
 
         def make(shape):
             values = torch.randn(shape, generator=self._generator) / (depth or 1) ** 0.5
-            return (values.abs() + 0.25 if positive else values).to(DEVICE, dtype)
+            return (size * (values.abs() + 0.25 if positive else values)).to(DEVICE, dtype)
 
         dtype = dtype or self.pick(*[self.dtype] * 7, F32)
         layouts = LAYOUTS[:-1] if depth else LAYOUTS  # an expanded weight has rank one
         tensor = make(shape) if plain else self.pick(*layouts)(make, shape)
         if dtype != F32 and not all(tensor.stride()):
             tensor = tensor.contiguous()  # torch traces a sum with it to other strides than eager's, for Inductor too
-        if self._is_extreme and not (plain or depth) and len(shape) > 1 and self.one_in(2):
+        if self._is_extreme and not (plain or depth) and size == 1 and len(shape) > 1 and self.one_in(2):
             self.pick(*EXTREMES)(tensor[(0,) * (len(shape) - 1)])
         self.trained += [len(self.inputs)] * (trained and not self.one_in(8))
         name = f"a{len(self.inputs)}"
@@ -92,12 +97,27 @@ class Program:
 
     def let(self, *spellings):
         """Write one of the expressions. Now and then it has no gradient, or a value is read or overwritten after it."""
-        name = self._write(self.pick(*spellings))
+        expression = self.pick(*spellings)
+        if self.view and "_(" not in expression:  # a view that was made without a gradient cannot be updated
+            expression = re.sub(r"\b[av]\d+[ab]?\b(?!\.shape)", self._now_and_then_viewed, expression)
+        name = self._write(expression)
         if self._is_disturbed and self.one_in(80):
             self.changes_grad_mode = True
             self.lines[-1] = f"with torch.no_grad(): {self.lines[-1]}"
         if self._is_disturbed and self.one_in(12):
             self._disturb(name)
+        return name
+
+    def in_any_grad_mode(self, x, view):
+        """Write a view of x, whose gradient reaches x or is cut off. In `view`, {0} stands for x."""
+        self.changes_grad_mode = True
+        mode = self.pick("grad", "grad", "grad", "no_grad", "no_grad", "detach before", "detach after")
+        expression = view.format(f"{x}.detach()" if mode == "detach before" else x)
+        name = self._write(f"{expression}.detach()" if mode == "detach after" else expression)
+        if mode == "no_grad":
+            self.lines[-1] = f"with torch.no_grad(): {self.lines[-1]}"
+        if name.dtype != x.dtype:
+            self._copies.add(len(self.lines) - 1)
         return name
 
     def unpack(self, expression):
@@ -115,8 +135,12 @@ class Program:
     def cast(self, x, dtype):
         if x.dtype == dtype:
             return self.let(f"{x}.to({dtype})") if self.one_in(4) else x
-        self._copies.add(len(self.lines))
-        return self.let(f"{x}.to({dtype})", f"{x}.{({F32: 'float', F16: 'half', BF16: 'bfloat16'})[dtype]}()")
+        name = self.let(f"{x}.to({dtype})", f"{x}.{({F32: 'float', F16: 'half', BF16: 'bfloat16'})[dtype]}()")
+        self._copies.add(int(name.removeprefix("v")))
+        return name
+
+    def value(self, name):
+        return self._scope[name]
 
     def mark(self):
         return self.reads, self.writes, len(self.lines)
@@ -130,6 +154,28 @@ class Program:
         scope = dict(_GLOBALS)
         exec(compile(self.source(self._copies if for_float64 else ()), "program.py", "exec"), scope)
         return scope["program"]
+
+    @property
+    def gradients(self):
+        return tuple(self.trained) if self.training else False
+
+    def called(self, function):
+        """The function, and then what its caller does with the outputs."""
+        if not self.afterwards:
+            return function
+        scope = dict(_GLOBALS)
+        exec(compile(self._caller(), "caller.py", "exec"), scope)
+        return functools.partial(scope["caller"], function)
+
+    def reference(self, for_float64=False):
+        """Eager. If an output is updated it saves copies, and so has the true gradients where it would refuse."""
+        function = self.function(for_float64)
+
+        def saving_copies(*args):
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+                return function(*args)
+
+        return self.called(saving_copies if self.updates_an_output else function)
 
     def in_float32(self, cloned):
         """Its casts then do nothing. `cloned` keeps them copies, but those can change what is matched."""
@@ -157,7 +203,17 @@ class Program:
             for name, t in self.inputs.items()
         )
         settings = f"# gradients of {self.trained if self.training else None}, dynamic={self.dynamic}"
-        return "\n".join(["", *described, settings, self.source()])
+        return "\n".join(["", *described, settings, self.source(), self._caller() if self.afterwards else ""])
+
+    def _caller(self):
+        returned = ", ".join(self.returned or self.outputs)
+        lines = [f"{', '.join(self.outputs)}, = program(*inputs)", *self.afterwards, f"return {returned},"]
+        return "\n    ".join(["def caller(program, *inputs):", *lines])
+
+    def _now_and_then_viewed(self, found):
+        x = self._name(found[0])
+        is_viewed = x.value.is_floating_point() and self.one_in(2 if x in self.inputs else 8)
+        return self.in_any_grad_mode(x, self.view) if is_viewed else x
 
     def _cloning(self, cloned):
         return [line + ".clone()" * (i in cloned) for i, line in enumerate(self.lines)]

@@ -3,6 +3,9 @@
     python tests/sweep_programs.py inductor 0:300
     python tests/sweep_programs.py inductor 4:300:9 > 4.log    # one of nine processes
     python tests/sweep_programs.py definitions 17 203          # these seeds
+    python tests/sweep_programs.py kernels 0:500 --kind scales
+
+A program that misses the accuracy rule is run on many fresh draws, which tell a fault from rounding: `many_draws.py`.
 
 Every program ends in a line `seed N: outcome`. So this counts the logs of several processes, even of killed ones:
 
@@ -24,17 +27,19 @@ import conftest  # noqa: F401  # the tests' settings, before anything imports Tr
 import torch
 
 import compare
-from program_generator import generate
-from test_generated import ROUTES, check_program, check_values, compile_program, gradients, is_well_posed
+import many_draws
+import program_generator
+from test_generated import ROUTES, check_program, check_values, compile_program, is_well_posed
 
-PASSED, SKIPPED = "passed", "skipped as ill-posed"
+PASSED, UNFUSED, SKIPPED = "passed", "passed with nothing lowered", "skipped as ill-posed"
+REFUSED, ROUNDING = "refused by autograd", "past the rule by rounding"
 FLOAT32_ERROR = 1e-4
-KINDS = {  # by a part of the message
+FAILURES = {  # by a part of the message
     "not found:": "spelling missed",
     "too many:": "wrong match",
     "launches:": "wrong launches",
     "values are off": "past the rule",
-    " codes": "past the rule in quantised codes",
+    " codes": "past the rule",
     "differs from eager in": "other NaNs or infinities",
     "strides are": "other strides",
     "share memory": "other aliasing",
@@ -51,13 +56,21 @@ def inductor_fails(p):
     return False
 
 
-def error_in_float32(p, route):
-    """The worst, as a share of its tensor's largest value. Rounding shrinks with the dtype; a fault does not."""
+def is_wrong_in_float32(p, route):
+    """Rounding shrinks with the dtype. A fault that only these very values show does not."""
     wide = p.in_float32(cloned=False)
     p = wide if is_well_posed(wide) and wide.training == p.training else p.in_float32(cloned=True)
-    args, grad = list(p.inputs.values()), gradients(p)
-    got = compare._run(compile_program(p, route), args, grad)
-    exact = compare._run(p.function(), args, grad, got.upstream, wide=True)
+    args = list(p.inputs.values())
+    eager = compare._run(p.reference(), args, p.gradients)
+    exact = compare._run(p.reference(), args, p.gradients, eager.upstream, wide=True)
+    got = compare._run(p.called(compile_program(p, route)), args, p.gradients, eager.upstream)
+    ours, eagers = worst_error(got, exact), worst_error(eager, exact)
+    print(f"# in float32 the error is {ours:.1e} of the largest value, and eager's {eagers:.1e}")
+    return ours > max(FLOAT32_ERROR, 10 * eagers)
+
+
+def worst_error(got, exact):
+    """As a share of its tensor's largest value."""
     pairs = [(got.values[name], want) for name, want in exact.values.items() if want.dtype == compare.F64]
     errors = [
         (have - want).nan_to_num(0, 0, 0).abs().max() / want.nan_to_num(0, 0, 0).abs().max() for have, want in pairs
@@ -65,26 +78,35 @@ def error_in_float32(p, route):
     return float(torch.stack(errors).nan_to_num(0).max())
 
 
-def outcome(seed, route, autocast):
-    p = generate(random.Random(seed), autocast)
+def outcome(seed, route, autocast=False, kind=None):
+    def drawn(draw):
+        return program_generator.generate(random.Random(seed), autocast, kind, draw)
+
+    p = drawn(0)
     torch.manual_seed(0)
     if not is_well_posed(p):
         return SKIPPED
     try:
-        check_program(p, route)
+        lowered = check_program(p, route)
     except AssertionError as error:
-        kind = next((kind for words, kind in KINDS.items() if words in str(error)), None)
-        print(f"FAILED {seed}: {error if kind else traceback.format_exc(-6)}{p!r}")
+        failure = next((failure for words, failure in FAILURES.items() if words in str(error)), None)
+        print(f"FAILED {seed}: {error if failure else traceback.format_exc(-6)}{p!r}")
     except Exception:
-        kind = "crash"
+        failure = "crash"
         print(f"FAILED {seed}: {traceback.format_exc(-6)}{p!r}")
     else:
-        return PASSED
-    if kind and kind.startswith("past the rule"):
-        print(f"# in float32 the error is {(error := error_in_float32(p, route)):.1e} of the largest value")
-        kind += ", and wrong in float32" * (error > FLOAT32_ERROR)
-    is_ours = kind in ("spelling missed", "wrong match", "wrong launches")
-    return (kind or "other assertion") + ", and stock Inductor fails too" * (not is_ours and inductor_fails(p))
+        return REFUSED if lowered is None else PASSED if lowered else UNFUSED
+    if failure == "past the rule":
+        verdict = many_draws.judge(drawn, compile_program(p, route), p.gradients)
+        print(f"# {verdict}")
+        if verdict.is_fault:
+            failure = "worse than eager over many draws"
+        elif is_wrong_in_float32(p, route):
+            failure = "wrong in float32"
+        else:
+            return ROUNDING
+    is_ours = failure in ("spelling missed", "wrong match", "wrong launches")
+    return (failure or "other assertion") + ", and stock Inductor fails too" * (not is_ours and inductor_fails(p))
 
 
 def seeds(text):
@@ -96,10 +118,11 @@ def main(argv=None):
     parser.add_argument("route", choices=ROUTES)
     parser.add_argument("seeds", type=seeds, nargs="+", help="a seed, start:stop or start:stop:step")
     parser.add_argument("--autocast", action="store_true", help="write each program inside torch.autocast")
+    parser.add_argument("--kind", choices=program_generator.KINDS, help="write programs of this kind")
     options, counts = parser.parse_args(argv), Counter()
     try:
         for seed in (seed for some in options.seeds for seed in some):
-            found = outcome(seed, options.route, options.autocast)
+            found = outcome(seed, options.route, options.autocast, options.kind)
             counts[found] += 1
             print(f"seed {seed}: {found}")
             if compare.DEVICE == "cuda":
@@ -108,8 +131,8 @@ def main(argv=None):
         return 130
     finally:
         print(f"{counts.total()} programs on the {options.route} route, on {compare.DEVICE}:")
-        print(*(f"{count:7} {kind}" for kind, count in counts.most_common()), sep="\n")
-    return int(not counts.keys() <= {PASSED, SKIPPED})
+        print(*(f"{count:7} {found}" for found, count in counts.most_common()), sep="\n")
+    return int(not counts.keys() <= {PASSED, UNFUSED, SKIPPED, REFUSED, ROUNDING})
 
 
 if __name__ == "__main__":

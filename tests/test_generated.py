@@ -6,12 +6,14 @@ GENERATED=route:count, as in GENERATED=inductor:300, makes `test_random_programs
     kernels      our kernels, and the rest in eager
     inductor     the whole backend
 
-With `:autocast` after the count, each program is written inside `torch.autocast`.
+With `:autocast` after the count, each program is written inside `torch.autocast`. With a kind there, such as
+`:scales`, it is of that kind: see `program_generator.KINDS`.
 It stops at the first failure. `sweep_programs.py` runs a range of seeds to its end.
 """
 
 import os
 import random
+import re
 from collections import Counter
 from unittest import mock
 
@@ -23,7 +25,7 @@ from hypothesis import strategies as st
 import compare
 from compare import check
 from observe import launches
-from program_generator import COUNTED, generate
+from program_generator import COUNTED, KINDS, generate
 from vendorfuse.compiler import selection
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
@@ -34,16 +36,14 @@ SLOW_RUNS = ("definitions:70", "kernels:25", "kernels:20:autocast")
 RUNS = ["definitions:30", *(pytest.param(run, marks=pytest.mark.slow) for run in SLOW_RUNS)]
 
 
-def gradients(p):
-    return tuple(p.trained) if p.training else False
-
-
 def is_well_posed(p):
     """Whether eager runs it, without gradients if need be, and overflows nowhere that float64 does not."""
     args = list(p.inputs.values())
     try:
-        eager = compare._run(p.function(), args, gradients(p))
-        exact = compare._run(p.function(for_float64=True), args, gradients(p), eager.upstream, wide=True)
+        if p.updates_an_output:  # the reference saves copies, which would hide an update inside the program too
+            compare._run(p.function(), args, p.gradients)
+        eager = compare._run(p.reference(), args, p.gradients)
+        exact = compare._run(p.reference(for_float64=True), args, p.gradients, eager.upstream, wide=True)
     except RuntimeError:
         was_training, p.training = p.training, False
         return was_training and is_well_posed(p)
@@ -69,9 +69,16 @@ def parts(match):
 
 
 def check_values(p, compiled):
+    """False if autograd refuses, as it may once an output is updated."""
     torch.manual_seed(0)  # of the upstream gradients
-    reference = p.function(for_float64=True)
-    check(p.function(), *p.inputs.values(), grad=gradients(p), compiled=compiled, reference=reference)
+    reference = p.reference(for_float64=True)
+    try:
+        check(p.reference(), *p.inputs.values(), grad=p.gradients, compiled=p.called(compiled), reference=reference)
+    except RuntimeError as error:
+        if not (p.updates_an_output and re.search("modified (by an )?inplace", str(error))):
+            raise
+        return False
+    return True
 
 
 def compile_program(p, route):
@@ -85,6 +92,8 @@ def compile_program(p, route):
 
 
 def check_program(p, route):
+    """The sites that were lowered, or None if autograd refuses."""
+
     def noting(*args):
         decisions[:] = decide(*args)
         return decisions
@@ -92,7 +101,7 @@ def check_program(p, route):
     decide, decisions, inexact = selection.decide, [], None
     with launches() as ran, mock.patch.object(selection, "decide", noting):
         try:
-            check_values(p, compile_program(p, route))
+            has_gradients = check_values(p, compile_program(p, route))
         except AssertionError as error:
             inexact = error  # a wrong match, if there is one, says more
 
@@ -109,12 +118,15 @@ def check_program(p, route):
     if route == "kernels":  # Inductor drops those whose results are not read
         assert kernels <= set(ran), f"launches: {ran}"
     assert bool(ran) == (route != "definitions" and bool(kernels)), f"launches: {ran}"
+    return matches if has_gradients else None
 
 
 @pytest.mark.parametrize("run", [os.environ["GENERATED"]] if os.environ.get("GENERATED") else RUNS)
 def test_random_programs(run):
-    route, _, count = run.removesuffix(":autocast").partition(":")
-    assert route in ROUTES and count.isdigit(), f"GENERATED must be route:count, with a route of {ROUTES}"
+    parsed = re.fullmatch(rf"({'|'.join(ROUTES)}):(\d+)(:autocast)?(?::({'|'.join(KINDS)}))?", run)
+    assert parsed, f"GENERATED must be route:count[:autocast][:kind], with one of {ROUTES} and one of {tuple(KINDS)}"
+    route, count, autocast, kind = parsed.groups()
+    lowered = []
 
     @seed(int(count))
     @settings(
@@ -124,19 +136,20 @@ def test_random_programs(run):
     # All seeds of a range: left to itself, Hypothesis draws others whenever a constant in our source changes.
     @given(st.sampled_from(range(int(count), 2 * int(count))))
     def holds(program_seed):
-        p = generate(random.Random(program_seed), autocast=run.endswith(":autocast"))
+        p = generate(random.Random(program_seed), autocast=bool(autocast), kind=kind)
         torch.manual_seed(0)
         assume(is_well_posed(p))
         note(repr(p))
-        check_program(p, route)
+        lowered.extend(check_program(p, route) or ())
 
     holds()
+    assert lowered
 
 
 def test_a_sweep_goes_on_after_a_failure_and_counts_its_kind(capsys):
     import sweep_programs  # which imports this module
 
-    failures = [AssertionError("not found: linear"), None, AssertionError("too many: linear"), None]
+    failures = [AssertionError("not found: linear"), ["a site"], AssertionError("too many: linear"), ["a site"]]
     with mock.patch.object(sweep_programs, "check_program", side_effect=failures):
         assert sweep_programs.main(["definitions", "30:36:2", "40"]) == 1
     out = capsys.readouterr().out
