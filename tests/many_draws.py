@@ -41,7 +41,8 @@ class Verdict:
     @property
     def has_larger_errors(self):
         return any(
-            statistics.fmean(logs) - STANDARD_ERRORS * statistics.pstdev(logs) / len(logs) ** 0.5 > math.log(WORST_RATIO)
+            statistics.fmean(logs) - STANDARD_ERRORS * statistics.pstdev(logs) / len(logs) ** 0.5
+            > math.log(WORST_RATIO)
             for logs in self.log_ratios.values()
         )
 

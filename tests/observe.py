@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import vendorfuse
@@ -108,9 +109,33 @@ def lowered(report):
 
 
 @contextlib.contextmanager
+def backward_passes():
+    """A list with the launches of each, since a GEMM has the same name in both directions."""
+    passes = []
+
+    def counted(run):
+        def call(outputs, *args, **kwargs):
+            first = outputs if isinstance(outputs, torch.Tensor) else outputs[0]
+            if is_fake(first) or torch._C._current_graph_task_id() != -1:  # it is traced, or part of another
+                return run(outputs, *args, **kwargs)
+            with launches() as ran:
+                passes.append(ran)
+                return run(outputs, *args, **kwargs)
+
+        return call
+
+    with mock.patch.multiple(
+        torch.autograd, grad=counted(torch.autograd.grad), backward=counted(torch.autograd.backward)
+    ):
+        yield passes
+
+
+@contextlib.contextmanager
 def fusing(*patterns, backward=False):
     """Assert that exactly these kinds of site are lowered in the block or test, and that their kernels run."""
-    with vendorfuse.record() as report, launches() as ran:
+    trains_linears = backward and any("linear" in pattern for pattern in patterns)
+    watching = backward_passes() if trains_linears else contextlib.nullcontext()
+    with vendorfuse.record() as report, launches() as ran, watching as passes:
         yield report
     assert set(lowered(report)) == set(patterns), report
     kernels = {site.kernel for site in report.sites if site.kernel}
@@ -118,6 +143,11 @@ def fusing(*patterns, backward=False):
     if backward:
         assert all(ran[kernel.replace("forward", "backward")] for kernel in kernels), ran
         assert "quick_gelu" not in kernels or ran["quick_gelu"] >= 2, ran
+    if trains_linears:
+        assert passes and "linear" in kernels, f"no backward ran through a linear: {ran}"
+        # The backward of a second linear is our GEMM. All the others belong to the BLAS.
+        has_down = any(site.kernel and site.patterns.count("linear") > 1 for site in report.sites)
+        assert any(counts["linear"] for counts in passes) == has_down, f"the backward launched {passes}"
 
 
 def rest_in_eager(gm, inputs):
@@ -151,9 +181,26 @@ def share_of_other_bits(fn, *args):
 
 
 def sample(*axes, every):
-    """The product of the axes. The default run takes one case in `every`; `make test-all` takes them all."""
-    cases = enumerate(itertools.product(*axes))
-    return [pytest.param(*case, marks=[pytest.mark.exhaustive] if i % every else []) for i, case in cases]
+    """The product of the axes. The default run takes one case in `every`; `make test-all` takes them all.
+
+    Each case taken has the values, and then the pairs of values, that have been taken least. So no value of an axis
+    comes twice before all have come once.
+    """
+    places = list(itertools.product(*(range(len(axis)) for axis in axes)))
+    values = {place: list(enumerate(place)) for place in places}
+    pairs = {place: list(itertools.combinations(values[place], 2)) for place in places}
+    left, uses = {place: index for index, place in enumerate(places)}, Counter()
+
+    def staleness(place, start):
+        distance = (left[place] - start) % len(places)  # so that a few cases are not all from the top of a long axis
+        return sorted(uses[value] for value in values[place]), sum(uses[pair] for pair in pairs[place]), distance
+
+    for start in range(0, len(places), every):
+        taken = min(left, key=functools.partial(staleness, start=start))
+        del left[taken]
+        uses.update(values[taken] + pairs[taken])
+    cases = zip(places, itertools.product(*axes), strict=True)
+    return [pytest.param(*case, marks=[pytest.mark.exhaustive] * (place in left)) for place, case in cases]
 
 
 def run_python(*args, **env):

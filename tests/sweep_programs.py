@@ -1,30 +1,36 @@
 """Run the generated programs of a range of seeds to the end, and count the failures by kind.
 
     python tests/sweep_programs.py inductor 0:300
-    python tests/sweep_programs.py inductor 4:300:9 > 4.log    # one of nine processes
+    python tests/sweep_programs.py definitions 0:10000 --jobs 16
     python tests/sweep_programs.py definitions 17 203          # these seeds
     python tests/sweep_programs.py kernels 0:500 --kind scales
 
 A program that misses the accuracy rule is run on many fresh draws, which tell a fault from rounding: `many_draws.py`.
 
-Every program ends in a line `seed N: outcome`. So this counts the logs of several processes, even of killed ones:
+Every program ends in a line `seed N: outcome`. So this counts several logs, even of runs that were killed:
 
     grep -h ^seed *.log | cut -d: -f2 | sort | uniq -c
 """
 
 import argparse
+import contextlib
+import functools
 import gc
+import io
+import multiprocessing
 import random
 import signal
 import sys
 import traceback
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import conftest  # noqa: F401  # the tests' settings, before anything imports Triton
 
 # isort: split
 import torch
+import torch._inductor.config
 
 import compare
 import many_draws
@@ -109,6 +115,33 @@ def outcome(seed, route, autocast=False, kind=None):
     return (failure or "other assertion") + ", and stock Inductor fails too" * (not is_ours and inductor_fails(p))
 
 
+def logged_outcome(seed, **settings):
+    """With what it prints, so that the programs of several processes do not interleave."""
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        found = outcome(seed, **settings)
+    if compare.DEVICE == "cuda":
+        torch.cuda.synchronize()  # after an illegal access nothing else could run, so that ends the sweep
+    return found, log.getvalue()
+
+
+def start_worker():
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    gc.freeze()
+
+
+@contextlib.contextmanager
+def mapping(jobs):
+    if jobs == 1:
+        yield map
+        return
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), start_worker)
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def seeds(text):
     return range(*map(int, text.split(":"))) if ":" in text else [int(text)]
 
@@ -119,14 +152,15 @@ def main(argv=None):
     parser.add_argument("seeds", type=seeds, nargs="+", help="a seed, start:stop or start:stop:step")
     parser.add_argument("--autocast", action="store_true", help="write each program inside torch.autocast")
     parser.add_argument("--kind", choices=program_generator.KINDS, help="write programs of this kind")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share the seeds")
     options, counts = parser.parse_args(argv), Counter()
+    run = functools.partial(logged_outcome, route=options.route, autocast=options.autocast, kind=options.kind)
+    all_seeds = [seed for some in options.seeds for seed in some]
     try:
-        for seed in (seed for some in options.seeds for seed in some):
-            found = outcome(seed, options.route, options.autocast, options.kind)
-            counts[found] += 1
-            print(f"seed {seed}: {found}")
-            if compare.DEVICE == "cuda":
-                torch.cuda.synchronize()  # ends the run after a stray access, which would fail every later program
+        with mapping(options.jobs) as mapped:
+            for seed, (found, log) in zip(all_seeds, mapped(run, all_seeds), strict=True):
+                counts[found] += 1
+                print(f"{log}seed {seed}: {found}")
     except KeyboardInterrupt:
         return 130
     finally:

@@ -85,9 +85,8 @@ SIZES = [(300, 392, 200), (1100, 136, 8), (5, 8, 456), (130, 520, 392)]
 
 
 @needs_gluon
-@pytest.mark.parametrize(
-    ("name", "size", "seeds"), sample(EPILOGUES, SIZES, [range(2), range(2, 40)], every=6), ids=str
-)
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.parametrize(("name", "size"), sample(EPILOGUES, SIZES, every=3), ids=str)
 def test_in_any_order_of_events(name, size, seeds, tall):
     for seed in seeds:
         modelled(name, size, seed, tall, (BF16, F16)[seed % 2])

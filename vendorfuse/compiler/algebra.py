@@ -119,7 +119,9 @@ def _applied(op: str, **args: Any) -> Any:
 @remembered
 def _factor_of(form: Any) -> float:
     tensors = [symbol for symbol in form.free_symbols if not symbol.is_integer]
-    factors = [term.as_independent(*tensors, as_Add=False)[0] for term in sympy.Add.make_args(form) if term.has(*tensors)]
+    factors = [
+        term.as_independent(*tensors, as_Add=False)[0] for term in sympy.Add.make_args(form) if term.has(*tensors)
+    ]
     # A dynamic size is left out: it is the width, which the kernel applies too.
     numbers = [abs(float(factor.subs(dict.fromkeys(factor.free_symbols, 1)))) for factor in factors]
     return max((max(number, 1 / number) for number in numbers if 0 < number < math.inf), default=1.0)
