@@ -29,8 +29,8 @@ class Verdict:
 
     @property
     def ratio(self):
-        """The geometric mean over the draws, for the worst tensor."""
-        return math.exp(max(map(statistics.fmean, self.log_ratios.values()), default=0))
+        """The geometric mean over the draws, for the worst tensor that differs from eager's."""
+        return math.exp(max((statistics.fmean(logs) for logs in self.log_ratios.values() if any(logs)), default=0))
 
     @property
     def misses_more_often(self):

@@ -11,7 +11,7 @@ from collections import Counter
 import torch
 import torch.nn.functional as F
 
-from compare import BF16, DEVICE, F16, F32, INF, NAN, _whole_buffer
+from compare import BF16, DEVICE, F16, F32, FP8, INF, NAN, _whole_buffer
 
 _GLOBALS = {"torch": torch, "F": F}
 
@@ -190,6 +190,20 @@ class Program:
             for name, t in self.inputs.items()
         }
         return wide
+
+    def with_sigmoids(self):
+        """The same function, without the `exp` that overflows far below zero and makes eager's gradient NaN."""
+        stable = copy.copy(self)
+        stable.lines = [re.sub(r"/ \(1 \+ torch\.exp\(-(\w+)\)\)", r"* torch.sigmoid(\1)", line) for line in self.lines]
+        return stable
+
+    def with_one_nan_code(self):
+        """fp8 has a NaN of each sign, and IEEE 754 leaves open which an operation gives."""
+        unsigned = copy.copy(self)
+        unsigned.afterwards = self.afterwards + [
+            f"{x}.view(torch.uint8).masked_fill_({x}.float().isnan(), 127)" for x in self.outputs if x.dtype == FP8
+        ]
+        return unsigned
 
     def source(self, cloned=()):
         lines = [*self._cloning(cloned), f"return {', '.join(self.outputs)},"]

@@ -6,6 +6,7 @@
     python tests/sweep_programs.py kernels 0:500 --kind scales
 
 A program that misses the accuracy rule is run on many fresh draws, which tell a fault from rounding: `many_draws.py`.
+One with other NaNs than eager's is a fault, unless `cause_of_other_nans` shows that they are not ours.
 
 Every program ends in a line `seed N: outcome`. So this counts several logs, even of runs that were killed:
 
@@ -39,13 +40,16 @@ from test_generated import ROUTES, check_program, check_values, compile_program,
 
 PASSED, UNFUSED, SKIPPED = "passed", "passed with nothing lowered", "skipped as ill-posed"
 REFUSED, ROUNDING = "refused by autograd", "past the rule by rounding"
+NAN_SIGN, EXP_OVERFLOW = "another sign of NaN in fp8", "the true gradient where eager's exp overflows"
+ONEDNN = "passed without oneDNN, which makes NaN of an infinity"
+SETTLED = {PASSED, UNFUSED, SKIPPED, REFUSED, ROUNDING, NAN_SIGN, EXP_OVERFLOW, ONEDNN}
 FLOAT32_ERROR = 1e-4
 FAILURES = {  # by a part of the message
     "not found:": "spelling missed",
     "too many:": "wrong match",
     "launches:": "wrong launches",
     "values are off": "past the rule",
-    " codes": "past the rule",
+    " codes": "past the rule in codes",
     "differs from eager in": "other NaNs or infinities",
     "strides are": "other strides",
     "share memory": "other aliasing",
@@ -60,6 +64,23 @@ def inductor_fails(p):
         except Exception:
             return True
     return False
+
+
+def cause_of_other_nans(p, route, failure):
+    """A cause outside our ops, if the program meets the whole rule once that alone is taken away."""
+
+    def passes(reference):
+        try:
+            return check_values(reference, compile_program(p, route))
+        except AssertionError:
+            return False
+
+    if failure == "past the rule in codes":
+        return NAN_SIGN if passes(p.with_one_nan_code()) else None
+    if p.with_sigmoids().lines != p.lines and passes(p.with_sigmoids()):
+        return EXP_OVERFLOW
+    with torch.backends.mkldnn.flags(enabled=False):
+        return ONEDNN if passes(p) else None
 
 
 def is_wrong_in_float32(p, route):
@@ -102,7 +123,10 @@ def outcome(seed, route, autocast=False, kind=None):
         print(f"FAILED {seed}: {traceback.format_exc(-6)}{p!r}")
     else:
         return REFUSED if lowered is None else PASSED if lowered else UNFUSED
-    if failure == "past the rule":
+    may_be_nans = failure in ("past the rule in codes", "other NaNs or infinities")
+    if may_be_nans and (cause := cause_of_other_nans(p, route, failure)):
+        return cause
+    if failure in ("past the rule", "past the rule in codes"):
         verdict = many_draws.judge(drawn, compile_program(p, route), p.gradients)
         print(f"# {verdict}")
         if verdict.is_fault:
@@ -166,7 +190,7 @@ def main(argv=None):
     finally:
         print(f"{counts.total()} programs on the {options.route} route, on {compare.DEVICE}:")
         print(*(f"{count:7} {found}" for found, count in counts.most_common()), sep="\n")
-    return int(not counts.keys() <= {PASSED, UNFUSED, SKIPPED, REFUSED, ROUNDING})
+    return int(not counts.keys() <= SETTLED)
 
 
 if __name__ == "__main__":
