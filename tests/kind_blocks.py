@@ -5,13 +5,14 @@ import math
 import torch
 
 import compare
-from compare import F16, F32
+from compare import BF16, F16, F32
 from linear_blocks import activated, gated_mlp
 from program_blocks import (
     ACTIVATIONS,
     WIDTHS,
     add_norm,
     claim,
+    constant_table,
     divided_by_root,
     gained,
     gated_norm,
@@ -26,6 +27,7 @@ from program_blocks import (
     vector_norm,
     widened,
 )
+from programs import GRAD_MODES
 
 # Outputs that are updated after the graph
 
@@ -246,12 +248,19 @@ SCALED = [
 
 
 def rope_of_viewed_tables(p, x):
+    """One table is trained, and each half of a head reads it through a view of its own."""
+    are_trained = iter(p.pick((True, False), (False, True)))
+
     def table(p, *shape):
-        source = p.input(*shape, trained=p.one_in(2))
-        view = p.pick("{0}[...]", "{0}.float()[...]", "{0}.float()[None][0]", "{0}[...].float()")
-        return p.in_any_grad_mode(source, view), p.in_any_grad_mode(source, view)
+        if not next(are_trained):
+            return constant_table(p, *shape)
+        # Of a tensor that is trained, even a view made under no_grad says that it requires a gradient. A cast does not.
+        source = p.input(*shape, dtype=p.pick(BF16, F16, p.dtype))
+        view = p.pick("{0}[None][0]", "{0}.float()[...]", "{0}.float()[None][0]", "{0}.float().view({0}.shape)")
+        modes = p.pick(("no_grad", "grad"), (p.pick(*GRAD_MODES), p.pick(*GRAD_MODES)))
+        return [p.in_grad_mode(source, view, mode) for mode in modes]
 
     view, p.view = p.view, None  # or the norm would seldom be whole
-    y = norm_rope(p, x, table)
+    y = norm_rope(p, x, table, always_on_halves=True)
     p.view = view
     return y

@@ -205,14 +205,14 @@ def constant_table(p, *shape):
     return table, table
 
 
-def norm_rope(p, x, table=constant_table):
+def norm_rope(p, x, table=constant_table, always_on_halves=False):
     if x.shape[-1] % 4:
         return rms_norm(p, x)
     is_true = not p.one_in(4)
     with claim(p, "rope") if is_true else contextlib.nullcontext():
         n = rms_norm(p, x)
         n = p.let(f"{n}.transpose(0, 1)") if len(n.shape) > 2 and p.one_in(2) else n
-        half, on_halves = n.shape[-1] // p.pick(2, 2, 4), p.one_in(2)
+        half, on_halves = n.shape[-1] // p.pick(2, 2, 4), p.one_in(2) or always_on_halves
         (cos, cos_again), (sin, sin_again) = (table(p, n.shape[-2], half * (2 - on_halves)) for _ in "cs")
         a, b, rest = f"{n}[..., :{half}]", f"{n}[..., {half}:{2 * half}]", f"{n}[..., {2 * half}:]"
         if on_halves:

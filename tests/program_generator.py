@@ -55,6 +55,8 @@ def generate(random, autocast=False, kind=None, draw=0):
         p.dtype, p.autocast = F32, p.pick(BF16, F16, F16)
     with torch.autocast(DEVICE, p.autocast or None, enabled=bool(p.autocast)):
         (KINDS[kind] if kind else _write_blocks)(p)
+    if p.changes_grad_mode:
+        p.least.clear()
     if kind == "readers" and p.autocast == F16 and p.one_in(2):
         kind_blocks.scale_the_loss(p)
     return p
@@ -84,7 +86,7 @@ def _at_an_extreme_scale(p):
 def _in_mixed_grad_modes(p):
     p.training = True
     p.view = p.pick("{0}[None][0]", "{0}[...]", "{0}.view({0}.shape)", "{0}.expand({0}.shape)", "{0}.clone()")
-    _write_blocks(p, [*BLOCKS, *[kind_blocks.rope_of_viewed_tables] * 12], counts=(1, 1, 1, 2))
+    _write_blocks(p, [*BLOCKS, *[kind_blocks.rope_of_viewed_tables] * 24], counts=(1, 1, 1, 2))
     p.least.clear()  # a trained table is not taken
 
 
@@ -112,5 +114,3 @@ def _write_blocks(p, blocks=BLOCKS, counts=(1, 1, 1, 2, 2, 3)):
     p.least -= Counter(pattern for pattern, inside in p.insides if inside & p.disturbed)  # by a later block
     for pattern in EXTENSIONS if count > 1 and not are_apart else ():
         del p.least[pattern]
-    if p.changes_grad_mode:
-        p.least.clear()

@@ -36,6 +36,8 @@ EXTREMES = [  # each changes one row
     lambda row: row[:1].fill_(-INF),
 ]
 
+GRAD_MODES = ["grad", "grad", "grad", "no_grad", "no_grad", "detach before", "detach after"]
+
 
 class Name(str):
     """A variable of the program, with its value."""
@@ -60,6 +62,7 @@ class Program:
         self.updates_an_output = False
         self.view = None  # the spelling of a view, if operands are to be read through views in mixed grad modes
         self._copies = set()  # the lines that cast
+        self._early = set()  # the lines that come before all others
         self._scope = dict(_GLOBALS)
         self._generator = torch.Generator().manual_seed(random.randrange(2**16) + draw * 2**16)
         self.dtype = self.pick(BF16, F32, F16)
@@ -108,16 +111,17 @@ class Program:
             self._disturb(name)
         return name
 
-    def in_any_grad_mode(self, x, view):
+    def in_grad_mode(self, x, view, mode):
         """Write a view of x, whose gradient reaches x or is cut off. In `view`, {0} stands for x."""
         self.changes_grad_mode = True
-        mode = self.pick("grad", "grad", "grad", "no_grad", "no_grad", "detach before", "detach after")
         expression = view.format(f"{x}.detach()" if mode == "detach before" else x)
         name = self._write(f"{expression}.detach()" if mode == "detach after" else expression)
         if mode == "no_grad":
             self.lines[-1] = f"with torch.no_grad(): {self.lines[-1]}"
         if name.dtype != x.dtype:
             self._copies.add(len(self.lines) - 1)
+        if x in self.inputs and not self.one_in(8):  # no pattern is taken across a change of grad mode
+            self._early.add(len(self.lines) - 1)
         return name
 
     def unpack(self, expression):
@@ -206,7 +210,8 @@ class Program:
         return unsigned
 
     def source(self, cloned=()):
-        lines = [*self._cloning(cloned), f"return {', '.join(self.outputs)},"]
+        numbered = sorted(enumerate(self._cloning(cloned)), key=lambda pair: pair[0] not in self._early)
+        lines = [*(line for _, line in numbered), f"return {', '.join(self.outputs)},"]
         if self.autocast:
             lines = [f"with torch.autocast({DEVICE!r}, {self.autocast}):", *(f"    {line}" for line in lines)]
         return "\n    ".join([f"def program({', '.join(self.inputs)}):", *lines])
@@ -227,7 +232,7 @@ class Program:
     def _now_and_then_viewed(self, found):
         x = self._name(found[0])
         is_viewed = x.value.is_floating_point() and self.one_in(2 if x in self.inputs else 8)
-        return self.in_any_grad_mode(x, self.view) if is_viewed else x
+        return self.in_grad_mode(x, self.view, self.pick(*GRAD_MODES)) if is_viewed else x
 
     def _cloning(self, cloned):
         return [line + ".clone()" * (i in cloned) for i, line in enumerate(self.lines)]
