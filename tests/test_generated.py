@@ -23,9 +23,11 @@ from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
 from hypothesis import strategies as st
 
 import compare
+import many_draws
 from compare import check
 from observe import launches
 from program_generator import COUNTED, KINDS, generate
+from programs import Program
 from vendorfuse.compiler import selection
 from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import parse
@@ -144,6 +146,50 @@ def test_random_programs(run):
 
     holds()
     assert lowered
+
+
+@pytest.mark.parametrize(
+    ("kind", "route", "seeds"),
+    [
+        ("updates", "inductor", (8,)),  # only Inductor's views hide an update from autograd
+        ("readers", "definitions", (10, 13, 22)),
+        ("scales", "definitions", (1, 8, 22, 31)),
+        ("grad_modes", "definitions", (0, 7, 22)),
+    ],
+)
+def test_each_kind(kind, route, seeds):
+    """These seeds have shown faults."""
+    programs = [generate(random.Random(program_seed), kind=kind) for program_seed in seeds]
+    assert all(map(is_well_posed, programs))
+    assert any([check_program(p, route) != [] for p in programs]), "nothing was lowered"
+
+
+@pytest.mark.parametrize(
+    ("rival", "is_fault"),
+    [
+        (lambda x: x * 7 * 3 * 5, False),
+        (lambda x: x * 3 * 5 * 7 * (1 + 2**-7), True),
+        (lambda x: x * 3 * 5 * 7 * 11 * 13 * 17 / 11 / 13 / 17, True),
+        (lambda x: (x * 3 * 5 * 7).masked_fill(x > 3.5, compare.INF), True),
+    ],
+    ids=["another order", "a bias of one ulp", "more roundings", "a rare overflow"],
+)
+def test_many_draws_tell_a_fault_from_rounding(rival, is_fault):
+    def drawn(draw):
+        p = Program(random.Random(0), draw=draw)
+        p.lines, p.outputs = [f"y = {p.input(4, 64, dtype=compare.BF16, plain=True)} * 3 * 5 * 7"], ["y"]
+        return p
+
+    verdict = many_draws.judge(drawn, rival, gradients=False)
+    assert verdict.draws == many_draws.DRAWS and verdict.is_fault == is_fault, verdict
+
+
+@pytest.mark.parametrize(("program_seed", "cause"), [(5477, "exp overflows"), (6988, "sign of NaN")])
+def test_a_sweep_settles_other_nans(program_seed, cause):
+    import sweep_programs
+
+    found = sweep_programs.outcome(program_seed, "definitions")
+    assert cause in found or found == sweep_programs.PASSED  # the sign depends on the CPU
 
 
 def test_a_sweep_goes_on_after_a_failure_and_counts_its_kind(capsys):
