@@ -161,7 +161,8 @@ def test_each_kind(kind, route, seeds):
     """These seeds have shown faults."""
     programs = [generate(random.Random(program_seed), kind=kind) for program_seed in seeds]
     assert all(map(is_well_posed, programs))
-    assert any([check_program(p, route) != [] for p in programs]), "nothing was lowered"
+    results = [check_program(p, route) for p in programs]
+    assert any(sites is None or sites for sites in results), "nothing was lowered"
 
 
 @pytest.mark.parametrize(
