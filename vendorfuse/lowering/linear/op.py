@@ -126,7 +126,7 @@ def _backward(
     dup_x = grads[-1] @ args.up if needed.up_x else None
     if dx is not None and args.up is not None and args.up_x is None:
         dx = _accumulated(dx, grads[1], args.up)
-    return Arguments(dx, *first, *second, *last, up_x=dup_x)
+    return Arguments._make([dx, *first, *second, *last, None, dup_x])
 
 
 @composite_op("linear", "Tensor x, Tensor weight, " + ", ".join(f"Tensor? {name}" for name in Arguments._fields[2:]))
