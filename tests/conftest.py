@@ -33,11 +33,9 @@ def as_users_run(request, monkeypatch):
         monkeypatch.delenv("VENDORFUSE_FORCE")
     with vendorfuse.record() as report, launches() as ran:
         yield
-    open("/tmp/seen.txt", "a").write(f"{request.node.name} {sorted({s.kernel for s in report.sites if s.kernel})}\n")
     assert {site.kernel for site in report.sites} - {None, "blas_accumulate"} <= set(ran), report
-    if (marker := request.node.get_closest_marker("fuses")) and (
-        DEVICE == "cpu" or not marker.kwargs.get("only_forced")
-    ):
+    marker = request.node.get_closest_marker("fuses")
+    if marker and not (DEVICE == "cuda" and marker.kwargs.get("only_forced")):
         assert ran, report
 
 

@@ -106,6 +106,7 @@ def test_loaded_in_a_fresh_process_with_empty_caches(rows, grad, tmp_path):
         grads = torch.autograd.grad(y.sum(), args) if grad else ()
     torch.save(args, tmp_path / "tensors")
     kept = {name: os.environ[name] for name in ("TRITON_INTERPRET", "VENDORFUSE_STRICT") if name in os.environ}
+    kept["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # a guard of the saved function
     run_python(
         "-c", LOADER, tmp_path / "saved", tmp_path / "tensors", **kept,
         PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "tests")]), TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"),

@@ -213,6 +213,6 @@ def test_inductors_cached_graph_is_not_served():
     def fn(q, k, v):
         return (q @ k.mT / 3.0).softmax(-2) @ v
 
-    args = operands(length=4)
+    args = operands(length=16)  # Inductor may pad a shorter one, which shows in the strides
     torch.compile(fn, backend="inductor")(*args)
     check(fn, *args)
