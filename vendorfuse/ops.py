@@ -1,6 +1,6 @@
-"""The fused ops, for direct use: differentiable, eager or compiled under any backend.
+"""The functional API: the fused ops, differentiable, eager or compiled under any backend.
 
-They honour VENDORFUSE_TARGET, and use their plain PyTorch definitions where no kernel applies.
+They honour VENDORFUSE_TARGET, and use their plain PyTorch references where no kernel applies.
 """
 
 import operator
@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 
 from vendorfuse import env
-from vendorfuse.lowering import linear as _linear
-from vendorfuse.lowering import quick_gelu as _quick_gelu
-from vendorfuse.lowering import rms_norm as _rms_norm
-from vendorfuse.lowering import vector_norm as _vector_norm  # noqa: F401 (registers its ops)
-from vendorfuse.lowering.fused_op import build_tag, dtype_name
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.ops import quick_gelu as _quick_gelu
+from vendorfuse.lowering.ops.linear import reference as _linear
+from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
+from vendorfuse.lowering.ops.norm import quant as _quant
+from vendorfuse.lowering.ops.norm import reference as _norm_reference
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.lowering.ops.activations import activated
+from vendorfuse.lowering.tag import compile_tag
 from vendorfuse.torch_compat import allows_tf32, constant_when_compiled, inside_transform
 
 __all__ = ["gemma_rms_norm", "linear_quick_gelu", "quick_gelu", "rms_norm", "rms_norm_quant", "vector_norm"]
@@ -23,30 +27,32 @@ __all__ = ["gemma_rms_norm", "linear_quick_gelu", "quick_gelu", "rms_norm", "rms
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def _norm_variant(offset: float, summed: torch.dtype | None, *recipe: Any) -> _rms_norm.RMSNorm:
-    roundings = (("sum", dtype_name(summed)),) if summed and summed.itemsize == 2 else ()
-    return _rms_norm.RMSNorm(
-        offset=offset, roundings=roundings, sum_dtype=dtype_name(summed) if summed else None,
-        quant=_rms_norm.quant.to_nearest(*recipe) if recipe else None,
-    )  # fmt: skip
+def _norm_config(offset: float, summed: torch.dtype | None, *recipe: Any) -> NormConfig:
+    return NormConfig(
+        offset=offset,
+        roundings=(("sum", dtype_name(summed)),) if summed and summed.itemsize == 2 else (),
+        sum_dtype=dtype_name(summed) if summed else None,
+        quant=_quant.to_nearest(*recipe) if recipe else None,
+    )
 
 
-@constant_when_compiled  # Dynamo cannot trace the encoding
-def _encoded_norm(*settings: Any) -> str:
-    return _norm_variant(*settings).encode()
+@constant_when_compiled  # Dynamo cannot trace JSON
+def _norm_json(*settings: Any) -> str:
+    return _norm_config(*settings).to_json()
 
 
 @constant_when_compiled
-def _linear_variant(dtype: torch.dtype) -> str:
+def _linear_json(dtype: torch.dtype) -> str:
     tf32 = dtype == torch.float32 and allows_tf32()
-    return _linear.Linear(dtype_name(dtype), activation="quick_gelu", tf32=tf32).encode()
+    return LinearConfig(dtype_name(dtype), activation="quick_gelu", tf32=tf32).to_json()
 
 
-_QUICK_GELU = _quick_gelu.QuickGELU().encode()
+@constant_when_compiled
+def _tag_json(target: str) -> str:
+    return compile_tag(target).to_json()
 
 
-def _build() -> str:
-    return build_tag(env.target())
+_QUICK_GELU_JSON = _quick_gelu.QuickGeluConfig().to_json()
 
 
 def _check(name: str, tensor: Tensor, x: Tensor) -> None:
@@ -82,18 +88,18 @@ def _check_norm(x: Tensor, weight: Tensor | None, eps: float, residual: Tensor |
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
 
 
-def _run_norm(args: _rms_norm.Arguments, offset: float, *recipe: Any) -> list[Tensor]:
+def _run_norm(args: NormArgs, offset: float, *recipe: Any) -> list[Tensor]:
     settings: tuple[Any, ...] = offset, None if args.residual is None else args.x.dtype, *recipe
     if inside_transform():
-        return _rms_norm.definition.results(args, _norm_variant(*settings))
-    return torch.ops.vendorfuse.rms_norm(*args, _encoded_norm(*settings), _build())
+        return _norm_reference.results(args, _norm_config(*settings))
+    return torch.ops.vendorfuse.rms_norm(*args, _norm_json(*settings), _tag_json(env.target()))
 
 
 def _norm(
     x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None, offset: float
 ) -> Tensor | tuple[Tensor, Tensor]:
     _check_norm(x, weight, eps, residual)
-    results = _run_norm(_rms_norm.Arguments(x, residual, weight=weight, eps=eps), offset)
+    results = _run_norm(NormArgs(x, residual, weight=weight, eps=eps), offset)
     return results[0] if residual is None else (results[0], results[1])
 
 
@@ -142,21 +148,21 @@ def rms_norm_quant(
     smooth: Tensor | None = None, group_size: int | None = None, scale: Tensor | float | None = None,
     keep_unquantized: bool = False,
 ) -> Quantized:  # fmt: skip
-    """`rms_norm`, times `smooth`, quantised to int8 or fp8 so that `values * scale` comes nearest to it.
+    """`rms_norm`, times `smooth`, quantized to int8 or fp8 so that `values * scale` comes nearest to it.
 
     There is an fp32 scale for each row, or for every `group_size` columns, unless one `scale` is given
     for all. Values round to nearest and saturate. No result has a gradient.
     """
     _check_norm(x, weight, eps, residual)
     _check_columns("smooth", smooth, x)
-    if dtype not in _rms_norm.quant.DTYPES:
+    if dtype not in _quant.DTYPES:
         raise TypeError(f"dtype is {dtype}; expected int8, float8_e4m3fn, float8_e4m3fnuz or float8_e5m2")
     if x.shape[-1] == 0:
         raise ValueError(f"x has shape {tuple(x.shape)}; an empty row has no scale")
     group = 0 if group_size is None else _checked_group(group_size, x, scale)
     static = None if scale is None else _checked_scale(scale, x)
     residual, weight, smooth = (None if tensor is None else tensor.detach() for tensor in (residual, weight, smooth))
-    args = _rms_norm.Arguments(x.detach(), residual, weight=weight, smooth=smooth, static_scale=static, eps=eps)
+    args = NormArgs(x.detach(), residual, weight=weight, smooth=smooth, static_scale=static, eps=eps)
     values, *rest = _run_norm(args, 0.0, dtype, static is None, group, bool(keep_unquantized))
     scales, *rest = rest if static is None else (static, *rest)
     return Quantized(values, scales, None if residual is None else rest[-1], rest[0] if keep_unquantized else None)
@@ -186,8 +192,8 @@ def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     _check("x", x, x)
     if out is None:
         if inside_transform():
-            return _quick_gelu.definition.forward(x, x.dtype)
-        return torch.ops.vendorfuse.quick_gelu(x, _QUICK_GELU, _build())[0]
+            return activated(x, "quick_gelu")
+        return torch.ops.vendorfuse.quick_gelu(x, _QUICK_GELU_JSON, _tag_json(env.target()))[0]
 
     _check_like_x("out", out, x)
     if out.dtype != x.dtype:
@@ -196,7 +202,7 @@ def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
         raise ValueError(f"out has strides {out.stride()}: several of its elements share one address")
     if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
         return out.copy_(quick_gelu(x.clone()))  # the backward needs x, which `out` may overwrite
-    if torch.compiler.is_compiling() or inside_transform() or not _quick_gelu.op.write_into(x, out, _build()):
+    if torch.compiler.is_compiling() or inside_transform() or not _quick_gelu.write_into(x, out, compile_tag(env.target())):
         out.copy_(quick_gelu(x))
     return out
 
@@ -215,8 +221,8 @@ def linear_quick_gelu(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
         if _multiplied_as(tensor) != dtype:
             raise TypeError(f"{name} has dtype {tensor.dtype}, but x has dtype {x.dtype}")
     if inside_transform():
-        return _linear.definition.forward(_linear.Arguments(x, weight, bias), "quick_gelu")
-    return torch.ops.vendorfuse.linear(*_linear.Arguments(x, weight, bias), _linear_variant(dtype), _build())[0]
+        return _linear.forward(LinearArgs(x, weight, bias), LinearConfig(activation="quick_gelu"))
+    return torch.ops.vendorfuse.linear(*LinearArgs(x, weight, bias), _linear_json(dtype), _tag_json(env.target()))[0]
 
 
 def _multiplied_as(tensor: Tensor) -> torch.dtype:
@@ -238,4 +244,4 @@ def vector_norm(
     is_usual = all(isinstance(arg, kind) for arg, kind in kinds) and (dtype is None or isinstance(dtype, torch.dtype))
     if not is_usual or inside_transform():
         return torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=dtype)
-    return torch.ops.vendorfuse.linalg_vector_norm(x, float(ord), dims, keepdim, dtype, "", _build())[0]
+    return torch.ops.vendorfuse.linalg_vector_norm(x, float(ord), dims, keepdim, dtype, _tag_json(env.target()))[0]

@@ -1,1 +1,1 @@
-"""The backend: see a Dynamo graph as ATen, find patterns, choose among them, rewrite, and report."""
+"""The backend: see a Dynamo graph as ATen, find patterns, select among them, rewrite, and report."""

@@ -11,13 +11,18 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import attention, caches, dump, saved_tensors
-from vendorfuse.compiler.fuse import fuse
+from vendorfuse import env
 from vendorfuse.compiler.options import Options, parse
-from vendorfuse.compiler.report import Report, publish
-from vendorfuse.lowering import availability, faults, targets, unhosting
-from vendorfuse.lowering.fused_op import build_tag
-from vendorfuse.lowering.launches import kernel_names
+from vendorfuse.compiler.pipeline import fuse
+from vendorfuse.compiler.report import dump
+from vendorfuse.compiler.report.model import Report, publish
+from vendorfuse.compiler.safeguards import attention, saved_tensors
+from vendorfuse.lowering import tag, targets
+from vendorfuse.lowering.op import OPS
+from vendorfuse.lowering.runtime import availability, backward_fallback, dispatch, fallback
+from vendorfuse.lowering.runtime.recording import kernel_names
+from vendorfuse.lowering.tag import CompileTag
+from vendorfuse.torch_compat.patches import extern_call
 
 
 class Backend:
@@ -43,8 +48,8 @@ class Backend:
         if why_eager:
             raise RuntimeError(f"aot_compile can save only what Inductor builds. {why_eager}.")
         compiled = self._compile(gm, inputs, mode, ours, why_eager)
-        tag = build_tag("") if _fused_ops(gm) else None
-        return compat.saveable(compiled, gm, wrap, before_loading=functools.partial(_load_kernels, tag))
+        version = tag.version() if _fused_ops(gm) else None
+        return compat.saveable(compiled, gm, wrap, before_loading=functools.partial(_load_kernels, version))
 
     def _compile(
         self, gm: GraphModule, inputs: Sequence[Any], mode: str | None, ours: Options, why_eager: str | None
@@ -57,21 +62,22 @@ class Backend:
         try:
             report = fuse(gm, _with_mode(ours, mode), change)
             untouched = not _fused_ops(gm)
-            _retag(gm, lambda tag: faults.marked(tag, ours.strict))
-            build = inductor if untouched else _watched(inductor, inputs, ours.strict)
-            compiled = caches.despite_damage(lambda: build(gm, inputs))
+            if ours.strict != env.strict():  # the launches would go by the environment
+                _retag(gm, strict=ours.strict)
+            build = inductor if untouched else _with_patches(inductor, inputs, ours.strict)
+            compiled = build(gm, inputs)
         except Exception as error:
             if ours.strict or untouched or compat.is_dynamo_signal(error):
                 raise
             restore()
-            _retag(gm, lambda _: build_tag("cpu"))  # direct ops then trace to their definitions
+            _retag(gm, target="cpu")  # calls of the functional API then trace to their references
             compiled = inductor(gm, inputs)  # if this raises too, the fault was not ours
-            reason = faults.reason("vendorfuse", error)
-            faults.warn(reason, "The graph went to Inductor")
+            reason = fallback.reason("vendorfuse", error)
+            fallback.warn(reason, "The graph went to Inductor")
             report = report.fallen_back(reason)
         if why_eager:
             report.faults.append(why_eager)
-            _warn_once(why_eager)
+            fallback.warn_once(f"{why_eager}.")
         compat.forget_specialised_floats()
         publish(report)
         if change:
@@ -80,7 +86,7 @@ class Backend:
 
     def _inductor(self, mode: str | None, ours: Options) -> Callable[..., Any]:
         """What compiles the rest of the graph."""
-        options = compat.reviewing_attention(ours.inductor, attention.review, version=build_tag(""))
+        options = compat.reviewing_attention(ours.inductor, attention.review, version=tag.version())
         inductor = compat.inductor_wrapper(mode, options)
         if inductor not in self._inductors:
             self._inductors.append(inductor)
@@ -104,22 +110,17 @@ def _why_eager(inputs: Sequence[Any], ours: Options) -> str | None:
     return None
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    """Python's own filter forgets what it has shown whenever torch compiles."""
-    warnings.warn(f"{message}.", stacklevel=2)
-
-
-def _load_kernels(tag: str | None) -> None:
-    """For a saved result of `aot_compile`. `tag` is that of its fused ops, if it has any."""
-    if tag is None:
+def _load_kernels(saved_by: str | None) -> None:
+    """For a saved result of `aot_compile`. `saved_by` is the version of its fused ops, if it has any."""
+    if saved_by is None:
         return
-    if tag != build_tag(""):
+    if saved_by != tag.version():
         raise RuntimeError(
             "This function was saved by another version of vendorfuse, or with another TRITON_INTERPRET. "
             "Compile and save it again."
         )
-    availability.triton_problem()  # registers the kernels' ops
+    for op in OPS.values():
+        dispatch.load_kernels(op)
 
 
 def _with_mode(ours: Options, mode: str | None) -> Options:
@@ -140,43 +141,35 @@ def _graphs(gm: GraphModule) -> list[GraphModule]:
 
 
 def _fused_ops(gm: GraphModule) -> list[Node]:
-    """Those that the pass put in, and direct ones."""
+    """Those that the pass put in, and calls of the functional API."""
     calls = (node for module in _graphs(gm) for node in module.graph.nodes if node.op == "call_function")
     return [node for node in calls if str(node.target).startswith("vendorfuse.")]
 
 
-def _retag(gm: GraphModule, change: Callable[[str], str]) -> None:
-    stale = [node for node in _fused_ops(gm) if change(str(node.args[-1])) != node.args[-1]]
-    for node in stale:
-        node.update_arg(len(node.args) - 1, change(str(node.args[-1])))
-    for module in _graphs(gm) if stale else ():
+def _retag(gm: GraphModule, **fields: Any) -> None:
+    for node in _fused_ops(gm):
+        changed = dataclasses.replace(CompileTag.from_json(str(node.args[-1])), **fields)
+        node.update_arg(len(node.args) - 1, changed.to_json())
+    for module in _graphs(gm):
         module.recompile()
 
 
-def _watched(inductor: Callable[..., Any], inputs: Sequence[Any], strict: bool) -> Callable[..., Any]:
-    """Inductor builds a backward at its first use, long after the backend has returned."""
+def _with_patches(inductor: Callable[..., Any], inputs: Sequence[Any], strict: bool) -> Callable[..., Any]:
+    """For a graph with fused ops. Inductor builds a backward at its first use, long after the backend has returned."""
     if inductor is compat.aot_eager:
         return inductor
-    compat.take_shortcuts()
     is_proven = any(targets.detect(device).proven for device in _devices(inputs))
 
-    @contextlib.contextmanager
-    def adapted() -> Iterator[None]:
-        with (
-            compat.reading_each_kernel_once(),
-            compat.launching_by_address() if is_proven else contextlib.nullcontext(),
-        ):
-            yield
+    def each_graph(build: Callable[[], Any], gm: GraphModule, is_backward: bool) -> Any:
+        extern_call.install()
+        with compat.caching_kernel_ir(), compat.launching_statically(kernel_names() if is_proven else ()):
+            return _build_backward(build, gm) if is_backward and not strict else build()
 
-    def each_graph(*args: Any) -> Any:
-        with adapted(), compat.launching_statically(kernel_names() if is_proven else ()):
-            return _build(strict, *args)
-
-    return adapted()(compat.inductor_through(inductor, each_graph))
+    return compat.caching_kernel_ir()(compat.inductor_through(inductor, each_graph))
 
 
-def _build(strict: bool, build: Callable[[], Any], gm: GraphModule, is_backward: bool) -> Any:
-    if strict or not is_backward or not any(unhosting.has_launches(module.graph) for module in _graphs(gm)):
+def _build_backward(build: Callable[[], Any], gm: GraphModule) -> Any:
+    if not any(backward_fallback.has_launches(module.graph) for module in _graphs(gm)):
         return build()
     restore = compat.snapshot(gm)
     try:
@@ -186,11 +179,11 @@ def _build(strict: bool, build: Callable[[], Any], gm: GraphModule, is_backward:
             raise
         restore()
         for module in _graphs(gm):
-            unhosting.unhost(module.graph)
+            backward_fallback.replace_launches(module.graph)
             module.recompile()
         with compat.uncached():  # or later runs would be slow, with no warning
             compiled = build()  # if this raises too, the fault was not ours
-        faults.tell(faults.reason("building a backward", error), "PyTorch definitions run in place of its kernels")
+        fallback.tell(fallback.reason("building a backward", error), "PyTorch references run in place of its kernels")
         return compiled
 
 

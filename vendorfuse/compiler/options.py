@@ -8,7 +8,7 @@ from typing import Any
 from vendorfuse import env
 from vendorfuse.compiler import patterns
 from vendorfuse.lowering import targets
-from vendorfuse.names import spelled_as
+from vendorfuse.fx_nodes import spelled_as
 
 _PREFIX = "vendorfuse."
 
@@ -29,9 +29,9 @@ def _target(value: Any) -> str:
 
 
 def pattern_name(typed: str) -> str:
-    name = spelled_as(patterns.NAMES, typed)
-    if name not in patterns.NAMES:
-        raise ValueError(f"unknown pattern {name!r}; valid patterns: {', '.join(patterns.NAMES)}")
+    name = spelled_as(patterns.names(), typed)
+    if name not in patterns.names():
+        raise ValueError(f"unknown pattern {name!r}; valid patterns: {', '.join(patterns.names())}")
     return name
 
 

@@ -155,6 +155,11 @@ def launch_options():
     return frozenset(vars(make_backend(active_gpu()).parse_options({})))
 
 
+def accepted_options(options):
+    """Triton raises on a launch option that its backend lacks, as another vendor's or an older one does."""
+    return {name: value for name, value in options.items() if name == "num_warps" or name in launch_options()}
+
+
 def active_gpu():
     return triton.runtime.driver.active.get_current_target()
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.rows import aligned, load, row_offsets, store, tile_columns, tile_of, tile_rows, turns
+from vendorfuse.kernels.rows import aligned, load, row_offsets, store, tile_columns, tile_of, tile_rows, tiles_per_program
 
 SLOPE = tl.constexpr(1.702)
 SLOPE_IN_BASE_2 = tl.constexpr(1.702 * 1.4426950408889634)
@@ -14,12 +14,12 @@ def quick_gelu(
     X, DY, OUT,
     rows, width, inner_rows,
     x_outer, x_inner, x_step, out_outer, out_inner, out_step,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     """OUT = quick_gelu(X) or, given DY (laid out like OUT), the gradient of X. OUT may be X."""
     width = aligned(width, ALIGN)
     row_tiles = tl.cast(tl.cdiv(rows, ROWS), tl.int32)
-    for turn in range(turns(row_tiles * tl.cdiv(width, BLOCK), LOOPS)):
+    for turn in range(tiles_per_program(row_tiles * tl.cdiv(width, BLOCK), PERSISTENT)):
         row = tile_rows(tile_of(turn) % row_tiles, ROWS)
         cols = tile_columns((tile_of(turn) // row_tiles).to(tl.int64) * BLOCK, BLOCK)
         mask = (row < rows) & (cols < width)

@@ -12,7 +12,7 @@ import triton.language as tl
 from vendorfuse.kernels.norm_steps import AT_RESULT, AT_ROTATED, AT_SQUARE, inverse_rms, load_columns, normalise
 from vendorfuse.kernels.rms_norm_backward import load_gain
 from vendorfuse.kernels.rounding import rounded, rounded_term
-from vendorfuse.kernels.rows import aligned, load, masked, store, tile_columns, tile_of, tile_rows, turns
+from vendorfuse.kernels.rows import aligned, load, masked, store, tile_columns, tile_of, tile_rows, tiles_per_program
 
 
 @triton.jit
@@ -50,18 +50,18 @@ def rope_forward(
     X, W, COS, SIN, Y,
     rows, eps, middle_rows, inner_rows, x_outer, x_middle, x_inner, table_outer, table_middle, table_inner,
     WIDTH: tl.constexpr, HALF: tl.constexpr, SECOND: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, LOOPS: tl.constexpr,
-    SPREADS: tl.constexpr, UNSIGNED: tl.constexpr,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
+    BROADCAST_WEIGHT: tl.constexpr, UNSIGNED: tl.constexpr,
 ):  # fmt: skip
     middle_rows = _in_32_bits(middle_rows, UNSIGNED)
-    for turn in range(turns(tl.cdiv(rows, ROWS), LOOPS)):
+    for turn in range(tiles_per_program(tl.cdiv(rows, ROWS), PERSISTENT)):
         row = tile_rows(tile_of(turn), ROWS)
         cols = tile_columns(0, BLOCK)
         mask = (row < rows) & (cols < HALF)
         x_rows = X + _offsets(row, middle_rows, inner_rows, x_outer, x_middle, x_inner, ALIGN)
         table = _offsets(row, middle_rows, inner_rows, table_outer, table_middle, table_inner, ALIGN) + cols
         x1, x2 = _load_halves(x_rows + cols, mask, HALF)
-        column_mask = mask if SPREADS else cols < HALF
+        column_mask = mask if BROADCAST_WEIGHT else cols < HALF
         w1, w2 = load_columns(W, cols, column_mask), load_columns(W, cols + HALF, column_mask)
         cos1, cos2 = _load_halves(COS + table, mask, SECOND)
         sin1, sin2 = _load_halves(SIN + table, mask, SECOND)
@@ -82,7 +82,7 @@ def rope_forward(
         store(y_rows + cols, y1, mask)
         store(y_rows + cols + HALF, y2, mask)
         if REST_BLOCK:
-            w3 = load_columns(W, rest, rest_mask if SPREADS else rest < WIDTH)
+            w3 = load_columns(W, rest, rest_mask if BROADCAST_WEIGHT else rest < WIDTH)
             n3 = _normalised(x3, scale, W, w3, OFFSET, ROUNDS)
             store(y_rows + rest, n3, rest_mask)
 
@@ -94,7 +94,7 @@ def rope_backward(
     table_outer, table_middle, table_inner,
     WIDTH: tl.constexpr, HALF: tl.constexpr, SECOND: tl.constexpr, OFFSET: tl.constexpr,
     ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, STAGES: tl.constexpr,
-    LOOPS: tl.constexpr, UNSIGNED: tl.constexpr,
+    PERSISTENT: tl.constexpr, UNSIGNED: tl.constexpr,
 ):  # fmt: skip
     """Turn dy back, then do as `rms_norm_backward`. Heads are short, so their scale is computed again."""
     middle_rows = _in_32_bits(middle_rows, UNSIGNED)
@@ -109,8 +109,8 @@ def rope_backward(
         dw3 = tl.zeros([ROWS, REST_BLOCK], tl.float32)
 
     first = tl.program_id(0)
-    end = tl.cdiv(rows, ROWS) if LOOPS else first + 1  # a loop of one turn compiles to none
-    for tile in tl.range(first, end, tl.num_programs(0) if LOOPS else 1, num_stages=STAGES):
+    end = tl.cdiv(rows, ROWS) if PERSISTENT else first + 1  # a loop of one turn compiles to none
+    for tile in tl.range(first, end, tl.num_programs(0) if PERSISTENT else 1, num_stages=STAGES):
         row = tile_rows(tile, ROWS)
         mask = (row < rows) & (cols < HALF)
         x_rows = X + _offsets(row, middle_rows, inner_rows, x_outer, x_middle, x_inner, ALIGN)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from vendorfuse.kernels.powers import power
 from vendorfuse.kernels.rounding import point, rounded, widen
-from vendorfuse.kernels.rows import aligned, store, tile_of, turns
+from vendorfuse.kernels.rows import aligned, store, tile_of, tiles_per_program
 
 POINTS = ("term", "sum")
 AT_TERM, AT_SUM = map(point, range(2))
@@ -63,14 +63,14 @@ def vector_norm_forward(
     inner_rows, row_outer, row_step, inner_cols, col_outer, col_step,
     P: tl.constexpr, EXTREME: tl.constexpr, ROUNDS: tl.constexpr, OF_TOTALS: tl.constexpr,
     ROW_ALIGN: tl.constexpr, COL_ALIGN: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     """Y is the norm, TOTAL the fp32 sum of powers or extreme, and TIES how many reach the extreme. Each may be None.
 
     With several splits of each row there is no Y, and the others are [splits, rows]. A second launch,
     OF_TOTALS, then takes them as X and X_TIES.
     """
-    for turn in range(turns(tl.cdiv(rows, ROWS) * splits, LOOPS)):
+    for turn in range(tiles_per_program(tl.cdiv(rows, ROWS) * splits, PERSISTENT)):
         tile = tile_of(turn)
         split = (tile % splits).to(tl.int64)
         row = (tile // splits).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -145,11 +145,11 @@ def vector_norm_backward(
     inner_cols, col_outer, col_step, dx_col_outer, dx_col_step,
     P: tl.constexpr, EXTREME: tl.constexpr, BY_HAND: tl.constexpr,
     ROW_ALIGN: tl.constexpr, COL_ALIGN: tl.constexpr, BY_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     """DX from the forward's TOTAL and TIES. Tiles run along the contiguous axis."""
     blocks = tl.cast(tl.cdiv(rows, ROWS) if BY_COLUMNS else tl.cdiv(width, BLOCK), tl.int32)
-    for turn in range(turns(tl.cdiv(rows, ROWS) * tl.cdiv(width, BLOCK), LOOPS)):
+    for turn in range(tiles_per_program(tl.cdiv(rows, ROWS) * tl.cdiv(width, BLOCK), PERSISTENT)):
         tile = tile_of(turn)
         along, across = (tile % blocks).to(tl.int64), (tile // blocks).to(tl.int64)
         row = (along if BY_COLUMNS else across) * ROWS + tl.arange(0, ROWS)

@@ -1,1 +1,1 @@
-"""What each fused op means, its autograd, and the kernels and launch settings for each target."""
+"""The fused ops (`ops`), what runs their kernels (`runtime`), and each device's launch settings (`targets`)."""

@@ -10,6 +10,7 @@ import torch
 from vendorfuse.torch_compat import Size, hint, is_static, is_traced, known
 
 S = TypeVar("S", bound=Size)
+T = TypeVar("T")
 
 _VECTOR = 8  # elements in the widest access: 128 bits of a 16-bit type
 
@@ -125,3 +126,16 @@ def as_rows_or_copy(*tensors: torch.Tensor, elementwise: bool = False) -> Rows:
     rows = rows or as_rows(*(tensor.contiguous() for tensor in tensors), elementwise=elementwise)
     assert rows is not None
     return rows
+
+
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+
+
+def present(values: Iterable[T | None]) -> list[T]:
+    return [value for value in values if value is not None]
+
+
+def padded(values: Sequence[T], length: int) -> list[T | None]:
+    """For a kernel's optional pointers."""
+    return [*values, *[None] * (length - len(values))]

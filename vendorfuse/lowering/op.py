@@ -1,174 +1,72 @@
-"""What the fused ops share: a variant that travels as text, a build tag, and their registration."""
+"""What a fused op is. `runtime.dispatch.register` derives the rest from this record."""
 
-import dataclasses
-import functools
-import hashlib
-import json
-import os
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from vendorfuse.lowering import sharding
+from vendorfuse.lowering import samples
+from vendorfuse.lowering.config import OpConfig
+from vendorfuse.lowering.runtime.kernel_op import KernelOp
+from vendorfuse.lowering.samples import Example, Sample
+from vendorfuse.lowering.sharding import Split
+from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import is_dtensor, viewable, without_dynamo
 
-E = TypeVar("E", bound="Encodable")
-
-Roundings = tuple[tuple[str, str], ...]  # (point, dtype); an op's definition names the points
-
-_LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
-_ENCODABLE: dict[str, type] = {}
+Implementation = Callable[[Any, Any, CompileTag], list[Tensor]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Encodable:
-    """Settings that travel through an op as text. Their fields are numbers, strings, tuples and other settings."""
+@dataclass(frozen=True)
+class Autotuning:
+    """For an op that replaces a library's call, or other ops of ours. It is used only where it is known to be faster."""
 
-    def __init_subclass__(cls) -> None:
-        _ENCODABLE[cls.__name__] = cls
-
-    @functools.cache  # noqa: B019 (there are few, and they are small)
-    def encode(self) -> str:
-        def changed(settings: Any) -> dict[str, Any]:
-            values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))
-            return {"class": type(settings).__name__} | {f.name: value for f, value in values if value != f.default}
-
-        return json.dumps(self, default=changed)
-
-    @classmethod
-    @functools.cache
-    def decode(cls: type[E], text: str) -> E:
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-        def rebuilt(fields: dict[str, Any]) -> Any:
-            return _ENCODABLE[fields.pop("class")](**{name: frozen(value) for name, value in fields.items()})
-
-        return json.loads(text, object_hook=rebuilt)
+    baseline: Implementation  # the least work that would be done in its place. The values do not matter
+    as_compiled: Implementation | None = None  # its own work, if Inductor would leave out some of the op's
+    on_proven_targets: bool = True  # whether a timing is trusted there more than the estimate
+    for_any_size: Callable[[Any], Any] = lambda config: config  # its config if only the estimate has chosen it
 
 
-@dataclasses.dataclass(frozen=True)
-class Variant(Encodable):
-    """Everything about one use of a fused op but its tensors."""
+@dataclass(frozen=True, kw_only=True)
+class FusedOp:
+    """One node in Dynamo's graph, which AOTAutograd traces through. Each function takes the args, then the config."""
 
-    op: ClassVar[str]  # its name in torch.ops.vendorfuse
-    kernel: ClassVar[str]
-    proven: ClassVar[bool] = True  # its kernels have run on the proven targets' hardware
-    replayed: ClassVar[bool] = False  # after the first, its launches take another way: see `direct`
+    name: str  # in torch.ops.vendorfuse
+    kernel: str  # what the report says runs
+    args: Any  # a NamedTuple: see `args`
+    config: type[OpConfig]  # a class that no other op has
+    reference: Callable[[Any, Any], list[Tensor]]  # its meaning in plain PyTorch: its fallback and its test oracle
 
-    dtype: str | None = None  # of the result; None for the input's
-    order: tuple[int, ...] | None = None  # the result's dims from outermost in memory; None for the input's
+    # Layout and autograd around its kernel ops. Without one, the op stands for the torch ops of its reference.
+    implementation: Implementation | None = None
+    kernel_ops: tuple[KernelOp, ...] = ()
+    has_backward: bool = False
+    why_unsupported: Callable[[Any, Any, Target], str | None] = lambda args, config, target: None
 
-    def why_slow(self, target: Target, tensors: Sequence[torch.Tensor]) -> str | None:
-        """What in these inputs suits the kernel badly."""
-        raise NotImplementedError
+    # Its speed-up over what would run in its place, or why there is none. The last argument says whether it trains.
+    estimate: Callable[[Any, Any, Target, bool], float | str] = lambda args, config, target, trains: 1.0
+    autotuning: Autotuning | None = None
 
-    def why_too_large(self, target: Target, tensors: Sequence[Any]) -> str | None:
-        """Why no grid of the target's covers these inputs. They are the op's, in its order, and may be None."""
-        return None
+    splits: Callable[[Any, Any], Iterable[Split]] = lambda args, config: ()  # without any, it takes only replicas
+    self_check_samples: Callable[[Any, Any, Target], list[Sample]] = samples.shrunk  # small, with the same kernels
+    examples: Callable[[Target], Iterable[Example]] = lambda target: ()  # for `vendorfuse check` and the tests
 
-    def splits(self, tensors: Sequence[Any]) -> Iterable[sharding.Split]:
-        """The op's sharding rule: the ways in which ranks may share a call. Without any, it takes replicas only."""
-        return ()
+    @property
+    def overload(self) -> Any:
+        return getattr(torch.ops.vendorfuse, self.name).default
 
-    def miniatures(self, tensors: Sequence[Any]) -> list["Probe"]:
-        """Small calls that build and run the kernels that those inputs would."""
-        raise NotImplementedError
-
-    def borrowed_kernels(self, target: Target, tensors: Sequence[Any]) -> list["Probe"]:
-        """Miniatures of other ops, whose kernels this one may launch at sizes that its own miniatures never have."""
-        return []
-
-
-class Input(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    trained: bool = True
+    @property
+    def is_replayed(self) -> bool:
+        return any(kernel_op.replayed for kernel_op in self.kernel_ops)
 
 
-@dataclasses.dataclass(frozen=True)
-class Probe:
-    """A call of a fused op, but for the values of its tensors."""
-
-    variant: Variant
-    arguments: tuple[Input | float | None, ...]
-
-    def tensors(self, make: Callable[[Input], torch.Tensor], backward: bool) -> list[Any]:
-        return [make(a).requires_grad_(backward and a.trained) if isinstance(a, Input) else a for a in self.arguments]
-
-    def untrained(self) -> "Probe":
-        arguments = (a._replace(trained=False) if isinstance(a, Input) else a for a in self.arguments)
-        return Probe(self.variant, tuple(arguments))
-
-    def call(self, target: str, *args: Any) -> list[torch.Tensor]:
-        return getattr(torch.ops.vendorfuse, self.variant.op)(*args, self.variant.encode(), build_tag(target))
+OPS: dict[type[OpConfig], FusedOp] = {}
 
 
-def few_rows(width: int) -> int:
-    """For a miniature. Odd, so that the last tile is not full."""
-    return max(2**13 // width, 2) | 1
+def op_of(config: OpConfig) -> FusedOp:
+    return OPS[type(config)]
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def named_dtype(name: str | None, default: torch.dtype) -> torch.dtype:
-    return default if name is None else getattr(torch, name)
-
-
-def rounded(roundings: Roundings, point: str, value: torch.Tensor) -> torch.Tensor:
-    for dtype in sorted((dtype for where, dtype in roundings if where == point), reverse=True):
-        value = value.to(getattr(torch, dtype)).to(value.dtype)
-    return value
-
-
-def _digest_of_source() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
-
-
-_SOURCE_DIGEST = _digest_of_source()
-
-
-def build_tag(target: str) -> str:
-    """The last argument of every fused op: the target's name, or "" to detect it, and our version.
-
-    Torch's compile caches see an op's arguments but not its source. With this tag in the graph they
-    cannot serve code from another version, whichever backend compiles it.
-    """
-    return f"{target}@{_SOURCE_DIGEST}{os.environ.get('TRITON_INTERPRET', '')}"
-
-
-def target_name(build: str) -> str:
-    return build.rpartition("@")[0]
-
-
-def composite_op(name: str, arguments: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register an op that is one node in Dynamo's graph, and that AOTAutograd traces through.
-
-    Given DTensors that one of its variant's `splits` covers, `fn` sees this rank's shards. It sees others as they are.
-    """
-
-    def register(fn: Callable[..., Any]) -> Callable[..., Any]:
-        def on_tensors(*args: Any) -> list[torch.Tensor]:
-            return fn(*map(viewable, args))
-
-        def on_shards(*args: Any) -> list[torch.Tensor]:
-            *operands, encoded, _ = args
-            if encoded and any(map(is_dtensor, operands)):
-                plan = sharding.plan(Variant.decode(encoded).splits(operands), operands)
-                if isinstance(plan, sharding.Plan):
-                    return plan.run(on_tensors, args)
-            return on_tensors(*args)
-
-        _LIBRARY.define(f"{name}({arguments}, str variant, str build) -> Tensor[]")
-        _LIBRARY.impl(name, without_dynamo(on_shards), "CompositeImplicitAutograd")
-        return fn
-
-    return register
+def call(args: Any, config: OpConfig, tag: CompileTag) -> list[Tensor]:
+    return op_of(config).overload(*args, config.to_json(), tag.to_json())

@@ -14,10 +14,10 @@ class Split(NamedTuple):
     """A way to cut a call into calls that need nothing from each other, and whose results join into the whole.
 
     An argument that is not cut goes whole to every call, so its gradient is the sum of theirs. That is one
-    with None or no entry, and one that is broadcast: it lacks the dim, or has a size of 1 there.
+    with None, and one that is broadcast: it lacks the dim, or has a size of 1 there.
     """
 
-    args: tuple[int | None, ...]  # the dim that is cut in each argument; a negative one counts from the end
+    args: Any  # the op's, with the dim that is cut in each; a negative one counts from the end
     results: int  # and in every result, counted from the front
 
     def dims_in(self, args: Sequence[Any]) -> list[int | None]:
@@ -26,7 +26,7 @@ class Split(NamedTuple):
                 return None
             return None if known(tensor.shape[dim] == 1) else dim % tensor.dim()
 
-        return list(map(cut, args, (*self.args, *[None] * len(args))))
+        return list(map(cut, args, self.args))
 
 
 class Cut(NamedTuple):

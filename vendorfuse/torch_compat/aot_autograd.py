@@ -25,5 +25,5 @@ def node_of(tensor: Any) -> Any:
     return tensor if slot is None else slot.proxy.node
 
 
-def is_hosted_launch(node: Node) -> bool:
+def is_traced_launch(node: Node) -> bool:
     return getattr(node.target, "__name__", "") == "triton_kernel_wrapper_functional"

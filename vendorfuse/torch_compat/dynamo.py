@@ -118,56 +118,12 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(model, "_orig_mod", getattr(model, "_torchdynamo_orig_callable", model))
 
 
-@contextlib.contextmanager
-def throwaway_compiles() -> Iterator[None]:
-    """Compiles inside the block leave nothing to the user's: no cache entries, and no sizes seen."""
-    from torch._dynamo import config, convert_frame, eval_frame, pgo
-
-    def entries() -> dict[int, tuple[Any, int]]:
-        codes = filter(None, (seen() for seen in convert_frame.input_codes.seen))
-        return {id(code): (code, len(eval_frame._debug_get_cache_entry_list(code))) for code in codes}
-
-    before = entries()
-    sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
-    try:
-        with config.patch(recompile_limit=config.accumulated_recompile_limit):
-            yield
-    finally:
-        pgo._CODE_STATE = sizes_seen
-        for key, (code, count) in entries().items():
-            if count > before.get(key, (code, 0))[1]:
-                eval_frame.reset_code(code)
-
-
 def break_after(gm: GraphModule) -> list[tuple[str, str]]:
     """(Dynamo's message, file:line) of the graph break that ended this graph, if one did."""
     cause: Any = getattr(gm, "compile_subgraph_reason", None)
     if cause is None or not cause.graph_break:
         return []
     return [(cause.reason, f"{frame.filename}:{frame.lineno}") for frame in cause.user_stack[-1:]]
-
-
-@contextlib.contextmanager
-def graph_breaks() -> Iterator[list[tuple[str, str]]]:
-    """The same for every break inside the block. Only the log has those that leave no graph, as in a loop."""
-    from torch._dynamo.symbolic_convert import graph_break_log as log
-
-    found: list[tuple[str, str]] = []
-    level = log.level
-    shown_from = log.getEffectiveLevel()
-
-    def note(record: logging.LogRecord) -> bool:
-        if parts := re.search(r"in user code at (.*)\n(?:Graph Break )?Reason: ((?s:.*))", record.getMessage()):
-            found.append((parts[2], parts[1]))
-        return record.levelno >= shown_from
-
-    log.addFilter(note)
-    log.setLevel(logging.DEBUG)
-    try:
-        yield found
-    finally:
-        log.setLevel(level)
-        log.removeFilter(note)
 
 
 def is_tracing_to_file() -> bool:

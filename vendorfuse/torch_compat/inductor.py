@@ -15,14 +15,6 @@ def inductor_wrapper(mode: str | None, options: dict[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
-def triton_op(name: str, fn: Callable[..., Any], mutates: Sequence[str]) -> Any:
-    """Torch would parse all that `fn` calls, for its cache key. The build tag serves that end at no cost."""
-    from unittest import mock
-
-    with mock.patch("torch._library.triton.get_inner_triton_kernels", lambda _: [], create=True):
-        return torch.library.triton_op(name, fn, mutates_args=mutates)
-
-
 def inductor_through(wrapper: Any, each_graph: Callable[..., Any]) -> Callable[..., Any]:
     """`wrapper`, but AOTAutograd's graphs go to `each_graph(build, gm, is_backward)`, where `build()` compiles gm."""
     from torch._inductor import compile_fx
@@ -31,34 +23,6 @@ def inductor_through(wrapper: Any, each_graph: Callable[..., Any]) -> Callable[.
         return each_graph(lambda: compile_fx.compile_fx_inner(gm, inputs, **kwargs), gm, kwargs.get("is_backward"))
 
     return functools.partial(compile_fx.compile_fx, inner_compile=inner, config_patches=wrapper.config)
-
-
-@contextlib.contextmanager
-def reading_each_kernel_once() -> Iterator[None]:
-    """To learn what a launch writes, torch builds the kernel's IR: three or four times a launch, at 0.1 s each.
-
-    Inside the block it does so once for each form of a kernel of ours. Torch's compile lock must be held.
-    """
-    from torch._higher_order_ops import triton_kernel_wrap
-
-    generate, built = triton_kernel_wrap.generate_ttir, {}
-
-    def once(kernel: Any, kwargs: dict[str, Any], *rest: Any, **named: Any) -> Any:
-        if not kernel.fn.__module__.startswith("vendorfuse."):
-            return generate(kernel, kwargs, *rest, **named)
-        # A launch with options arrives in an autotuner of its own, which has one config.
-        given = kwargs | next((config.kwargs for config in getattr(kernel, "configs", ())), {})
-        form = sorted((name, getattr(value, "dtype", value)) for name, value in given.items())
-        key = repr((kernel.fn.__module__, kernel.fn.__name__, form, rest, named))
-        if key not in built:
-            built[key] = generate(kernel, kwargs, *rest, **named)
-        return built[key]
-
-    triton_kernel_wrap.generate_ttir = once
-    try:
-        yield
-    finally:
-        triton_kernel_wrap.generate_ttir = generate
 
 
 def in_memory(x: torch.Tensor) -> torch.Tensor:
@@ -90,23 +54,6 @@ def caches_in(folder: str) -> Iterator[None]:
     from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
     with mock.patch.dict(os.environ, TRITON_CACHE_DIR=os.path.join(folder, "triton")), temporary_cache_dir(folder):
-        yield
-
-
-@contextlib.contextmanager
-def spare_caches(folder: str) -> Iterator[None]:
-    """Empty caches under the folder, with a backward built at once, as its first use comes after the block."""
-    from torch._functorch import config as autograd
-    from torch._inductor import config
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-    from torch._inductor.utils import fresh_cache
-
-    # Precompiled headers lie in the default folder, whichever is chosen.
-    is_default = os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir())
-    headers = config.patch(cpp_cache_precompile_headers=config.cpp_cache_precompile_headers and not is_default)
-    at_once = "force_non_lazy_backward_lowering"  # torch 2.9 has no such setting
-    backward = autograd.patch({at_once: True} if hasattr(autograd, at_once) else {})
-    with headers, fresh_cache(dir=folder, delete=False), backward:
         yield
 
 

@@ -8,22 +8,22 @@ import torch
 Size = int | torch.SymInt
 
 
-def known(condition: bool | torch.SymBool) -> bool:
+def statically_known_true(condition: bool | torch.SymBool) -> bool:
     """Whether the condition holds at every size. Adds no guard."""
     if isinstance(condition, bool):
         return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    from torch.fx.experimental import symbolic_shapes
 
-    return statically_known_true(condition)
+    return symbolic_shapes.statically_known_true(condition)
 
 
-def may_hold(condition: bool | torch.SymBool) -> bool:
+def guard_or_true(condition: bool | torch.SymBool) -> bool:
     """Whether the condition holds, with a guard on the answer. True if that depends on data."""
     if isinstance(condition, bool):
         return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_true
+    from torch.fx.experimental import symbolic_shapes
 
-    return guard_or_true(condition)
+    return symbolic_shapes.guard_or_true(condition)
 
 
 def hint(number: Any) -> Any:

@@ -71,6 +71,11 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
+def is_functional(value: Any) -> bool:
+    """Whether AOTAutograd is tracing it."""
+    return isinstance(value, FunctionalTensor)
+
+
 def inside_transform() -> bool:
     """Under torch.func or forward-mode AD."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
@@ -83,6 +88,11 @@ def viewable(value: Any) -> Any:
     """
     is_older = isinstance(value, FunctionalTensor) and "_inference_mode_base" not in vars(value)
     return value.clone() if is_older and torch.is_inference_mode_enabled() else value
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    is_on = torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def without_dynamo(fn: Function) -> Function:
@@ -146,7 +156,7 @@ def fake_mode_of(values: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def rehearsing(values: Any) -> Iterator[None]:
+def fake_run(values: Any) -> Iterator[None]:
     """Run ops on these fake or meta tensors, with autograd but not the user's hooks, and add no guard."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
@@ -165,27 +175,6 @@ def without_data() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
-
-
-@contextlib.contextmanager
-def meta_as_cpu() -> Iterator[None]:
-    """Inside the block, what stands for a meta tensor in tracing is on the CPU. Torch has no hook for that."""
-    from unittest import mock
-
-    from torch._dynamo import config
-
-    new = FakeTensor.__new__
-
-    def moved(value: Any) -> Any:
-        return torch.device("cpu") if isinstance(value, (torch.device, str)) and str(value) == "meta" else value
-
-    def on_cpu(*args: Any, **kwargs: Any) -> FakeTensor:
-        """The device's place and keyword differ between releases."""
-        return new(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
-
-    # The cache is the whole process's, and would remember the devices.
-    with mock.patch.object(FakeTensor, "__new__", staticmethod(on_cpu)), config.patch(fake_tensor_cache_enabled=False):
-        yield
 
 
 def needs_data(error: BaseException) -> bool:

@@ -23,7 +23,7 @@ MAX_TERMS = 24  # operations in one form
 MAX_DEGREE = 6  # of a form as a polynomial: a dozen nested powers would take for ever to multiply out
 
 # For functions of forms alone. sympy is slow, and every layer of a model has the same few.
-remembered = functools.lru_cache(maxsize=4096, typed=True)
+form_lru_cache = functools.lru_cache(maxsize=4096, typed=True)
 
 # Plain symbols, so that sympy applies no identity of its own to them.
 SIGMOID, EXP, TANH = (sympy.Function(name) for name in ("sigmoid", "exp", "tanh"))
@@ -108,7 +108,7 @@ def _degree(form: Any) -> int:
     return int(_has_tensors(form))
 
 
-@remembered
+@form_lru_cache
 def _applied(op: str, **args: Any) -> Any:
     form = IDENTITIES[op](**args)
     if sympy.count_ops(form) > MAX_TERMS or _degree(form) > MAX_DEGREE:
@@ -116,7 +116,7 @@ def _applied(op: str, **args: Any) -> Any:
     return form
 
 
-@remembered
+@form_lru_cache
 def _factor_of(form: Any) -> float:
     tensors = [symbol for symbol in form.free_symbols if not symbol.is_integer]
     factors = [
@@ -166,7 +166,7 @@ def repeats(value: Value) -> list[Value]:
 
     if value.op not in IDENTITIES or not is_arithmetic(value) or not is_plain(value):
         return [value]
-    others = max(value.operands, key=lambda operand: operand.index).readers
+    others = max(value.operands, key=lambda operand: operand.index).users
     return [value, *(v for v in others if v is not value and is_plain(v) and recipe(v) == recipe(value))]
 
 
@@ -174,12 +174,12 @@ class Algebra:
     """The forms of values, in terms of a few that are given names.
 
     Arithmetic that reads a named value is expanded. Of any other operand only casts, reshapes and
-    added constants are; what remains is a foreign symbol.
+    added constants are; what remains is a free input, which has a symbol of its own.
     """
 
     def __init__(self, named: dict[Value, Any]) -> None:
         self.forms: dict[Value, Any] = dict(named)
-        self.foreign: dict[Any, Value] = {}
+        self.free_inputs: dict[Any, Value] = {}
         self._named = set(named)
         self._oldest = min(value.index for value in named)
         self._reads: dict[tuple[Value, int], bool] = {}
@@ -192,7 +192,7 @@ class Algebra:
                 # A lone number may be an eps kept in a tensor, which then gets as far as a near miss.
                 sign = {"positive": True} if compat.known(value.tensor.numel() == 1) else {"real": True}
                 self.forms[value] = symbol = sympy.Symbol(f"t{len(self.foreign)}", **sign)
-                self.foreign[symbol] = value
+                self.free_inputs[symbol] = value
         return self.forms[value]
 
     def grow(self, anchor: Value) -> list[Value]:
@@ -201,13 +201,13 @@ class Algebra:
         seen, waiting = {anchor}, [(anchor.index, anchor)]
         while waiting and len(region) < MAX_REGION:
             _, value = heapq.heappop(waiting)
-            if self.form(value) in self.foreign or len(self.form(value).free_symbols & self.foreign.keys()) > 2:
+            if self.form(value) in self.free_inputs or len(self.form(value).free_symbols & self.free_inputs.keys()) > 2:
                 continue
             region.append(value)
-            for reader in value.readers:
-                if reader not in seen and is_arithmetic(reader):
-                    seen.add(reader)
-                    heapq.heappush(waiting, (reader.index, reader))
+            for user in value.users:
+                if user not in seen and is_arithmetic(user):
+                    seen.add(user)
+                    heapq.heappush(waiting, (user.index, user))
         return region
 
     def largest_factor(self, values: Iterable[Value]) -> float:

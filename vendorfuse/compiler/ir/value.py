@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from vendorfuse.compiler.trees import leaves
 from vendorfuse.lowering.layout import same_shape as same_shape
-from vendorfuse.torch_compat import Size, is_plain, known, local_part
+from vendorfuse.torch_compat import Size, hint, is_plain, known, local_part
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
@@ -32,13 +32,13 @@ class Value:
     is_pointwise: bool = False
     overwrites_visible: bool = False  # written in place, where the caller or another view sees it
     is_boundary: bool = False  # a cast that no pattern may read through: see `shared_casts`
-    names: list[Node] = field(default_factory=list)  # the Dynamo nodes that stand for it
-    readers: list["Value"] = field(default_factory=list)
+    fx_nodes: list[Node] = field(default_factory=list)  # the Dynamo nodes that stand for it
+    users: list["Value"] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.operands: list[Value] = [leaf for leaf in leaves(self.args) if isinstance(leaf, Value)]
         for operand in dict.fromkeys(self.operands):
-            operand.readers.append(self)
+            operand.users.append(self)
 
     def __repr__(self) -> str:
         return f"<{self.op or 'opaque'} in {self.node.name}>"
@@ -61,13 +61,13 @@ class Value:
         return local_part(self.as_traced)
 
     @property
-    def ready(self) -> Node:
-        """After this node, `names[0]` holds the value."""
-        return max(self.node, self.names[0])
+    def available_after(self) -> Node:
+        """After this node, `fx_nodes[0]` holds the value."""
+        return max(self.node, self.fx_nodes[0])
 
     @property
     def requires_grad(self) -> bool:
-        return any(name.meta["example_value"].requires_grad for name in self.names)
+        return any(name.meta["example_value"].requires_grad for name in self.fx_nodes)
 
     @property
     def is_cast(self) -> bool:
@@ -126,57 +126,27 @@ def spans_columns(columns: Value, whole: Value) -> bool:
     return same_shape(shape, whole.shape[len(whole.shape) - len(shape) :])
 
 
+def feeds_matmul(user: Value) -> bool:
+    """Whether this is a matmul, or a cast or a view on the way to one inside the same call."""
+    if user.op in MATMULS:
+        return True
+    passes_on = (user.is_cast or user.is_view) and bool(user.users)
+    return passes_on and all(later.node is user.node and feeds_matmul(later) for later in user.users)
+
+
 def reduced_dims(reduction: Value) -> tuple[int, ...]:
     rank, dims = len(reduction.operands[0].shape), reduction.args.get("dim")
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     return tuple(sorted(dim % rank for dim in dims)) if rank else ()
 
 
-def chain(value: Value, passes: Callable[[Value], bool]) -> list[Value]:
-    """value, its operand, and so on back, up to and including the first value that does not pass."""
-    values = [value]
-    while passes(values[-1]):
-        values.append(values[-1].operands[0])
-    return values
+def constant(number: Any) -> float | None:
+    """A finite fp32 number. A symbolic float stands at its present value; the rewrite guards on it."""
+    value = hint(number) if isinstance(number, torch.SymFloat) else number
+    return float(value) if isinstance(value, (int, float)) and abs(value) <= torch.finfo(torch.float32).max else None
 
 
-def onward(value: Value, passes: Callable[[Value], bool]) -> list[Value]:
-    """value, its only reader, and so on, for as long as there is just one and it passes."""
-    values = [value]
-    while len(values[-1].readers) == 1 and passes(values[-1].readers[0]):
-        values += values[-1].readers
-    return values
-
-
-def narrowed(value: Value) -> Value:
-    """An fp32 value in fewer bits, if a cast that a Dynamo node stands for is all that reads it."""
-    return onward(value, lambda cast: cast.is_narrowing_cast and bool(cast.names))[-1]
-
-
-def uncast(value: Value) -> Value:
-    return origin(value, lambda v: v.is_exact_cast)
-
-
-def origin(value: Value, passes: Callable[[Value], bool]) -> Value:
-    """The end of the chain, or the nearest value to it that a Dynamo node stands for."""
-    return next((earlier for earlier in reversed(chain(value, passes)) if earlier.names), value)
-
-
-def between(inputs: Iterable[Value | None], result: Value, since: int = 0) -> set[Value]:
-    """The values that compute `result` from `inputs`, with the result, from index `since` on."""
-    stop, inside, waiting = set(inputs), set(), [result]
-    while waiting:
-        value = waiting.pop()
-        if value not in stop and value not in inside and value.index >= since:
-            inside.add(value)
-            waiting += value.operands
-    return inside
-
-
-def downstream(start: Value, among: set[Value]) -> set[Value]:
-    """`start`, and those of `among` that are computed from it."""
-    found = {start}
-    for value in sorted(among, key=lambda value: value.index):
-        if found.intersection(value.operands):
-            found.add(value)
-    return found
+def is_normal(number: float) -> bool:
+    """Whether it is zero, or fp32 holds it and its reciprocal."""
+    tiny = torch.finfo(torch.float32).tiny
+    return number == 0 or tiny <= abs(number) <= 1 / tiny

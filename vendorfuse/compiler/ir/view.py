@@ -101,8 +101,7 @@ _Recording = tuple[list[torch.Tensor], _Recorder, Any]  # a call's input tensors
 
 
 class AtenView:
-    def __init__(self, graph: Graph, autocasts: Autocasts = (), is_region: bool = False) -> None:
-        self.is_region = is_region  # a checkpointed part of a graph, whose other nodes are not seen
+    def __init__(self, graph: Graph, autocasts: Autocasts = ()) -> None:
         self.values: list[Value] = []
         self.barriers: list[Node] = []  # calls made for their effect, such as a change of grad mode
         self.writes: dict[int, list[Node]] = defaultdict(list)  # by storage
@@ -125,12 +124,12 @@ class AtenView:
                 self._visit(node)
         for value in self.values:
             # The indices of a `max`, say, or a piece of a split: they keep nothing alive.
-            if (value.output or value.op in ("split", "split_with_sizes")) and not value.readers:
+            if (value.output or value.op in ("split", "split_with_sizes")) and not value.users:
                 for operand in dict.fromkeys(value.operands):
-                    operand.readers.remove(value)
+                    operand.users.remove(value)
 
     def writes_after(self, value: Value) -> list[Node]:
-        return [node for storage in storages(value.names[0]) for node in self.writes[storage] if node > value.ready]
+        return [node for storage in storages(value.fx_nodes[0]) for node in self.writes[storage] if node > value.available_after]
 
     def pins_any(self, nodes: Iterable[Node]) -> bool:
         return bool(self.pinned) and any(self.pinned.intersection(storages(node)) for node in nodes)
@@ -153,7 +152,7 @@ class AtenView:
             result = self._opaque(node, inputs, has_effects=not is_number)
         self._held[node] = result
         if isinstance(result, Value):
-            result.names.append(node)
+            result.fx_nodes.append(node)
         for storage in storages(node):
             self._holders[storage].append(node)
 
@@ -168,7 +167,7 @@ class AtenView:
             if write is None or write.index <= value.index:
                 return value
             names = [node] if value is self._held[node] else []
-            return self._new(write.node, value.tensor, subclass=value.subclass, args={"after": write}, names=names)
+            return self._new(write.node, value.tensor, subclass=value.subclass, args={"after": write}, fx_nodes=names)
 
         self._held[node] = mapped(Value, current, self._held.get(node))
         return self._held[node]
@@ -278,7 +277,7 @@ class AtenView:
         for holder in holders:
             if self._held[holder] is old:
                 self._held[holder] = new
-                new.names.append(holder)
+                new.fx_nodes.append(holder)
             elif self._last_use[holder] > new.node:
                 new.overwrites_visible = True
             new.overwrites_visible |= holder.op in ("placeholder", "get_attr")

@@ -1,52 +1,57 @@
-"""Which decode kernels may read their weights before the kernel ahead of them has ended.
+"""Let kernels that use programmatic dependent launch prefetch their weights while the kernel before them still runs.
 
-Such a kernel lets the next one start only after it has waited for all before it. So once one of a graph's has
-begun, nothing from outside the graph is still running, and a parameter that the graph never writes is safe.
+Such a kernel lets the next one start only after all earlier GPU work is done. So once one of a graph's has begun,
+nothing from outside the graph is still running, and a parameter that the graph never writes is safe to read.
 The first in a graph never prefetches: an optimiser's step may be just ahead of it.
 """
 
 import bisect
-import dataclasses
+from dataclasses import replace
 
 import torch
 
-from vendorfuse.compiler import placement
-from vendorfuse.compiler.aten_view import AtenView, example, storages
+from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.view import AtenView, example, storages
+from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.passes.state import GraphState
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, chain
-from vendorfuse.lowering.decode import Arguments
+from vendorfuse.compiler.select import placement
+from vendorfuse.lowering.args import Role, names_with, with_role
 from vendorfuse.torch_compat import is_static, known
 
 
-def chained(view: AtenView, match: Match, earlier: Match | None) -> Match:
-    """The match with the earlier one's result as an argument, which fixes their order, if that makes it safe."""
-    args = match.args
-    if not (earlier and isinstance(args, Arguments) and is_decode(earlier)):
-        return match
-    start, end = earlier.result.ready, placement.position(match)
-    is_in_one_stream = bisect.bisect(view.barriers, placement.position(earlier)) == bisect.bisect(view.barriers, end)
-    vectors = [vector for vector in (args.norm_weight, args.norm_bias, args.branch_weight) if vector]
-    if (
-        start <= end
-        and is_in_one_stream
+def chain_launches(state: GraphState) -> None:
+    """A match that may prefetch gets the earlier one's result as an argument, which fixes their order."""
+    if state.is_region:  # Inductor may put a write from the graph around it anywhere before the weight's first reader
+        return
+    earlier = None
+    for index, decision in enumerate(state.decisions):
+        match = decision.match
+        dependency = names_with(type(match.args), Role.DEPENDENCY)
+        if decision.reason or not dependency:
+            continue
+        if earlier and _may_prefetch(state.view, match, earlier):
+            args = match.args._replace(**dict.fromkeys(dependency, earlier.result))
+            state.decisions[index] = replace(decision, match=replace(match, args=args))
+        if all(map(is_static, match.args[0].shape)):  # with a dynamic row count, other kernels may run in its place
+            earlier = match
+
+
+def _may_prefetch(view: AtenView, match: Match, earlier: Match) -> bool:
+    position = placement.position(match)
+    barriers_before = {bisect.bisect(view.barriers, node) for node in (placement.position(earlier), position)}
+    return (
+        earlier.result.available_after <= position
+        and len(barriers_before) == 1  # so both are on one stream
         and not view.writes_after(earlier.result)
-        and all(_is_constant(view, w) for w in args.weights + vectors)
-        and all(known(vector.shape[-1] == args.x.shape[-1]) for vector in vectors)  # or it is spread out first
-    ):
-        return dataclasses.replace(match, args=args._replace(after=earlier.result))
-    return match
+        and all(_is_constant(view, value, match) for value in with_role(match.args, Role.WEIGHT, Role.PREFETCHED))
+    )
 
 
-def is_decode(match: Match) -> bool:
-    """At every size: with a dynamic row count, other kernels may run in its place."""
-    return isinstance(match.args, Arguments) and all(map(is_static, match.args.x.shape))
-
-
-def _is_constant(view: AtenView, weight: Value) -> bool:
-    """Any other input may be copied on its way in, if it is misaligned."""
-    node = chain(weight, lambda v: v.is_view)[-1].node
+def _is_constant(view: AtenView, weight: Value, match: Match) -> bool:
+    """An input that is no parameter may be copied on its way in, if it is misaligned. So is one that is broadcast."""
+    node = walk_back(weight, lambda v: v.is_view)[-1].node
     is_parameter = node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter)
-    is_read_in_place = bool(weight.shape) and known(weight.tensor.stride(-1) == 1)
-    # Inductor may put a write from the graph around a region anywhere before the weight's first reader.
-    may_be_written = view.is_region or any(view.writes[storage] for storage in storages(node))
-    return is_parameter and is_read_in_place and not may_be_written
+    is_whole = bool(weight.shape) and known(weight.shape[-1] == match.args[0].shape[-1])
+    is_written = any(view.writes[storage] for storage in storages(node))
+    return is_parameter and is_whole and known(weight.tensor.stride(-1) == 1) and not is_written

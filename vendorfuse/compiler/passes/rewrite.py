@@ -18,34 +18,44 @@ from vendorfuse.compiler import placement
 from vendorfuse.compiler.aten_view import AtenView, callable_of, example, is_shape_query
 from vendorfuse.compiler.selection import Decision
 from vendorfuse.compiler.values import Value, same_shape, signature
-from vendorfuse.lowering.fused_op import build_tag
+from vendorfuse.compiler.passes.state import GraphState
+from vendorfuse.lowering.args import Role, with_role
+from vendorfuse.lowering.tag import compile_tag
 from vendorfuse.lowering.layout import dim_order
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
-def apply(graph: Graph, view: AtenView, decisions: Sequence[Decision]) -> None:
+def insert_ops(state: GraphState) -> None:
+    graph, view, decisions = state.gm.graph, state.view, state.lowered
+    if not (state.edits and decisions):
+        return
     examples: dict[Any, Any] = {}
     # All ops first, latest results first: an op that reads an earlier match's result is rewired too.
     replacements = [pair for decision in decisions for pair in _Insertion(graph, view, decision, examples).results()]
     for value, nodes in sorted(replacements, key=lambda pair: -pair[0].index):
         _redirect(value, nodes)
 
+    # The ops make their matches' own writes. Any other must stay.
+    taken_over = {write.node for decision in decisions for write in decision.match.writes}
+    for node in taken_over:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+    writers = {node for nodes in view.writes.values() for node in nodes} - taken_over
     replaced = {value for decision in decisions for value in decision.match.interior}
-    writers = {node for nodes in view.writes.values() for node in nodes}
-    for node in sorted({node for value in replaced for node in value.names if node >= value.node}, reverse=True):
+    for node in sorted({n for value in replaced for n in value.fx_nodes if n >= value.node} | taken_over, reverse=True):
         if not node.users and node not in writers:
             graph.erase_node(node)
     for _, nodes in replacements:
         if len(nodes) > 1:
             _give_each_use_its_own(nodes)
     graph.lint()
+    state.gm.recompile()
 
 
 def _redirect(value: Value, nodes: list[Node]) -> None:
-    for name in value.names:
+    for name in value.fx_nodes:
         for user in [user for user in name.users if user > max(nodes[-1], value.node)]:
-            if len(nodes) == 1 or user not in value.names:
+            if len(nodes) == 1 or user not in value.fx_nodes:
                 user.replace_input_with(name, nodes[-1])
 
 
@@ -72,12 +82,11 @@ class _Insertion:
             compat.guard(number)
         with self.graph.inserting_before(self.position.next):
             args = [self._input(arg) if isinstance(arg, Value) else arg for arg in match.args]
-            op = getattr(torch.ops.vendorfuse, match.variant.op).default
-            call = self._call(op, *args, match.variant.encode(), build_tag(self.target.name))
+            call = self._call(match.op.overload, *args, match.config.to_json(), compile_tag(self.target.name).to_json())
             outputs = [self._call(operator.getitem, call, i) for i in range(len(example(call)))]
             results = [(value, [self._output(outputs.pop(), value)]) for value in reversed(match.side_results)]
-        if match.result.ready > self.position:
-            after = match.result.ready.next
+        if match.result.available_after > self.position:
+            after = match.result.available_after.next
         else:
             after = max(node for nodes in (outputs, *(nodes for _, nodes in results)) for node in nodes).next
         with self.graph.inserting_before(after):
@@ -85,13 +94,14 @@ class _Insertion:
 
     def _input(self, value: Value) -> Node:
         """The value as it was, if the graph overwrites it before the op or its backward reads it."""
-        if not any(self.training or write <= self.position for write in self.view.writes_after(value)):
-            return value.names[0]
-        first_read = min(reader.node for reader in value.readers if reader in self.match.interior)
+        is_overwritten = any(self.training or write <= self.position for write in self.view.writes_after(value))
+        if not is_overwritten or value in with_role(self.match.args, Role.WRITTEN):
+            return value.fx_nodes[0]
+        first_read = min(user.node for user in value.users if user in self.match.interior)
         if first_read > self.position:
-            return self._call("clone", value.names[0])
+            return self._call("clone", value.fx_nodes[0])
         with self.graph.inserting_before(first_read):
-            return self._call("clone", value.names[0])
+            return self._call("clone", value.fx_nodes[0])
 
     def _output(self, node: Node, like: Value) -> Node:
         """With eager's shape and strides, and safe to overwrite. Inductor drops the copies that change nothing."""
@@ -102,7 +112,7 @@ class _Insertion:
 
     def _size(self, source: int | tuple[Value, int] | None) -> int | Node:
         if isinstance(source, tuple):
-            return self._call("size", source[0].names[0], source[1])
+            return self._call("size", source[0].fx_nodes[0], source[1])
         return -1 if source is None else source
 
     def _viewed(self, node: Node) -> Node:

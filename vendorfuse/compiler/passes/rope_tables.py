@@ -14,45 +14,62 @@ from vendorfuse import torch_compat as compat
 from vendorfuse.compiler.aten_view import AtenView
 from vendorfuse.compiler.patterns import rope
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import FLOATS, Value, chain
-from vendorfuse.lowering import stored  # noqa: F401 (registers the op)
+from vendorfuse.compiler.values import FLOATS, Value, walk_back
+from vendorfuse.compiler.passes.state import GraphState
+from vendorfuse.compiler.report import build
+from vendorfuse.lowering.args import Role, with_role
+from vendorfuse.lowering.ops.materialize import MATERIALIZE, MaterializeConfig
+from vendorfuse.lowering.tag import compile_tag
 
-LEAST_REPEATS = 4  # of an element by one reader
-LEAST_WORK = 2**23  # elements of all readers. Their sines take an H200 longer than the host takes for a launch
-MOST_READERS = 16  # however small they are, each waits a fraction of a microsecond for its sines
+MIN_REPEATS = 4  # of an element by one reader
+MIN_WORK = 2**23  # elements of all readers. Their sines take an H200 longer than the host takes for a launch
+MAX_USERS = 16  # however small they are, each waits a fraction of a microsecond for its sines
 
 _JOINS = ("_to_copy", "convert_element_type", "clone", "cat", "stack")
 
 
-def worth_storing(view: AtenView, lowered: Sequence[Match]) -> list[Value]:
+def materialize_rope_tables(state: GraphState) -> None:
+    """A graph in which nothing is lowered, not even in its regions, gets only Inductor's code."""
+    target = next((site.target for site in state.report.sites if site.kernel), None)
+    if target is None or rope.NAME in state.options.disable:
+        return
+    tables = _worth_storing(state.view, [decision.match for decision in state.lowered])
+    state.report.stored_tables += [build.source(table.node) for table in tables]
+    if state.edits and tables:
+        for table in tables:
+            _store(state.gm.graph, table, target)
+        state.gm.recompile()
+
+
+def _worth_storing(view: AtenView, lowered: Sequence[Match]) -> list[Value]:
     fused = {value for match in lowered for value in match.interior}
     from_sines: set[Value] = set()
-    work = Counter(dict.fromkeys(_views_given(lowered), LEAST_WORK))
+    work = Counter(dict.fromkeys(_views_given(lowered), MIN_WORK))
     for value in view.values:
         carries = value.is_pointwise or value.is_view or value.op in _JOINS
         if value.op in ("sin", "cos") or (carries and not from_sines.isdisjoint(value.operands)):
             from_sines.add(value)
         for operand in from_sines.intersection(value.operands) if value not in fused else ():
-            table, elements = chain(operand, lambda v: v.is_view)[-1], _work(value)
-            if elements >= LEAST_REPEATS * _size(table):
-                work[table] += max(elements, LEAST_WORK // MOST_READERS)
+            table, elements = walk_back(operand, lambda v: v.is_view)[-1], _work(value)
+            if elements >= MIN_REPEATS * _size(table):
+                work[table] += max(elements, MIN_WORK // MAX_USERS)
                 from_sines.discard(value)
-    return [table for table in work if work[table] >= LEAST_WORK and table not in fused and _can_be_copied(table)]
+    return [table for table in work if work[table] >= MIN_WORK and table not in fused and _can_be_copied(table)]
 
 
 def _views_given(matches: Sequence[Match]) -> Iterator[Value]:
     """The tables, of any kind, of which our kernels take views. Inductor would compute one again for each view."""
-    for view in (view for match in matches if rope.NAME in match.patterns for view in match.args[-3:-1]):
-        table = chain(view, lambda v: v.is_view)[-1]
+    for view in (view for match in matches for view in with_role(match.args, Role.TABLE)):
+        table = walk_back(view, lambda v: v.is_view)[-1]
         if table.op and _size(table) <= 2 * _size(view):  # of a table for all positions, a step may read little
             yield table
 
 
-def store(graph: Graph, table: Value, build: str) -> None:
+def _store(graph: Graph, table: Value, target: str) -> None:
     """All later uses go to the copy, so its views and updates in place keep their meaning."""
     node, users = table.node, list(table.node.users)
     with graph.inserting_after(node):
-        call = graph.call_function(torch.ops.vendorfuse.stored.default, (node, build))
+        call = graph.call_function(MATERIALIZE.overload, (node, MaterializeConfig().to_json(), compile_tag(target).to_json()))
     with compat.fake_mode_of(table.tensor):
         call.meta = node.meta | {"example_value": torch.empty_like(table.tensor)}
     for user in users:
@@ -63,13 +80,13 @@ def _size(value: Value) -> int:
     return 0 if value.tensor is None else compat.hint(value.tensor.numel())
 
 
-def _work(reader: Value) -> int:
+def _work(user: Value) -> int:
     """A checkpointed region is not looked into, and is taken to work on its largest input."""
-    if compat.checkpointed_region(reader.node):
-        return max(map(_size, reader.operands))
-    return _size(reader) if reader.is_pointwise else 0
+    if compat.checkpointed_region(user.node):
+        return max(map(_size, user.operands))
+    return _size(user) if user.is_pointwise else 0
 
 
 def _can_be_copied(table: Value) -> bool:
     is_plain = table.subclass is None and table.dtype in FLOATS
-    return is_plain and table.names[:1] == [table.node] and not table.requires_grad
+    return is_plain and table.fx_nodes[:1] == [table.node] and not table.requires_grad

@@ -4,10 +4,19 @@ import torch
 from torch.fx import Graph
 
 from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.passes.state import Declined, GraphState
 from vendorfuse.compiler.values import Value, reduced_dims
 
 
-def misshapen_norms(view: AtenView) -> list[Value]:
+def respell_misshapen_norms(state: GraphState) -> None:
+    if norms := _misshapen_norms(state.view):
+        if state.edits:
+            _respell(state.gm.graph, norms)
+            state.gm.recompile()
+        raise Declined("torch traced a norm over an axis of length one to the wrong shape")
+
+
+def _misshapen_norms(view: AtenView) -> list[Value]:
     """Before torch 2.12, a traced norm keeps a reduced axis of length one if its number is negative."""
     return [
         norm
@@ -15,16 +24,16 @@ def misshapen_norms(view: AtenView) -> list[Value]:
         if norm.op == "linalg_vector_norm"
         and not norm.args["keepdim"]
         and len(norm.shape) + len(reduced_dims(norm)) > len(norm.operands[0].shape)
-        and norm.names
-        and norm.operands[0].names
+        and norm.fx_nodes
+        and norm.operands[0].fx_nodes
     ]
 
 
-def respell(graph: Graph, norms: list[Value]) -> None:
+def _respell(graph: Graph, norms: list[Value]) -> None:
     """Without reading a rank, since every shape after the first such norm may be wrong."""
     for norm in reversed(norms):  # one may read another
         node, dim = norm.node, norm.args["dim"]
-        args = (norm.operands[0].names[0], float(norm.args["ord"]), dim, True)
+        args = (norm.operands[0].fx_nodes[0], float(norm.args["ord"]), dim, True)
         with graph.inserting_before(node):
             kept = graph.call_function(torch.linalg.vector_norm, args, {"dtype": norm.args["dtype"]})
             squeezed = graph.call_method("squeeze", (kept, dim))

@@ -1,64 +1,65 @@
-"""One file a pattern. Some match at an anchor; the others extend a match at one of its ends."""
+"""The patterns, and the search for them."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 
-from vendorfuse.compiler.aten_view import AtenView
-from vendorfuse.compiler.patterns import (
-    add,
-    gate,
-    layer_norm,
-    linear,
-    normalize,
-    quant,
-    quick_gelu,
-    rms_norm,
-    rope,
-    rope_pair,
-    vector_norm,
-)
-from vendorfuse.compiler.patterns.match import Match, Miss, Norm
-from vendorfuse.compiler.values import Value
+from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.view import AtenView
+from vendorfuse.compiler.patterns import linear, quick_gelu, rope, rope_pair, vector_norm
+from vendorfuse.compiler.patterns.match import Match, Miss
+from vendorfuse.compiler.patterns.norm import gate, layer, normalize, quant, residual, rms
+from vendorfuse.compiler.patterns.pattern import Pattern
 
-NAMES = tuple(
-    pattern.NAME for pattern in (add, rms_norm, quick_gelu, layer_norm, vector_norm, quant, rope, gate, linear)
-)
-
-
-def find(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Miss]:
-    """For each anchor, its near misses or its matches, a bare one first. Then those that must win a contest."""
-    places = list(_at_anchors(view, disabled))
-    yield from places
-    others = [found for place in places for found in (place if isinstance(place, list) else [place])]
-    yield from rope_pair.find(others)
-    if linear.NAME not in disabled:
-        yield from linear.find(view, others, disabled)
+# Extensions apply in this order: first at a match's end, then in front of it.
+PATTERNS: list[Pattern] = [
+    vector_norm.PATTERN,
+    rms.PATTERN,
+    layer.PATTERN,
+    quick_gelu.PATTERN,
+    normalize.PATTERN,
+    gate.AFTER,
+    rope.PATTERN,
+    quant.PATTERN,
+    gate.BEFORE,
+    residual.PATTERN,
+    rope_pair.PATTERN,
+    linear.PATTERN,
+]
 
 
-def _at_anchors(view: AtenView, disabled: Collection[str]) -> Iterator[list[Match] | Miss]:
-    earlier: dict[Value, Match] = {}  # by their results
+def names() -> list[str]:
+    return list(dict.fromkeys(pattern.name for pattern in PATTERNS))
+
+
+def find(view: AtenView, disabled: Collection[str]) -> tuple[list[Match], list[Miss]]:
+    """Every match, however they overlap, and the near misses of the anchors that have none."""
+    by_anchor = defaultdict(list)
+    for pattern in PATTERNS:
+        for op in pattern.anchors:
+            by_anchor[op].append(pattern.match)
+
+    matches: list[Match] = []
+    misses: list[Miss] = []
+    earlier: dict[Value, Match] = {}
     for value in view.values:
-        found = [
-            pattern.match(value) for pattern in (vector_norm, rms_norm, layer_norm, quick_gelu)
-            if value.op in pattern.ANCHORS
-        ]  # fmt: skip
-        matches = [match for match in found if isinstance(match, Match)]
-        if not matches:
-            yield from (miss for miss in found if isinstance(miss, Miss))
-            continue
-        matches[1:1] = normalize.extend(matches[0])
-        yield [grown for match in matches for grown in _extended(match, earlier, disabled)]
-        earlier |= {match.result: match for match in matches}
+        found = [match(value) for match in by_anchor.get(str(value.op), ())]
+        own = [new for match in found if isinstance(match, Match) for new in _extended(match, earlier, disabled)]
+        misses += [miss for miss in found if isinstance(miss, Miss) and not own]
+        matches += own
+        earlier |= {match.result: match for match in own if len(match.patterns) == 1}
+
+    at_anchors = tuple(matches)
+    for pattern in PATTERNS:
+        if pattern.name not in disabled:
+            matches += (match for match in pattern.combine(view, at_anchors) if set(match.patterns).isdisjoint(disabled))
+    return matches, misses
 
 
 def _extended(match: Match, earlier: Mapping[Value, Match], disabled: Collection[str]) -> list[Match]:
-    """The match, and every combination of its extensions: first at its end, then in front of it."""
-    extensions: tuple[Callable[[Norm], Iterator[Match]], ...] = (
-        gate.extend_after, rope.extend, quant.extend, gate.extend_before, lambda norm: add.extend(norm, earlier),
-    )  # fmt: skip
+    """The match, and every combination of its extensions."""
     matches = [match]
-    for extend in extensions:
-        grown = [new for old in matches if isinstance(old, Norm) and not old.variant.axes for new in extend(old)]
+    for pattern in PATTERNS:
+        grown = [new for old in matches for new in pattern.extend(old, earlier)]
         matches += [
             new for new in grown if (Counter(new.patterns) - Counter(match.patterns)).keys().isdisjoint(disabled)
         ]

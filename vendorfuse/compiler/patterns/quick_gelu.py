@@ -4,6 +4,8 @@ from typing import Any
 
 import sympy
 
+from vendorfuse.compiler.patterns.pattern import Pattern
+from vendorfuse.lowering.ops.quick_gelu import QuickGeluArgs
 from vendorfuse.compiler.algebra import (
     EXP,
     SIGMOID,
@@ -12,13 +14,13 @@ from vendorfuse.compiler.algebra import (
     is_arithmetic,
     is_close,
     nearby_operands,
-    remembered,
+    form_lru_cache,
 )
 from vendorfuse.compiler.patterns.match import Match, Miss, last_complete
-from vendorfuse.compiler.values import Value, between, chain, same_shape, uncast
+from vendorfuse.compiler.values import Value, subgraph, walk_back, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.quick_gelu import SLOPE, QuickGELU
+from vendorfuse.lowering.quick_gelu import QUICK_GELU_SLOPE, QuickGeluConfig
 
 NAME = "quick_gelu"
 ANCHORS = ("sigmoid", "silu", "exp", "exp2", "tanh")
@@ -40,21 +42,21 @@ def match(anchor: Value) -> Match | Miss | None:
             argument, factor = as_gate(algebra.form(result))
             if argument is None or not (slope := argument / X).is_Number or not same_shape(result.shape, x.shape):
                 continue
-            if is_close(slope, SLOPE) and is_close(factor / X, 1):
+            if is_close(slope, QUICK_GELU_SLOPE) and is_close(factor / X, 1):
                 results.append(result)
-            elif is_close(slope, SLOPE) and not factor.has(X) and factor.has(*algebra.foreign):
+            elif is_close(slope, QUICK_GELU_SLOPE) and not factor.has(X) and factor.has(*algebra.free_inputs):
                 miss = miss or Miss(NAME, "the sigmoid is of another tensor than the one it scales", result)
             elif is_close(factor / X, 1) and not is_close(abs(slope), 1):  # a slope of 1 is SiLU
-                miss = miss or Miss(NAME, f"the slope is {float(slope):.7g}, not {SLOPE}", result)
+                miss = miss or Miss(NAME, f"the slope is {float(slope):.7g}, not {QUICK_GELU_SLOPE}", result)
         if results:
             result = last_complete(results, anchor)
-            if algebra.largest_factor(between([x], result)) > MAX_FACTOR:
+            if algebra.largest_factor(subgraph([x], result)) > MAX_FACTOR:
                 return Miss(NAME, "a factor that cancels later changes the range of its steps", result)
             return _describe(x, anchor, result)
     return miss
 
 
-@remembered
+@form_lru_cache
 def as_gate(form: Any) -> tuple[Any, Any]:
     """(argument, factor) if the form is  factor * sigmoid(argument)."""
 
@@ -72,21 +74,24 @@ def as_gate(form: Any) -> tuple[Any, Any]:
 
 
 def _describe(x: Value, anchor: Value, result: Value) -> Match | Miss | None:
-    interior = between([x], result)
+    interior = subgraph([x], result)
     if not all(same_shape(value.shape, x.shape) and is_arithmetic(value) for value in interior):
         return None
     if _is_glu(x, result):
         return Miss(NAME, "it is the gate of a GLU, whose other half comes from the same tensor", result)
-    variant = QuickGELU(dtype=dtype_name(result.dtype), order=dim_order(result.tensor))
+    config = QuickGeluConfig(dtype=dtype_name(result.dtype), order=dim_order(result.tensor))
     rounds_once = all(value.dtype.itemsize > 2 for value in interior - {result})
-    return Match((NAME,), variant, (x,), anchor, result, rounds_like_eager=rounds_once)
+    return Match((NAME,), config, QuickGeluArgs(x), anchor, result, rounds_like_eager=rounds_once)
 
 
 def _is_glu(x: Value, result: Value) -> bool:
     def whole(half: Value) -> Value | None:
-        part = chain(half, lambda v: is_arithmetic(v) and len(v.operands) == 1)[-1]
+        part = walk_back(half, lambda v: is_arithmetic(v) and len(v.operands) == 1)[-1]
         return part.operands[0] if part.op in ("slice", "select", "split", "split_with_sizes", "unbind") else None
 
-    if len(result.readers) != 1 or result.readers[0].op != "mul" or whole(x) is None:
+    if len(result.users) != 1 or result.users[0].op != "mul" or whole(x) is None:
         return False
-    return any(other is not result and whole(other) is whole(x) for other in result.readers[0].operands)
+    return any(other is not result and whole(other) is whole(x) for other in result.users[0].operands)
+
+
+PATTERN = Pattern(NAME, anchors=ANCHORS, match=match)

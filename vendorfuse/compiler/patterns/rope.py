@@ -1,5 +1,8 @@
 """The rotary embedding after a per-head RMSNorm.
 
+    before:  n = rms_norm(q).transpose(1, 2); y = n * cos + rotate_half(n) * sin
+    after:   y = vendorfuse.rope(q, cos, sin)
+
 Slices, signs, products and concatenations are followed column by column, so any spelling that turns
 the two halves into each other is found.
 """
@@ -10,13 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
+from vendorfuse.compiler.patterns.norm.match import of_norms
+from vendorfuse.lowering.ops.rope.config import RopeArgs
 from vendorfuse.compiler.patterns import rms_norm
-from vendorfuse.compiler.patterns.match import Match, Norm, roundings_at
+from vendorfuse.compiler.patterns.match import Match, NormMatch, roundings_at
 from vendorfuse.compiler.patterns.steps import constant
-from vendorfuse.compiler.values import FLOATS, Value, between, downstream, narrowed, onward, same_shape, uncast
+from vendorfuse.compiler.values import FLOATS, Value, subgraph, downstream, narrowed, walk_forward, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rope import WIDEST_HEAD, Rope
+from vendorfuse.lowering.rope import MAX_HEAD_WIDTH, RopeConfig
 from vendorfuse.torch_compat import hint, is_static, tree_leaves
 
 NAME = "rope"
@@ -35,47 +41,47 @@ class _Term(NamedTuple):
 Columns = list[tuple[_Term, ...]]  # the terms that add up to each column of a value
 
 
-def extend(norm: Norm) -> Iterator[Match]:
+def extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
     norm, width = rms_norm.in_its_own_shape(norm), hint(norm.result.shape[-1])
-    if not rms_norm.is_bare(norm, dims=1) or not 2 <= width <= WIDEST_HEAD:
+    if not rms_norm.is_bare(norm, dims=1) or not 2 <= width <= MAX_HEAD_WIDTH:
         return
     last = len(norm.result.shape) - 1
-    reshaped = [v for v in onward(norm.result, lambda v: v.is_reshape) if same_shape(v.shape, norm.result.shape)]
-    _, *transposes = steps = onward(reshaped[-1], lambda v: v.permutation is not None and v.permutation[-1] == last)
+    reshaped = [v for v in walk_forward(norm.result, lambda v: v.is_reshape) if same_shape(v.shape, norm.result.shape)]
+    _, *transposes = steps = walk_forward(reshaped[-1], lambda v: v.permutation is not None and v.permutation[-1] == last)
     permutation = tuple(range(last + 1))
     for transpose in transposes:
         permutation = tuple(permutation[dim] for dim in transpose.permutation or ())
 
-    known: dict[Value, Columns] = {steps[-1]: [(_Term(1, column),) for column in range(width)]}
-    waiting = sorted((reader.index, reader) for reader in steps[-1].readers)
-    while waiting and len(known) < MAX_REGION:
+    columns_of: dict[Value, Columns] = {steps[-1]: [(_Term(1, column),) for column in range(width)]}
+    waiting = sorted((user.index, user) for user in steps[-1].users)
+    while waiting and len(columns_of) < MAX_REGION:
         _, value = heapq.heappop(waiting)
-        if value in known or not _keeps_leading_dims(value, steps[-1]) or not (columns := _columns(value, known)):
+        if value in columns_of or not _keeps_leading_dims(value, steps[-1]) or not (columns := _columns(value, columns_of)):
             continue
-        known[value] = columns
+        columns_of[value] = columns
         if len(columns) == width and (rotation := _as_rotation(columns)):
             yield from _describe(norm, steps[-1], value, permutation if transposes else None, *rotation)
             return
-        for reader in value.readers:
-            heapq.heappush(waiting, (reader.index, reader))
+        for user in value.users:
+            heapq.heappush(waiting, (user.index, user))
 
 
 def _keeps_leading_dims(value: Value, head: Value) -> bool:
     return value.op is not None and value.dtype in FLOATS and same_shape(value.shape[:-1], head.shape[:-1])
 
 
-def _columns(value: Value, known: dict[Value, Columns]) -> Columns | None:
+def _columns(value: Value, columns_of: dict[Value, Columns]) -> Columns | None:
     """None if the op is of another kind."""
     op, args, width = value.op, value.args, hint(value.shape[-1])
-    given = [known[operand] for operand in value.operands if operand in known]
+    given = [columns_of[operand] for operand in value.operands if operand in columns_of]
     if op == "mul" and len(given) == 1:
-        other = next((operand for operand in value.operands if operand not in known), None)
+        other = next((operand for operand in value.operands if operand not in columns_of), None)
         if other is None:
             return _negated(given[0]) if constant(args["other"]) == -1 else None
         is_table = other.dtype in FLOATS and other.shape and hint(other.shape[-1]) == len(given[0])
         if not is_table or any(len(terms) > 1 or terms[0].table for terms in given[0]):
             return None
-        earlier = (terms[0].table for columns in known.values() for terms in columns[:1])
+        earlier = (terms[0].table for columns in columns_of.values() for terms in columns[:1])
         table = next((table for table in earlier if table and is_same_view(table, uncast(other))), uncast(other))
         return [(term._replace(table=table, table_column=i),) for i, (term,) in enumerate(given[0])]
     if len(given) != len(value.operands):
@@ -130,26 +136,31 @@ def _as_rotation(columns: Columns) -> tuple[int, Value, Value] | None:
 
 
 def _describe(
-    norm: Norm, head: Value, rotated: Value, permutation: tuple[int, ...] | None, half: int, cos: Value, sin: Value
+    norm: NormMatch, head: Value, rotated: Value, permutation: tuple[int, ...] | None, half: int, cos: Value, sin: Value
 ) -> Iterator[Match]:
-    region = downstream(head, between([head], rotated, since=head.index)) - {head}
+    region = downstream(head, subgraph([head], rotated, since=head.index)) - {head}
     own = region - {rotated}
-    if cos.requires_grad or sin.requires_grad or not all(region.issuperset(v.readers) for v in (head, *own)):
+    if cos.requires_grad or sin.requires_grad or not all(region.issuperset(v.users) for v in (head, *own)):
         return
     result = narrowed(rotated)
     products = [value for value in region if value.op == "mul" and len(value.operands) == 2]
     rounds_alike = len({value.dtype for value in products}) == 1
-    roundings = roundings_at("result", norm.result) + roundings_at("rotated", *products) * rounds_alike
-    variant = Rope(
+    roundings = roundings_at("result", norm.result) + (roundings_at("rotated", *products) if rounds_alike else ())
+    config = RopeConfig(
         dtype_name(result.dtype), dim_order(result.tensor), half, permutation,
-        norm.variant.offset, norm.varied(roundings).roundings,
+        norm.config.offset, norm.config_with(roundings).roundings,
     )  # fmt: skip
     numbers: list[Any] = [v.shape[-1] for v in (head, cos, sin)] + tree_leaves([value.args for value in region])
     dynamic = [number for number in numbers if isinstance(number, torch.SymInt) and not is_static(number)]
     tables = (uncast(v) for product in products for v in product.operands if v is not head and v not in region)
     yield Match(
-        (*norm.patterns, NAME), variant, (norm.args.x, norm.args.weight, cos, sin, norm.args.eps), norm.anchor, result,
-        twins=(*norm.twins, *tables),
+        (*norm.patterns, NAME), config, RopeArgs(norm.args.x, cos, sin, norm.args.weight, norm.args.eps), norm.anchor,
+        result, input_aliases=(*norm.input_aliases, *tables),
+        # Inductor's kernels for a rotation take several times what their bytes need, more than a copy after ours.
+        loses_to_user_fusion=False,
         rounds_like_eager=norm.rounds_like_eager and rounds_alike and not any(v.is_narrowing_cast for v in own),
         assumed_sizes=(*norm.assumed_sizes, *dynamic),
     )  # fmt: skip
+
+
+PATTERN = Pattern(NAME, extend=of_norms(extend))

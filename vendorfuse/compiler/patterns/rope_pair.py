@@ -6,37 +6,49 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vendorfuse.compiler.patterns.match import Match, Miss
-from vendorfuse.compiler.patterns.rope import is_same_view
-from vendorfuse.lowering.decode import MOST_ROWS
-from vendorfuse.lowering.rope import Rope, RopePair
+from vendorfuse.compiler.ir.view import AtenView
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.pattern import Pattern
+from vendorfuse.compiler.patterns.rope import NAME, is_same_view
+from vendorfuse.lowering.ops.gemv.config import MAX_ROWS
+from vendorfuse.lowering.ops.rope.config import RopeConfig
+from vendorfuse.lowering.ops.rope.pair import RopePairArgs, RopePairConfig
 from vendorfuse.torch_compat import hint
 
-MOST_HEADS = 128 * MOST_ROWS
+MAX_HEADS = 128 * MAX_ROWS  # up to here a launch costs more than its work
 
 
-def find(others: Sequence[Match | Miss]) -> Iterator[list[Match]]:
-    ropes = [match for match in others if isinstance(match, Match) and _is_small_rope(match)]
-    for q, k in itertools.pairwise(ropes):
-        if _shared(q) == _shared(k) and all(map(is_same_view, q.args[2:4], k.args[2:4])):
-            yield [_joined(q, k)]
+def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match]:
+    for q, k in itertools.pairwise(filter(_is_small_rope, others)):
+        if _shared(q) == _shared(k) and is_same_view(q.args.cos, k.args.cos) and is_same_view(q.args.sin, k.args.sin):
+            yield _joined(q, k)
 
 
 def _joined(q: Match, k: Match) -> Match:
-    assert isinstance(q.variant, Rope) and isinstance(k.variant, Rope)
-    return Match(
-        q.patterns + k.patterns, RopePair(q=q.variant, k=k.variant), (*q.args[:2], *k.args[:2], *q.args[2:]),
-        q.anchor, q.result, side_results=(k.result,), absorbed=(k.anchor,), twins=(*q.twins, *k.twins, *k.args[2:4]),
-        rounds_like_eager=q.rounds_like_eager and k.rounds_like_eager, assumed_sizes=q.assumed_sizes + k.assumed_sizes,
-    )  # fmt: skip
+    assert isinstance(q.config, RopeConfig) and isinstance(k.config, RopeConfig)
+    return dataclasses.replace(
+        q,
+        patterns=q.patterns + k.patterns,
+        config=RopePairConfig(q.config, k.config),
+        args=RopePairArgs.of(q.args, k.args),
+        side_results=(k.result,),
+        merged_anchors=(k.anchor,),
+        input_aliases=(*q.input_aliases, *k.input_aliases, k.args.cos, k.args.sin),
+        rounds_like_eager=q.rounds_like_eager and k.rounds_like_eager,
+        assumed_sizes=q.assumed_sizes + k.assumed_sizes,
+        priority=1,
+    )
 
 
 def _is_small_rope(match: Match) -> bool:
     heads = math.prod(map(hint, match.result.shape[:-1]))
-    return isinstance(match.variant, Rope) and not match.trains and heads <= MOST_HEADS
+    return isinstance(match.config, RopeConfig) and not match.trains and heads <= MAX_HEADS
 
 
 def _shared(match: Match) -> tuple[Any, ...]:
     """What one build of the kernel fixes, and eps."""
-    assert isinstance(match.variant, Rope)
-    return dataclasses.replace(match.variant, order=None, permutation=None), hint(match.result.shape[-1]), match.args[4]
+    assert isinstance(match.config, RopeConfig)
+    return dataclasses.replace(match.config, order=None, permutation=None), hint(match.result.shape[-1]), match.args.eps
+
+
+PATTERN = Pattern(NAME, combine=_find)

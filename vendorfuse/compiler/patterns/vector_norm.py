@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
+from vendorfuse.compiler.patterns.pattern import Pattern
+from vendorfuse.lowering.ops.vector_norm.config import VectorNormArgs
 from vendorfuse.compiler.patterns.match import Match, roundings_at
-from vendorfuse.compiler.values import FLOATS, Value, between, chain, narrowed, onward, origin, reduced_dims, uncast
+from vendorfuse.compiler.values import FLOATS, Value, subgraph, walk_back, narrowed, walk_forward, source_of, reduced_dims, uncast
 from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.vector_norm import VectorNorm
+from vendorfuse.lowering.vector_norm import VectorNormConfig
 from vendorfuse.torch_compat import hint, known
 
 NAME = "vector_norm"
 
 _EXTREMES = {"amax": math.inf, "max": math.inf, "amin": -math.inf, "min": -math.inf}
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
-ANCHORS = ("linalg_vector_norm", "sum", *_EXTREMES)
 
 
 def match(reduction: Value) -> Match | None:
@@ -48,8 +49,8 @@ def _magnitude(value: Value) -> tuple[Value, bool]:
     def keeps_magnitude(step: Value) -> bool:
         return step.is_exact_cast or (step.op == "abs" and step.operands[0].dtype in FLOATS)
 
-    steps = chain(value, keeps_magnitude)[:-1]
-    return origin(value, keeps_magnitude), any(step.op == "abs" for step in steps)
+    steps = walk_back(value, keeps_magnitude)[:-1]
+    return source_of(value, keeps_magnitude), any(step.op == "abs" for step in steps)
 
 
 def _exponent(value: Value) -> float | None:
@@ -63,15 +64,15 @@ def _exponent(value: Value) -> float | None:
 
 
 def _root_of_powers(total: Value) -> Match | None:
-    terms = chain(total.operands[0], lambda value: value.is_cast)
+    terms = walk_back(total.operands[0], lambda value: value.is_cast)
     p = _exponent(terms[-1])
     if not p or p == 1:
         return None
     x, is_absolute = _magnitude(terms[-1].operands[0])
     if x.dtype not in FLOATS or not (is_absolute or p % 2 == 0):
         return None
-    sums = onward(total, lambda value: value.is_cast)
-    for root in sums[-1].readers:
+    sums = walk_forward(total, lambda value: value.is_cast)
+    for root in sums[-1].users:
         if math.isclose((_exponent(root) or 0) * p, 1, rel_tol=1.2e-7):
             roundings = roundings_at("sum", *sums) + roundings_at("term", *terms)
             return _describe(x, total, root, p, by_hand=True, roundings=roundings)
@@ -81,7 +82,10 @@ def _root_of_powers(total: Value) -> Match | None:
 def _describe(x: Value, reduction: Value, result: Value, p: float, **fields: Any) -> Match:
     result = narrowed(result)
     keepdim = bool(reduction.args.get("keepdim"))
-    variant = VectorNorm(dtype_name(result.dtype), p=p, dims=reduced_dims(reduction), keepdim=keepdim, **fields)
-    numbers = [value.args.get(name) for value in between([x], result) for name in ("ord", "exponent")]
+    config = VectorNormConfig(dtype_name(result.dtype), p=p, dims=reduced_dims(reduction), keepdim=keepdim, **fields)
+    numbers = [value.args.get(name) for value in subgraph([x], result) for name in ("ord", "exponent")]
     symbolic = tuple(number for number in numbers if isinstance(number, torch.SymInt))
-    return Match((NAME,), variant, (x,), reduction, result, assumed_sizes=symbolic)
+    return Match((NAME,), config, VectorNormArgs(x), reduction, result, assumed_sizes=symbolic)
+
+
+PATTERN = Pattern(NAME, anchors=("linalg_vector_norm", "sum", *_EXTREMES), match=match)

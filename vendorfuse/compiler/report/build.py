@@ -17,25 +17,27 @@ from vendorfuse.compiler.patterns.match import Match, Miss
 from vendorfuse.compiler.report import GraphBreak, NearMiss, Site
 from vendorfuse.compiler.selection import Decision
 from vendorfuse.compiler.values import Value
-from vendorfuse.lowering.fused_op import build_tag, dtype_name
+from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.op import call
+from vendorfuse.lowering.tag import compile_tag
 from vendorfuse.lowering.launches import launches_of
 
 _STEP = re.compile(r"""((['"])(?:\\.|(?!\2).)*\2)|\.([^.\[,]+)|\[(\d+)\]""")  # ['key'], .name or [0]
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def site(decision: Decision) -> Site:
     match = decision.match
     return Site(
         patterns=match.patterns,
-        kernel=None if decision.reason else match.variant.kernel,
+        kernel=None if decision.reason else match.op.kernel,
         reason=decision.reason,
         module=module(match.anchor.node),
         source=source(match.anchor.node),
         target=decision.target.name,
         shape=tuple(int(size) if compat.is_static(size) else str(size) for size in match.result.shape),
         dtype=dtype_name(match.result.dtype),
-        variant=json.loads(match.variant.encode(), object_hook=_without_class),
+        variant=json.loads(match.config.to_json(), object_hook=_without_class),
     )
 
 
@@ -44,14 +46,13 @@ def _without_class(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def site_in_detail(decision: Decision) -> Site:
-    """With its launches and traffic, for which the op is rehearsed on the graph's fake tensors."""
+    """With its launches and traffic, for which the op is run on the graph's fake tensors."""
     if decision.reason:
         return site(decision)
     match, outputs = decision.match, []
 
     def op(*args: Any) -> list[torch.Tensor]:
-        build = build_tag(decision.target.name)
-        outputs.extend(getattr(torch.ops.vendorfuse, match.variant.op)(*args, match.variant.encode(), build))
+        outputs.extend(call(args, match.config, compile_tag(decision.target.name)))
         return outputs
 
     def leaf(value: Value) -> torch.Tensor:
@@ -68,7 +69,7 @@ def _moved_by_eager(match: Match) -> int:
     """Each ATen call but a view reads its operands and writes its results."""
     results = [value for value in match.interior if not value.is_view]
     calls = {id(value.args): value for value in results}.values()  # the results of one call share its arguments
-    return _bytes(value.tensor for value in (*results, *(read for call in calls for read in set(call.operands))))
+    return _bytes(value.tensor for value in (*results, *(read for each in calls for read in set(each.operands))))
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:

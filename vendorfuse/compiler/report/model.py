@@ -11,7 +11,7 @@ from typing import Any
 from vendorfuse import torch_compat as compat
 from vendorfuse.compiler import report_text
 from vendorfuse.lowering import faults
-from vendorfuse.lowering.launches import Launch
+from vendorfuse.lowering.launches import LaunchRecord
 
 SCHEMA_VERSION = 1
 
@@ -29,7 +29,7 @@ class Site:
     shape: tuple[int | str, ...]  # a dynamic size is a symbol's name
     dtype: str
     variant: dict[str, Any] = field(default_factory=dict, hash=False)  # the op's settings that are not its defaults
-    launches: tuple[Launch, ...] = field(default=(), hash=False)  # forward, then backward; none without Triton
+    launches: tuple[LaunchRecord, ...] = field(default=(), hash=False)  # forward, then backward; none without Triton
     bytes_saved: int = 0  # of memory traffic in one forward pass, against eager
 
 
@@ -67,7 +67,7 @@ class Report:
         return {"schema_version": SCHEMA_VERSION, **json.loads(json.dumps(data, default=str))}
 
     def __str__(self) -> str:
-        return report_text.text(self)
+        return report_text.text(self.to_dict())
 
     def fallen_back(self, reason: str) -> "Report":
         """The report of the same graph once it has gone to Inductor whole."""
@@ -121,7 +121,7 @@ def publish(report: Report) -> None:
     has_news = report.sites or report.near_misses or report.fallbacks or report.faults
     _log.log(logging.INFO if has_news else logging.DEBUG, "%s", report)
     compat.trace_artifact("vendorfuse_report", "json", lambda: json.dumps(report.to_dict()))
-    compat.trace_artifact("vendorfuse_table", "string", lambda: report_text.text(report, detailed=True))
+    compat.trace_artifact("vendorfuse_table", "string", lambda: report_text.text(report.to_dict(), detailed=True))
 
 
 faults.listeners.append(lambda fault: publish(Report(faults=[fault])))

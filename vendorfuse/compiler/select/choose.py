@@ -1,18 +1,15 @@
-"""Decide, for each place where a pattern was found, whether a kernel takes it."""
+"""Decide, for each place where a pattern was found, whether an op of ours takes it."""
 
-import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import contest, placement, prefetch, profit, readers, subclasses
-from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.view import AtenView, storages
 from vendorfuse.compiler.options import Options
-from vendorfuse.compiler.patterns import add
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value
-from vendorfuse.lowering import availability, targets
-from vendorfuse.lowering.measure import Contender
+from vendorfuse.compiler.select import legality, placement
+from vendorfuse.compiler.select.estimate import Estimator
+from vendorfuse.lowering import targets
 from vendorfuse.lowering.targets.base import Target
 
 
@@ -23,100 +20,58 @@ class Decision:
     reason: str | None  # why it is left to Inductor
 
 
-def decide(view: AtenView, places: list[list[Match]], options: Options) -> list[Decision]:
-    matches = [match for place in places for match in _usable(view, place, options)]
-    entrants = [match for match in matches if isinstance(match.variant, Contender)]
-    expected: dict[Any, float | str] = {}
-    outcomes = {
-        id(match): _why_not(view, match, options) or contest.speed_up(match, _target(match, options), options, expected)
-        for match in entrants
-    }
+def decide(view: AtenView, matches: Sequence[Match], options: Options) -> list[Decision]:
+    """Every candidate gives an estimated speed-up or a reason. The best that do not overlap are kept."""
+    estimator = Estimator(options)
+    candidates = []
+    for match in matches:
+        target = targets.choose(options.target, match.result.tensor.device)
+        candidates.append(Decision(match, target, legality.why_not(view, match, target, options)))
+    candidates.sort(key=lambda candidate: _rank(view, candidate, estimator))
+
     decisions = []
-    stored: set[Value] = set()
-    last_decode = None
-    for match in _without_overlaps(sorted(matches, key=lambda match: _rank(match, outcomes.get(id(match))))):
-        if isinstance(match.variant, Contender):
-            decision = _after_contest(match, options, outcomes[id(match)])
-        else:
-            decision = _against_inductor(view, match, options, stored)
+    stored: set[Value] = set()  # the values that the ops so far leave in memory
+    for decision in sorted(_without_overlaps(candidates), key=lambda decision: decision.match.anchor.index):
         if decision.reason is None:
-            stored.update(match.results)
-            decision = dataclasses.replace(decision, match=prefetch.chained(view, decision.match, last_decode))
-            last_decode = match if prefetch.is_decode(match) else last_decode
+            match, target = decision.match.with_consumers(view), decision.target
+            if isinstance(estimate := estimator.speed_up(match, target, stored), str):
+                decision = Decision(match, target, estimate)
+            else:
+                decision = Decision(estimator.as_chosen(match, target), target, None)
+                stored.update(match.results)
         decisions.append(decision)
     return decisions
 
 
-def _after_contest(match: Match, options: Options, outcome: float | str) -> Decision:
-    target = _target(match, options)
-    if isinstance(outcome, str):
-        return Decision(match, target, outcome)
-    return Decision(contest.as_chosen(match, target, options), target, None)
+def _rank(view: AtenView, candidate: Decision, estimator: Estimator) -> tuple[float, ...]:
+    """Lowest first. A match with a priority comes before the others if it is faster, and after them if it is not.
 
-
-def _against_inductor(view: AtenView, match: Match, options: Options, stored: set[Value]) -> Decision:
-    target, reason = _target(match, options), _why_not(view, match, options)
-    if reason is None:
-        match = readers.serve(view, match)
-        has_rival = availability.has_inductor(target, match.result.tensor.device)
-        if has_rival and not options.force and (options.dry_run or not availability.interpreting()):
-            with compat.fake_mode_of(match.result.tensor):
-                reason = profit.why_slower(match, target, stored, options.disable)
-    if reason is None and not options.dry_run:
-        reason = availability.why_dropped(target, match.variant, match.tensors, match.trains)
-    return Decision(match, target, reason)
-
-
-def _usable(view: AtenView, matches: list[Match], options: Options) -> list[Match]:
-    """Those of one place that a kernel could take or, failing that, those worth reporting."""
-    if len(matches) == 1:
-        return matches
-    possible = [match for match in matches if not _why_not(view, match, options)]
-    return possible or [match for match in matches if not placement.why_not_replaceable(view, match)] or matches[:1]
-
-
-def _rank(match: Match, outcome: float | str | None) -> tuple[float, ...]:
-    """Among overlapping matches the largest is taken, and then the fastest. But linears that are chosen come before
-    all others, led by those that take an add from a norm, and linears that are not come last.
+    Then come the legal ones, the largest first. Of the others, the one that is most worth reporting comes first.
     """
-    if isinstance(outcome, float):
-        return 0 if match.patterns[-1] == add.NAME else 1, -len(match.interior), -outcome
-    return 3 if isinstance(match.variant, Contender) else 2, -len(match.interior)
+    match, tier, speed_up = candidate.match, 0, 0.0
+    if match.priority:
+        estimate = candidate.reason or estimator.speed_up(match, candidate.target, stored=())
+        tier, speed_up = (1, 0.0) if isinstance(estimate, str) else (-match.priority, estimate)
+    if candidate.reason is None:
+        return tier, 0, -len(match.interior), -speed_up
+    return (tier, 2, len(match.interior)) if placement.why_not_replaceable(view, match) else (tier, 1, -len(match.interior))
 
 
-def _without_overlaps(ranked: list[Match]) -> list[Match]:
-    """The first matches that share no work, in the graph's order."""
+def _without_overlaps(ranked: Sequence[Decision]) -> list[Decision]:
+    """The first that share no work, and of which none reads memory that another writes."""
+    any_writes = any(candidate.match.writes for candidate in ranked)
     taken: set[Value] = set()
-    chosen: list[Match] = []
-    for match in ranked:
-        own = _own_work(match)
-        if taken.isdisjoint(own):
+    read: set[int] = set()
+    written: set[int] = set()
+    chosen = []
+    for candidate in ranked:
+        match = candidate.match
+        # Casts, views and squares may serve two matches; an add and what follows an anchor may not.
+        own = match.own_values | {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
+        reads = {s for value in match.inputs for node in value.fx_nodes for s in storages(node)} if any_writes else set()
+        if taken.isdisjoint(own) and written.isdisjoint(reads) and read.isdisjoint(match.written_storages):
             taken |= own
-            chosen.append(match)
-    return sorted(chosen, key=lambda match: match.anchor.index)
-
-
-def _own_work(match: Match) -> set[Value]:
-    """Casts, views and squares may serve two matches; the add and what follows an anchor may not."""
-    return match.own_values | {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
-
-
-def _target(match: Match, options: Options) -> Target:
-    return targets.choose(options.target, match.result.tensor.device)
-
-
-def _why_not(view: AtenView, match: Match, options: Options) -> str | None:
-    target = _target(match, options)
-    for name in match.patterns:
-        if name in options.disable:
-            return f"the pattern {name} is disabled"
-    tensors = [value.tensor for value in match.floats]
-    if reason := availability.why_unsupported(target, tensors) or match.variant.why_too_large(target, match.tensors):
-        return reason
-    if not options.dry_run and (reason := availability.why_not_runnable(target, tensors[0].device)):
-        return reason
-    if not match.rounds_like_eager and compat.emulates_precision_casts(options.inductor):
-        return "emulate_precision_casts is on, and the kernel keeps more precision than the graph"
-    if match.assumptions and compat.is_recompiling_often():
-        return "it would tie the graph to the value of a symbolic number, and this code keeps recompiling"
-    return placement.why_not_replaceable(view, match) or subclasses.why_not(match)
+            read |= reads
+            written |= match.written_storages
+            chosen.append(candidate)
+    return chosen

@@ -1,17 +1,18 @@
-"""Whether a match is expected to lose to Inductor.
+"""Whether a match would keep Inductor from a fusion that is worth more than ours.
 
-These ops cost what they read and write, and Inductor's own kernels come within 10% to 30% of that.
-So one more trip through memory, for a neighbour that Inductor would have fused, loses. Ties are ours.
+A memory-bound op costs what it reads and writes, and Inductor's own kernels come within 10% to 30% of that. So one more
+trip through memory, for a neighbour that Inductor would have fused, loses. When we expect the same speed, ours is used.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+import math
+from collections.abc import Collection, Iterator
 
-from vendorfuse.compiler.patterns import add, rope
+from vendorfuse import torch_compat as compat
+from vendorfuse.compiler.ir.value import Value, feeds_matmul
+from vendorfuse.compiler.ir.walk import subgraph, walk_back
+from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.readers import feeds_matmul
-from vendorfuse.compiler.values import Value, between, chain
-from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.args import Role, with_role
 from vendorfuse.torch_compat import hint
 
 _LOOKUPS = ("embedding", "index", "index_select", "gather")
@@ -22,47 +23,59 @@ _FUSED_BY_INDUCTOR = (
 )  # fmt: skip
 
 
-def why_slower(match: Match, target: Target, stored: Collection[Value], disabled: Collection[str]) -> str | None:
+def why_slower(match: Match, stored: Collection[Value], options: Options) -> str | None:
     """`stored` holds the values that earlier fused ops leave in memory."""
-    for value in match.interior.difference(match.results):
-        is_needed = not match.interior.issuperset(value.readers)
-        if is_needed and between([*match.inputs, *match.results], value).intersection([match.anchor, *match.absorbed]):
+    if match.op.autotuning and any(map(compat.depends_on_data, match.result.shape)):
+        return "its size depends on data"
+    return (
+        _why_weights_cost_more(match, options)
+        or _why_computed_again(match)
+        or _why_fused_earlier(match, stored, options)
+        or _why_fused_later(match)
+    )
+
+
+def _why_weights_cost_more(match: Match, options: Options) -> str | None:
+    if not (weights := with_role(match.args, Role.WEIGHT)):
+        return None
+    if match.trains and compat.saves_only_matmuls(match.anchor.node.graph):
+        return "selective checkpointing would save a matmul's result, but compute ours again"
+    # Llama-8B's decode with int8 weights that are cast, under coordinate_descent_tuning: 2.4 times slower on an H200.
+    if compat.fuses_into_matmuls(options.inductor, one_row=compat.known(math.prod(match.args[0].shape[:-1]) == 1)):
+        if computed := [source for source in map(_producer, weights) if _is_fusible(source)]:
+            return f"Inductor would fuse the `{computed[0].op}` that computes its weight, and never store the weight"
+    return None
+
+
+def _why_computed_again(match: Match) -> str | None:
+    for value in match.interior.difference(match.results, match.writes):
+        is_needed = not match.interior.issuperset(value.users)
+        if is_needed and subgraph([*match.inputs, *match.results], value) & {match.anchor, *match.merged_anchors}:
             return f"Inductor would compute it again for another reader of its `{value.op}`"
-    if any(value.overwrites_visible for value in match.interior):
+    if any(value.overwrites_visible for value in match.interior.difference(match.writes)):
         return "Inductor would repeat its in-place update, which is visible outside it"
-    for value in match.streams:
-        source = chain(value, _is_free)[-1]
-        is_switched_off = source.op == "add" and add.NAME in disabled
-        if source not in stored and not is_switched_off and _blocks_producer(match, source):
+    return None
+
+
+def _why_fused_earlier(match: Match, stored: Collection[Value], options: Options) -> str | None:
+    activations = with_role(match.args, Role.ACTIVATION)
+    for source in map(_producer, activations):
+        # If the user has disabled the pattern for that op, the others are still wanted.
+        if source in stored or source.op in options.disable or not _is_fusible(source):
+            continue
+        is_large = hint(source.local.numel()) >= max(hint(value.local.numel()) for value in activations)
+        has_other_users = not match.interior.issuperset(_real_users(source))
+        is_stored_anyway = has_other_users and (match.adds_residual or source.op in _LOOKUPS)
+        if is_large and not is_stored_anyway:
             return f"Inductor would fuse it with the `{source.op}` before it"
-    return why_fused_later(match) or match.variant.why_slow(target, [value.tensor for value in match.streams])
-
-
-def why_unstored(match: Match, value: Value) -> str | None:
-    """Why an input would be in memory only for the match's sake."""
-    source = chain(value, _is_free)[-1]
-    if _is_fusible(source) and match.interior.issuperset(_real_readers(source)):
-        return f"Inductor would fuse it with the `{source.op}` before it"
     return None
 
 
-def why_weight_unstored(weights: Iterable[Value]) -> str | None:
-    """For a matmul into which Inductor would fuse what computes its weight, such as a cast or a gather."""
-    for weight in weights:
-        source = chain(weight, _is_free)[-1]
-        if _is_fusible(source):
-            return f"Inductor would fuse the `{source.op}` that computes its weight, and never store the weight"
-    return None
-
-
-def why_fused_later(match: Match) -> str | None:
-    readers = list(_real_readers(match.result))
-    serves_cast = match.variant.dtype != dtype_name(match.result.dtype)
-    is_stored_anyway = any(feeds_matmul(reader) and (serves_cast or not reader.is_cast) for reader in readers)
-    # Inductor's kernels for a rotation take several times what their bytes need, more than a copy after ours.
-    if not is_stored_anyway and rope.NAME not in match.patterns:
-        for reader in filter(_is_fusible, readers):
-            return f"Inductor would fuse it with the `{reader.op}` after it"
+def _why_fused_later(match: Match) -> str | None:
+    users = list(_real_users(match.result))
+    is_stored_anyway = any(feeds_matmul(user) and (match.folds_cast or not user.is_cast) for user in users)
+    if match.loses_to_user_fusion and not is_stored_anyway and (fusible := list(filter(_is_fusible, users))):
+        return f"Inductor would fuse it with the `{fusible[0].op}` after it"
     return None
 
 
@@ -77,19 +90,15 @@ def _is_free(value: Value) -> bool:
     return value.is_view
 
 
-def _blocks_producer(match: Match, source: Value) -> bool:
-    if not _is_fusible(source) or hint(source.local.numel()) < max(hint(v.local.numel()) for v in match.streams):
-        return False
-    # A residual or a lookup that others read is stored anyway.
-    has_other_readers = not match.interior.issuperset(_real_readers(source))
-    return not (has_other_readers and (add.NAME in match.patterns or source.op in _LOOKUPS))
+def _producer(value: Value) -> Value:
+    return walk_back(value, _is_free)[-1]
 
 
-def _real_readers(value: Value) -> Iterator[Value]:
-    waiting = value.readers[::-1]
+def _real_users(value: Value) -> Iterator[Value]:
+    waiting = value.users[::-1]
     while waiting:
-        reader = waiting.pop()
-        if _is_free(reader):
-            waiting += reader.readers[::-1]
+        user = waiting.pop()
+        if _is_free(user):
+            waiting += user.users[::-1]
         else:
-            yield reader
+            yield user

@@ -1,100 +1,93 @@
-"""Whether a kernel that competes with the vendor's BLAS is chosen: forced, by a race on the card, or by a rule."""
+"""A match's speed-up over what would run in its place: measured on the card, or estimated by its op."""
 
-import dataclasses
-import math
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import profit
+from vendorfuse.compiler.ir.value import Value, signature
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, signature
-from vendorfuse.lowering import availability, faults, linear, measure
-from vendorfuse.lowering.fused_op import Input, Probe
+from vendorfuse.compiler.select import cost_model
+from vendorfuse.lowering.runtime import availability, fallback
+from vendorfuse.lowering.samples import Sample, TensorSpec
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.tuning import autotune
 
 
 def can_time() -> bool:
     return not availability.interpreting()
 
 
-def speed_up(match: Match, target: Target, options: Options, expected: dict[Any, float | str]) -> float | str:
-    """As measured or expected, or 1 if it is forced. Otherwise the reason why it is not chosen.
+class Estimator:
+    """For one graph, whose layers ask the same questions."""
 
-    `expected` keeps the rule's answers for the graph's other layers.
-    """
-    assert isinstance(match.variant, measure.Contender)
-    if options.force:
-        return _why_dropped(match, target, options) or 1.0
-    if reason := _why_unsuited(match, options):
-        return reason
-    if _races(match, target, options):
-        return _why_dropped(match, target, options) or _raced(match, target, options)
-    if not target.proven:
-        return f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
-    if problem := availability.triton_problem():
-        return problem
-    key = signature(match.tensors), match.variant, match.trains, target.name
-    if key[0] is None or key not in expected:
-        with compat.rehearsing(match.result.tensor):
-            tensors = compat.tree_map_only(torch.Tensor, torch.Tensor.detach, match.tensors)
-            expected[key] = match.variant.expected(target, tensors, match.trains)
-    found = expected[key]
-    return found if isinstance(found, str) else _why_dropped(match, target, options) or found
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._estimates: dict[Any, float | str] = {}
 
+    def speed_up(self, match: Match, target: Target, stored: Collection[Value]) -> float | str:
+        """Or the reason why it is not chosen. `stored` holds the values that earlier fused ops leave in memory."""
+        if self._options.force or not self._has_rival(match, target):
+            return self._why_faulty(match, target) or 1.0
+        if reason := cost_model.why_slower(match, stored, self._options):
+            return reason
+        if self._is_timed(match, target):
+            return self._why_faulty(match, target) or self._measured(match, target)
+        estimate = self._estimated(match, target)
+        return estimate if isinstance(estimate, str) else self._why_faulty(match, target) or estimate
 
-def as_chosen(match: Match, target: Target, options: Options) -> Match:
-    """The rule is applied again to each GEMM as it runs: the backward's, a shard's and those of other sizes."""
-    assert isinstance(match.variant, measure.Contender)
-    was_timed = _races(match, target, options) and all(map(compat.is_static, match.result.shape))
-    if options.force or was_timed or not target.proven:
-        return match
-    return dataclasses.replace(match, variant=match.variant.at_any_size())
+    def as_chosen(self, match: Match, target: Target) -> Match:
+        was_timed = self._is_timed(match, target) and all(map(compat.is_static, match.result.shape))
+        if match.op.autotuning is None or self._options.force or was_timed or not target.proven:
+            return match
+        return replace(match, config=match.op.autotuning.for_any_size(match.config))
 
+    def _has_rival(self, match: Match, target: Target) -> bool:
+        """A library's kernel always is one. Inductor's is none where it is missing, or against interpreted kernels."""
+        if match.op.autotuning:
+            return True
+        is_interpreted = not self._options.dry_run and match.op.implementation and availability.interpreting()
+        return availability.has_inductor(target, match.result.tensor.device) and not is_interpreted
 
-def _races(match: Match, target: Target, options: Options) -> bool:
-    assert isinstance(match.variant, measure.Contender)
-    is_wanted = compat.autotunes_gemms(options.inductor) and match.variant.races(target)
-    return is_wanted and not options.dry_run and can_time()
+    def _is_timed(self, match: Match, target: Target) -> bool:
+        autotuning, options = match.op.autotuning, self._options
+        if autotuning is None or (target.proven and not autotuning.on_proven_targets):
+            return False
+        return compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time()
 
+    def _why_faulty(self, match: Match, target: Target) -> str | None:
+        if self._options.dry_run or not match.op.implementation:
+            return None
+        return availability.why_faulty(match.fake_args, match.config, target, match.trains)
 
-def _why_dropped(match: Match, target: Target, options: Options) -> str | None:
-    return None if options.dry_run else availability.why_dropped(target, match.variant, match.tensors, match.trains)
+    def _estimated(self, match: Match, target: Target) -> float | str:
+        if match.op.autotuning and not target.proven:
+            return f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
+        if match.op.autotuning and (problem := availability.triton_problem()):
+            return problem
+        key = signature(match.fake_args), match.config, match.trains, target.name
+        if key[0] is None or key not in self._estimates:
+            with compat.fake_run(match.result.tensor):
+                args = compat.tree_map_only(torch.Tensor, torch.Tensor.detach, match.fake_args)
+                self._estimates[key] = match.op.estimate(args, match.config, target, match.trains)
+        return self._estimates[key]
 
+    def _measured(self, match: Match, target: Target) -> float | str:
+        """A dynamic size is timed at its first value."""
 
-def _why_unsuited(match: Match, options: Options) -> str | None:
-    """What neither a race nor the rule would see."""
-    if any(map(compat.depends_on_data, match.result.shape)):
-        return "its size depends on data"
-    if match.trains and compat.saves_only_matmuls(match.anchor.node.graph):
-        return "selective checkpointing would save a matmul's result, but compute ours again"
-    rows = math.prod(match.args[0].shape[:-1])
-    if compat.fuses_into_matmuls(options.inductor, one_row=compat.known(rows == 1)) and (
-        reason := profit.why_weight_unstored(getattr(match.args, "weights", ()))
-    ):
-        return reason
-    if isinstance(match.args, linear.Arguments) and match.args.residual:
-        return profit.why_unstored(match, match.args.residual)
-    ends_in_activation = getattr(match.variant, "activation", None) and not getattr(match.args, "down", None)
-    return profit.why_fused_later(match) if ends_in_activation else None
+        def described(arg: Any) -> Any:
+            if not isinstance(arg, Value):
+                return compat.hint(arg)
+            return TensorSpec(tuple(map(compat.hint, arg.shape)), arg.dtype, match.trains and arg.requires_grad)
 
-
-def _raced(match: Match, target: Target, options: Options) -> float | str:
-    try:
-        found = measure.speed_up(_probe(match), target.name, match.result.tensor.device)
-    except Exception as error:  # no room on the card, say: that need not cost the rest of the graph its kernels
-        if options.strict and not isinstance(error, torch.OutOfMemoryError):
-            raise
-        return faults.reason("its race", error)
-    return found if found >= measure.MARGIN else f"on this card it ran at {found:.2f} times its rival's speed"
-
-
-def _probe(match: Match) -> Probe:
-    def described(arg: Any) -> Any:
-        if not isinstance(arg, Value):
-            return compat.hint(arg)
-        return Input(tuple(map(compat.hint, arg.shape)), arg.dtype, trained=match.trains and arg.requires_grad)
-
-    return Probe(match.variant, tuple(map(described, match.args)))
+        sample = Sample(match.config, match.args._make(map(described, match.args)))
+        try:
+            found = autotune.speed_up(sample, target.name, match.result.tensor.device)
+        except Exception as error:  # no room on the card, say: that need not cost the rest of the graph its kernels
+            if self._options.strict and not isinstance(error, torch.OutOfMemoryError):
+                raise
+            return fallback.reason("timing it", error)
+        return found if found >= autotune.MIN_SPEED_UP else f"on this card it ran at {found:.2f} times the BLAS's speed"

@@ -5,41 +5,60 @@ import bisect
 from torch.fx import Node
 
 from vendorfuse.compiler.algebra import repeats
-from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.aten_view import AtenView, is_shape_query, storages
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, chain
-from vendorfuse.torch_compat import Size, hint, is_static, known
+from vendorfuse.compiler.values import Value, walk_back
+from vendorfuse.torch_compat import Size, hint, is_static, known, storage_id
 
 
 def position(match: Match) -> Node:
     """The node after which the op stands: as early as its first result is needed."""
-    return max(min(value.ready for value in match.results), *(value.ready for value in match.inputs))
+    return max(min(value.available_after for value in match.results), *(value.available_after for value in match.inputs))
 
 
 def why_not_replaceable(view: AtenView, match: Match) -> str | None:
     ends = [*match.inputs, *match.results]
-    if not all(value.names for value in ends) or not all(map(_is_own_call, match.views)):
+    if not all(value.fx_nodes for value in ends) or not all(map(_is_own_call, match.views)):
         return "it is only a part of one PyTorch call"
     if any(value.overwrites_visible for value in match.results):
         return "it overwrites a tensor that is visible outside it"
-    repeated = [twin for twin in match.twins if not (twin.is_view or twin in ends)]
-    names = [name for value in (*ends, *match.interior, *repeated) for name in value.names]
+    repeated = [alias for alias in match.input_aliases if not (alias.is_view or alias in ends)]
+    names = [name for value in (*ends, *match.interior, *repeated) for name in value.fx_nodes]
     if view.pins_any(names):
         return "the shape or the autograd state of one of its tensors is changed in place"
-    originals = [original for twin in repeated for original in repeats(twin)]
+    originals = [original for alias in repeated for original in repeats(alias)]
     nodes = [value.node for value in (*match.interior, *originals)]
     barrier = bisect.bisect(view.barriers, min(nodes))
     if barrier < len(view.barriers) and view.barriers[barrier] < max(nodes):
         return "the grad mode or other global state changes inside it"
     place = position(match)
-    early = (*match.side_results, *[match.result] * (match.result.ready < place))
+    if match.writes and (reason := _why_writes_cannot_move(match, place)):
+        return reason
+    early = match.results if match.result.available_after < place else match.side_results
     if any(_is_read_before(match, value, place) for value in early):
         return "one of its results is read before all its inputs are known"
     reshaped = match.side_results if match.views else match.results
     sources = [shape_sources(value, match) for value in reshaped]
-    measured = [source[0].names[0] for sizes in sources for source in sizes if isinstance(source, tuple)]
+    measured = [source[0].fx_nodes[0] for sizes in sources for source in sizes if isinstance(source, tuple)]
     if any(sizes.count(None) > 1 for sizes in sources) or view.pins_any(measured):
         return "the dynamic shape of a result does not follow from those of its inputs"
+    return None
+
+
+def _why_writes_cannot_move(match: Match, place: Node) -> str | None:
+    """The op makes them where it stands. So nothing else may use their memory between their old place and that."""
+    if any(value.requires_grad for value in (*match.inputs, *match.writes)):
+        return "it updates a tensor in place, and autograd would have to record that"
+    if not all(match.interior.issuperset(v.users) for v in match.interior.difference(match.results, match.writes)):
+        return "it updates a tensor in place, and a value inside it has another reader"
+    own = {value.node for value in match.interior}
+    for write in match.writes:
+        node, last = sorted((write.node, place))
+        while node is not last:
+            node = node.next
+            touched = {storage for given in node.all_input_nodes for storage in storages(given)}
+            if node not in own and storage_id(write.tensor) in touched and not is_shape_query(node):
+                return "a tensor that it updates in place is used before the op could stand"
     return None
 
 
@@ -58,7 +77,7 @@ def shape_sources(result: Value, match: Match) -> list[int | tuple[Value, int] |
 
 def _before_reshape(x: Value) -> list[Value]:
     """Rows are often flattened for an op, and its result given their old shape."""
-    return [value for value in chain(x, lambda v: v.is_reshape)[1:] if value.names]
+    return [value for value in walk_back(x, lambda v: v.is_reshape)[1:] if value.fx_nodes]
 
 
 def _is_own_call(view: Value) -> bool:
@@ -68,8 +87,8 @@ def _is_own_call(view: Value) -> bool:
         if not (source.is_view or source.is_reshape):
             return False
         source = source.operands[0]
-    return bool(view.node.args) and view.node.args[0] in source.names
+    return bool(view.node.args) and view.node.args[0] in source.fx_nodes
 
 
 def _is_read_before(match: Match, result: Value, place: Node) -> bool:
-    return any(r.node <= place and (r.is_view or r not in match.interior) for r in result.readers)
+    return any(r.node <= place and (r.is_view or r not in match.interior) for r in result.users)

@@ -22,21 +22,21 @@ def inside(match: Match) -> list[Value]:
 
 
 def _is_only_way_in(match: Match, cast: Value) -> bool:
-    """If the match reads the narrow tensor too, or a twin of it, eager also adds rounded parts."""
+    """If the match reads the narrow tensor too, or a repeat of it, eager also adds rounded parts."""
     if not (cast.is_exact_cast and cast.operands[0].dtype != cast.dtype and cast.requires_grad):
         return False
-    readers = (reader for narrow in repeats(cast.operands[0]) for reader in narrow.readers)
-    return match.interior.intersection(readers) == {cast}
+    users = (user for narrow in repeats(cast.operands[0]) for user in narrow.users)
+    return match.interior.intersection(users) == {cast}
 
 
 def _is_read_outside(match: Match, cast: Value) -> bool:
     """Whether a gradient can reach the cast by a way that the op's results are not on."""
     computed = downstream(cast, match.interior.difference(match.results))
-    outside = (reader for value in computed for reader in value.readers if reader not in match.interior)
+    outside = (user for value in computed for user in value.users if user not in match.interior)
     return any(map(_sends_gradient, outside))
 
 
-def _sends_gradient(reader: Value) -> bool:
+def _sends_gradient(user: Value) -> bool:
     """A call that returns no tensor may keep one, as the graph's output and `setitem` do."""
-    tensors = [leaf for leaf in leaves(example(reader.node)) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in leaves(example(user.node)) if isinstance(leaf, Tensor)]
     return not tensors or any(tensor.requires_grad for tensor in tensors)

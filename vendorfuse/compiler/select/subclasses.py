@@ -13,13 +13,12 @@ def why_not(match: Match) -> str | None:
     wrapped = [value.subclass for value in (*match.inputs, *match.interior) if value.subclass is not None]
     if not wrapped:
         return None
-    for tensor in wrapped:
-        if not is_dtensor(tensor):
-            return f"no kernel takes a {type(tensor).__name__}"
+    if others := [tensor for tensor in wrapped if not is_dtensor(tensor)]:
+        return f"no kernel takes a {type(others[0]).__name__}"
     if any(value.op == CONVERSION for value in match.interior):
         return "a DTensor is made, unwrapped or redistributed inside it"
-    args = [arg.as_traced if isinstance(arg, Value) else None for arg in match.args]
-    plan = sharding.plan(match.variant.splits(args), args)
+    args = match.args._make(arg.as_traced if isinstance(arg, Value) else None for arg in match.args)
+    plan = sharding.plan(match.op.splits(args, match.config), args)
     if isinstance(plan, str):
         return plan
     # Dynamo has read the results' placements, and `to_local` shows them.

@@ -13,9 +13,9 @@ def aligned(value, ALIGN: tl.constexpr):
 
 
 @triton.jit
-def turns(tiles, LOOPS: tl.constexpr):
-    """How many tiles this program takes. Unless it LOOPS, the grid has a program for each."""
-    return tl.cdiv(tl.cast(tiles, tl.int32) - tl.program_id(0), tl.num_programs(0)) if LOOPS else 1
+def tiles_per_program(tiles, PERSISTENT: tl.constexpr):
+    """How many tiles this program takes. Unless it is PERSISTENT, the grid has a program for each."""
+    return tl.cdiv(tl.cast(tiles, tl.int32) - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The GEMM of `kernels/linear.py` for CDNA 3 (gfx942) and CDNA 4 (gfx950). docs/gemm.md walks through it.
+"""The GEMM of `kernels/linear/gemm.py` for CDNA 3 (gfx942) and CDNA 4 (gfx950). docs/gemm.md walks through it.
 
 Four waves multiply one step's tiles out of the LDS while the next step's are on their way: into registers on
 CDNA 3, and straight into the LDS's other slot on CDNA 4. A masked buffer load gives zeros, in either place.
@@ -168,7 +168,7 @@ def _own_tile():
 
 @gluon.jit(do_not_specialize=["M", "n_vectors", "k_vectors", "a_vectors", "b_vectors"])
 def linear_cdna(
-    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, M, n_vectors, k_vectors, a_vectors, b_vectors,
+    A, B, B_UP, BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, M, n_vectors, k_vectors, a_vectors, b_vectors,
     ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, CDNA: gl.constexpr,
 ):  # fmt: skip
     """N, K and the pitches of A and B come in vectors, which tells the compiler that it may load those whole."""
@@ -181,21 +181,21 @@ def linear_cdna(
     else:
         beside = (B_UP, b_pitch, n, N)
     halves = _products(((A, a_pitch, m, M), (B, b_pitch, n, N), beside), K, dtype, BY_COLUMN, CDNA)
-    if GIVEN_UP is not None:  # it has no bias to wait for, and needs the registers
+    if AUX_UP is not None:  # it has no bias to wait for, and needs the registers
         halves = (narrow(halves[0], dtype), narrow(halves[1], dtype))
 
     for part in gl.static_range(BLOCK // HALF):
         keep_order()  # both halves at once would spill
         start = n + part * HALF
         product = _with_bias(halves[part], BIAS, start, N, dtype, CDNA)
-        up, given = product, product
+        up, aux = product, product
         if B_UP is not None:
             up = _with_bias(halves[1], BIAS_UP, start, N, dtype, CDNA)
-        if GIVEN is not None:
-            given = _load(GIVEN, m, start, M, N, CDNA)
-        if GIVEN_UP is not None:
-            up = _load(GIVEN_UP, m, start, M, N, CDNA)
-        first, second = finish(product, up, given, ACTIVATION, B_UP is not None or GIVEN_UP is not None, BACKWARD)
+        if AUX is not None:
+            aux = _load(AUX, m, start, M, N, CDNA)
+        if AUX_UP is not None:
+            up = _load(AUX_UP, m, start, M, N, CDNA)
+        first, second = finish(product, up, aux, ACTIVATION, B_UP is not None or AUX_UP is not None, BACKWARD)
         _store(OUT, first, m, start, M, N, CDNA)
         _store(OUT2, second, m, start, M, N, CDNA)
         _store(OUT3, up, m, start, M, N, CDNA)

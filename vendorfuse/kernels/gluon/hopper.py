@@ -1,4 +1,4 @@
-"""The GEMM of `kernels/linear.py` for sm90: persistent, with TMA and wgmma. docs/gemm.md walks through it.
+"""The GEMM of `kernels/linear/gemm.py` for sm90: persistent, with TMA and wgmma. docs/gemm.md walks through it.
 
 One warp fills a ring of operand tiles. Two teams of four warps take turns on the tensor cores, so that
 one's epilogue runs during the other's products. In a deep product they share a tile of twice the height instead,
@@ -99,25 +99,25 @@ def _store(OUT, m, n, values, buffer):
 
 
 @gluon.jit
-def _fetch(GIVEN, GIVEN_UP, m, n, fetched, first, second):
-    """Both halves of a given tile, or one half of each of two."""
+def _fetch(AUX, AUX_UP, m, n, fetched, first, second):
+    """Both halves of a tile of AUX, or one half of each of two."""
     tma.store_wait(0)
     barrier()
     mbarrier.expect(fetched, 2 * HALF_BYTES)
-    tma_load(GIVEN, [m, n], fetched, first)
-    if GIVEN_UP is None:
-        tma_load(GIVEN, [m, n + HALF], fetched, second)
+    tma_load(AUX, [m, n], fetched, first)
+    if AUX_UP is None:
+        tma_load(AUX, [m, n + HALF], fetched, second)
     else:
-        tma_load(GIVEN_UP, [m, n], fetched, second)
+        tma_load(AUX_UP, [m, n], fetched, second)
 
 
 @gluon.jit
 def _consume(
-    BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched,
+    BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched,
     M, N, K, TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr,
     BY_COLUMN: gl.constexpr,
 ):  # fmt: skip
-    """A result leaves from the buffer in which its given half arrived. With nothing given, a team has one buffer."""
+    """A result leaves from the buffer in which its half of AUX arrived. Without AUX, a team has one buffer."""
     EACH: gl.constexpr = buffers.shape[0] // 2
     own, other = buffers.index(EACH * TEAM), buffers.index(EACH * TEAM + EACH - 1)
     SHARERS: gl.constexpr = a_ring.shape[0] // b_ring.shape[0]
@@ -130,8 +130,8 @@ def _consume(
     for tile in range(gl.program_id(0) + TURN * programs, tiles, TURNS * programs):
         m, n = tile_origin(tile, M, N, SHARERS * SIDE, BLOCK)
         m += SHARE * SIDE
-        if GIVEN is not None:
-            _fetch(GIVEN, GIVEN_UP, m, n, fetched, own, other)
+        if AUX is not None:
+            _fetch(AUX, AUX_UP, m, n, fetched, own, other)
 
         if TURNS == 2:
             mbarrier.wait(turns.index(TEAM), (done & 1) ^ (1 - TEAM))
@@ -143,22 +143,22 @@ def _consume(
             right = _with_bias(right, BIAS_UP, n, N, OUT.dtype)
         else:
             right = _with_bias(right, BIAS, n + HALF, N, OUT.dtype)
-        if GIVEN is not None and GIVEN_UP is None:
+        if AUX is not None and AUX_UP is None:
             mbarrier.wait(fetched, done & 1)
 
         for part in gl.static_range(BLOCK // HALF):
             start = n + part * HALF
             product = (right if part else left).to(gl.float32)
-            up, given = right.to(gl.float32), product
-            buffer = other if part and GIVEN_UP is None else own
-            if GIVEN_UP is not None:  # by halves: buffers for both would leave a ring of three
+            up, aux = right.to(gl.float32), product
+            buffer = other if part and AUX_UP is None else own
+            if AUX_UP is not None:  # by halves: buffers for both would leave a ring of three
                 if part:
-                    _fetch(GIVEN, GIVEN_UP, m, start, fetched, own, other)
+                    _fetch(AUX, AUX_UP, m, start, fetched, own, other)
                 mbarrier.wait(fetched, part)
                 up = other.load(product.type.layout).to(gl.float32)
-            if GIVEN is not None:
-                given = buffer.load(product.type.layout).to(gl.float32)
-            first, second = finish(product, up, given, ACTIVATION, BLOCK == HALF or GIVEN_UP is not None, BACKWARD)
+            if AUX is not None:
+                aux = buffer.load(product.type.layout).to(gl.float32)
+            first, second = finish(product, up, aux, ACTIVATION, BLOCK == HALF or AUX_UP is not None, BACKWARD)
             _store(OUT, m, start, first, buffer)
             _store(OUT2, m, start, second, other)
             _store(OUT3, m, start, up, own)
@@ -168,7 +168,7 @@ def _consume(
 
 @gluon.jit(do_not_specialize=["M", "N", "K"])
 def linear_hopper(
-    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, M, N, K,
+    A, B, B_UP, BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, M, N, K,
     ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr,
     SHARERS: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr,
 ):  # fmt: skip
@@ -194,11 +194,11 @@ def linear_hopper(
     gl.warp_specialize(
         [
             (_consume, (
-                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
+                BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
                 fetched.index(0), M, N, K, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
             )),
             (_consume, (
-                BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
+                BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
                 fetched.index(1), M, N, K, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
             )),
             (_produce, (A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK, BY_COLUMN)),

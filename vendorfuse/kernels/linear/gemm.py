@@ -6,7 +6,7 @@ import triton.language as tl
 from vendorfuse.kernels.compat import INTERPRETED
 from vendorfuse.kernels.epilogue import as_stored, finish, tile_origin
 from vendorfuse.kernels.rounding import widen
-from vendorfuse.kernels.rows import load, store, tile_of, turns
+from vendorfuse.kernels.rows import load, store, tile_of, tiles_per_program
 
 
 @triton.jit
@@ -34,18 +34,18 @@ def with_bias(acc, BIAS, cols, mask, dtype: tl.constexpr):
 
 @triton.jit(do_not_specialize=["M"])
 def linear_plain(
-    A, B, B_UP, BIAS, BIAS_UP, GIVEN, GIVEN_UP, OUT, OUT2, OUT3,
+    A, B, B_UP, BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3,
     M, N, K, a_row, b_row, b_step,
     ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, TF32: tl.constexpr, RAGGED: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
-    """The epilogue of A @ B.T + BIAS, for A of M x K and B of N x K. From GIVEN on, all are M x N and contiguous.
+    """The epilogue of A @ B.T + BIAS, for A of M x K and B of N x K. From AUX on, all are M x N and contiguous.
 
     Forward, B_UP makes it gated, and OUT2 and OUT3 may keep the two products.
-    Backward, GIVEN and GIVEN_UP are those, and OUT and OUT2 their gradients.
+    Backward, AUX and AUX_UP are those, and OUT and OUT2 their gradients.
     """
     dtype: tl.constexpr = A.dtype.element_ty
-    for turn in range(turns(tl.cdiv(M, ROWS) * tl.cdiv(N, BLOCK), LOOPS)):
+    for turn in range(tiles_per_program(tl.cdiv(M, ROWS) * tl.cdiv(N, BLOCK), PERSISTENT)):
         m, n = tile_origin(tile_of(turn), M, N, ROWS, BLOCK)
         row = (m + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         cols = (n + tl.arange(0, BLOCK)).to(tl.int64)[None, :]
@@ -64,14 +64,14 @@ def linear_plain(
 
         at, mask = row * N + cols, (row < M) & (cols < N)
         acc = with_bias(acc, BIAS, cols, cols < N, dtype)
-        if GIVEN_UP is None:
+        if AUX_UP is None:
             up = with_bias(up, BIAS_UP, cols, cols < N, dtype)
         else:
-            up = load(GIVEN_UP + at, mask)
-        given = acc
-        if GIVEN is not None:
-            given = load(GIVEN + at, mask)
-        first, second = finish(acc, up, given, ACTIVATION, B_UP is not None or GIVEN_UP is not None, BACKWARD)
+            up = load(AUX_UP + at, mask)
+        aux = acc
+        if AUX is not None:
+            aux = load(AUX + at, mask)
+        first, second = finish(acc, up, aux, ACTIVATION, B_UP is not None or AUX_UP is not None, BACKWARD)
         store(OUT + at, first, mask)
         if OUT2 is not None:
             store(OUT2 + at, second, mask)
@@ -81,19 +81,19 @@ def linear_plain(
 
 @triton.jit
 def linear_epilogue(
-    PRODUCT, UP, GIVEN, OUT, OUT2, count,
-    ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+    PRODUCT, UP, AUX, OUT, OUT2, count,
+    ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """The same epilogue as a pass of its own, over products that the vendor's BLAS has stored. OUT may be PRODUCT."""
-    for turn in range(turns(tl.cdiv(count, ROWS * BLOCK), LOOPS)):
+    for turn in range(tiles_per_program(tl.cdiv(count, ROWS * BLOCK), PERSISTENT)):
         at = tile_of(turn).to(tl.int64) * (ROWS * BLOCK) + tl.arange(0, ROWS * BLOCK)
         product = load(PRODUCT + at, at < count)
-        up, given = product, product
+        up, aux = product, product
         if UP is not None:
             up = load(UP + at, at < count)
-        if GIVEN is not None:
-            given = load(GIVEN + at, at < count)
-        first, second = finish(product, up, given, ACTIVATION, UP is not None, BACKWARD)
+        if AUX is not None:
+            aux = load(AUX + at, at < count)
+        first, second = finish(product, up, aux, ACTIVATION, UP is not None, BACKWARD)
         store(OUT + at, first, at < count)
         if OUT2 is not None:
             store(OUT2 + at, second, at < count)

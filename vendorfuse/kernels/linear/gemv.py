@@ -24,7 +24,7 @@ from vendorfuse.kernels.norm_steps import (
     normalise,
 )
 from vendorfuse.kernels.rounding import narrow, rounded, rounded_term, widen
-from vendorfuse.kernels.rows import masked, store, tile_columns, tile_of, turns
+from vendorfuse.kernels.rows import masked, store, tile_columns, tile_of, tiles_per_program
 
 # PASSES has a bit for each: the branch's squares, the mean, what is left of it, and the squares.
 BRANCH_PASS, SQUARES_PASS = tl.constexpr(0), tl.constexpr(3)
@@ -72,7 +72,7 @@ def _centred(h, mean, CENTRED: tl.constexpr, ROUNDS: tl.constexpr):
 
 @triton.jit
 def _load_weights(
-    W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, WARY: tl.constexpr,
+    W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
     dtype: tl.constexpr,
 ):  # fmt: skip
     """Rounded here if autocast would have, so that no copy is made."""
@@ -82,7 +82,7 @@ def _load_weights(
     w = tl.load(W + col * w_row + k, (col < N) & (k < K), 0.0, eviction_policy="evict_first")
     if w.dtype != dtype:
         w = narrow(widen(w), dtype)
-    if WARY:  # of a compiler that ignores `other`. It costs the weights a second trip through shared memory
+    if ZERO_MASKED:  # for a compiler that ignores `other`. It costs the weights a second trip through shared memory
         w = tl.where(k < K, w, tl.zeros_like(w))
     return w
 
@@ -125,8 +125,8 @@ def _project(
     K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, WARY: tl.constexpr,
-    SPREADS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
+    BROADCAST_WEIGHT: tl.constexpr,
 ):  # fmt: skip
     """One tile of one linear, or of a gate and its UP."""
     dtype: tl.constexpr = Y.dtype.element_ty
@@ -136,15 +136,15 @@ def _project(
     EARLY: tl.constexpr = WHOLE | (ROWS == 1)
     cols = tile * BLOCK + tl.arange(0, BLOCK)
     span = tile_columns(0, DEPTH_BLOCK)
-    if SPREADS:  # the norm's weights over the rows, as `load_columns` does
+    if BROADCAST_WEIGHT:  # the norm's weights over the rows, as `load_columns` does
         span = tl.broadcast_to(span, [ROWS, DEPTH_BLOCK])
     if PDL:
         if not PREFETCH:
             wait_for_earlier()
     if EARLY:
-        first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, WARY, dtype)
+        first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, ZERO_MASKED, dtype)
         if GATED:
-            first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, WARY, dtype)
+            first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, ZERO_MASKED, dtype)
     held_w = _unless_held(1.0, not WHOLE, NORM_W, span, span < K)
     held_b = _unless_held(0.0, not WHOLE, NORM_B, span, span < K)
     held_branch_w = _unless_held(1.0, not WHOLE, BRANCH_W, span, span < K)
@@ -215,13 +215,13 @@ def _project(
                     store(NORMED + row * K + k, x, mask & (tile == 0))
             operand = narrow(masked(x, mask), dtype)
             if LATER:
-                w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, WARY, dtype)
+                w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, ZERO_MASKED, dtype)
             else:
                 w = first_w
             acc = _accumulate(acc, operand, w, SPLITS, TF32)
             if GATED:
                 if LATER:
-                    w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, WARY, dtype)
+                    w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, ZERO_MASKED, dtype)
                 else:
                     w = first_up
                 up = _accumulate(up, operand, w, SPLITS, TF32)
@@ -241,8 +241,8 @@ def linear_decode(
     K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr, LINEARS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, WARY: tl.constexpr,
-    SPREADS: tl.constexpr, LOOPS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
+    BROADCAST_WEIGHT: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """Up to three linears of one input. The activation, UP and ADDEND belong to the first, and NORMED and SUM are
     stored by its first tile. An absent linear has an N of 0.
@@ -250,7 +250,7 @@ def linear_decode(
     With PDL it may start while the kernel before it runs. With PREFETCH it then asks for weights before it waits.
     """
     second, third = tl.cdiv(N0, BLOCK), tl.cdiv(N0, BLOCK) + tl.cdiv(N1, BLOCK)
-    for turn in range(turns(third + tl.cdiv(N2, BLOCK), LOOPS)):
+    for turn in range(tiles_per_program(third + tl.cdiv(N2, BLOCK), PERSISTENT)):
         for AT in tl.static_range(LINEARS):
             tile = tile_of(turn) - (0 if AT == 0 else second if AT == 1 else third)
             width = N0 if AT == 0 else N1 if AT == 1 else N2
@@ -261,5 +261,5 @@ def linear_decode(
                     UP, UP_BIAS, ADDEND, Y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
                     tile, rows, eps, x_row, residual_row, w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row,
                     width, AT == 0, K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET,
-                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, WARY, SPREADS,
+                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, ZERO_MASKED, BROADCAST_WEIGHT,
                 )  # fmt: skip

@@ -9,7 +9,7 @@ summed in a fixed order, so two runs give the same bits.
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.norm_steps import activate
+from vendorfuse.kernels.norm_steps import activate_gate
 from vendorfuse.kernels.powers import power
 from vendorfuse.kernels.rounding import widen
 from vendorfuse.kernels.rows import (
@@ -22,7 +22,7 @@ from vendorfuse.kernels.rows import (
     tile_columns,
     tile_of,
     tile_rows,
-    turns,
+    tiles_per_program,
 )
 
 
@@ -60,7 +60,7 @@ def _load_dy(DY, DY2, DY3, at, mask):
 def _terms(h, gate, dy, mask, MEAN, mean, scale, GATE: tl.constexpr, GATE_FIRST: tl.constexpr):
     """The normalised rows, and the gradient of their product with the gain. Both are 0 outside the mask."""
     if GATE is not None:
-        activation, _ = activate(gate, GATE)
+        activation, _ = activate_gate(gate, GATE)
         if GATE_FIRST:
             h *= activation
         else:
@@ -163,7 +163,7 @@ def rms_norm_backward(
             root = load_per_row(ROOT, tile, rows, group, ROWS, GROUPS)
             measured = h
             if GATE_FIRST:
-                activation, _ = activate(gate, GATE)
+                activation, _ = activate_gate(gate, GATE)
                 measured = h * activation
             dh = (g - _norm_slope(measured, root, eps, DIVISOR == "floored", POWER, SUBGRADIENT) * dot) * scale
         elif WIDTH == 1:  # in a row of one, all but the share of eps cancels
@@ -174,7 +174,7 @@ def rms_norm_backward(
             dh += widen(dsum)
 
         if GATE is not None:
-            activation, slope = activate(gate, GATE)
+            activation, slope = activate_gate(gate, GATE)
             if GATE_FIRST:
                 dgate = dh * h * slope
                 dh *= activation
@@ -218,7 +218,7 @@ def _sum_columns_directly(
 def rms_norm_dots(
     H, G, W, SCALE, MEAN, DY, DY2, DY3, DOTS, G_SUMS,
     rows, width, inner_rows, h_outer, h_inner, h_step, g_outer, g_inner, g_step,
-    GROUPS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+    GROUPS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
     OFFSET: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
 ):  # fmt: skip
     """sum(g * n) and sum(g) of rows of any width.
@@ -226,7 +226,7 @@ def rms_norm_dots(
     Programs start from the last row, so that the cache holds the first ones for the next kernel.
     """
     width = aligned(width, ALIGN)
-    for turn in range(turns(tl.cdiv(rows, ROWS) * GROUPS, LOOPS)):
+    for turn in range(tiles_per_program(tl.cdiv(rows, ROWS) * GROUPS, PERSISTENT)):
         tile = tl.cdiv(rows, ROWS) - 1 - tile_of(turn) // GROUPS
         group = tile_of(turn) % GROUPS
         row = tile_rows(tile, ROWS)
@@ -253,11 +253,11 @@ def rms_norm_dots(
 @triton.jit(do_not_specialize=["rows"])
 def sum_rows(
     PARTS, OUT, PARTS2, OUT2, rows, width,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPS: tl.constexpr,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """Add up the programs' shares of one or two gradients."""
     width = aligned(width, ALIGN)
-    for turn in range(turns(tl.cdiv(width, BLOCK), LOOPS)):
+    for turn in range(tiles_per_program(tl.cdiv(width, BLOCK), PERSISTENT)):
         cols = tile_columns(tile_of(turn) * BLOCK, BLOCK)
         sums = tl.zeros([ROWS, BLOCK], tl.float32)
         sums2 = tl.zeros([ROWS, BLOCK], tl.float32)

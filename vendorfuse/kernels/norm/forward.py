@@ -24,13 +24,13 @@ from vendorfuse.kernels.norm_steps import (
     AT_SMOOTHED,
     AT_SQUARE,
     AT_SUM,
-    activate,
+    activate_gate,
     inverse_rms,
     load_columns,
     normalise,
 )
 from vendorfuse.kernels.powers import power
-from vendorfuse.kernels.quantise import as_bytes, magnitude_bits, peak_of, quantise, run_steps
+from vendorfuse.kernels.quantize import as_bytes, magnitude_bits, amax_of, quantize, run_steps
 from vendorfuse.kernels.rounding import rounded, rounded_term, widen
 from vendorfuse.kernels.rows import (
     aligned,
@@ -41,11 +41,11 @@ from vendorfuse.kernels.rows import (
     tile_columns,
     tile_of,
     tile_rows,
-    turns,
+    tiles_per_program,
 )
 
-PASS_NAMES = ("branch", "mean", "squares", "peak", "write")  # PASSES has a bit for each
-BRANCH_PASS, MEAN_PASS, SQUARES_PASS, PEAK_PASS, WRITE_PASS = map(tl.constexpr, range(len(PASS_NAMES)))
+PASS_NAMES = ("branch", "mean", "squares", "amax", "write")  # PASSES has a bit for each
+BRANCH_PASS, MEAN_PASS, SQUARES_PASS, AMAX_PASS, WRITE_PASS = map(tl.constexpr, range(len(PASS_NAMES)))
 
 
 @triton.jit
@@ -86,16 +86,16 @@ def _store_per_row(VALUES, at, values, live):
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_forward(
     X, OTHER, W, B, BRANCH_W, SMOOTH, STATIC_SCALE,
-    Y, SUM, CODES, CODE_SCALE, SCALE, MEAN, ROOT, BRANCH_SCALE,
+    Y, SUM, QUANTIZED, QUANT_SCALE, SCALE, MEAN, ROOT, BRANCH_SCALE,
     rows, width, eps, inner_rows, x_outer, x_inner, x_step, other_outer, other_inner, other_step, y_stride, sum_stride,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    PASSES: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr, REREAD_SUM: tl.constexpr, SPREADS: tl.constexpr,
+    PASSES: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr, REREAD_SUM: tl.constexpr, BROADCAST_WEIGHT: tl.constexpr,
     OFFSET: tl.constexpr, CENTRED: tl.constexpr, REFINES: tl.constexpr, DIVISOR: tl.constexpr, POWER: tl.constexpr,
     ROUNDS: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
-    FORMAT: tl.constexpr, NATIVE: tl.constexpr, SMOOTH_DIVIDES: tl.constexpr, PEAKS: tl.constexpr,
-    PEAK_GROUP: tl.constexpr, SCALE_STEPS: tl.constexpr, SCALES_BY_COLUMN: tl.constexpr,
-    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, CODE_STEPS: tl.constexpr, BYTE_RUN: tl.constexpr,
+    FORMAT: tl.constexpr, NATIVE: tl.constexpr, SMOOTH_DIVIDES: tl.constexpr, DYNAMIC: tl.constexpr,
+    AMAX_GROUP: tl.constexpr, SCALE_STEPS: tl.constexpr, SCALES_BY_COLUMN: tl.constexpr,
+    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, VALUE_STEPS: tl.constexpr, BYTE_RUN: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     """Every pointer but X may be None. OTHER is the gate if there is a GATE, and else the residual.
@@ -113,7 +113,7 @@ def rms_norm_forward(
     SUM_PASS: tl.constexpr = WRITE_PASS if WHOLE else (MEAN_PASS if CENTRED else SQUARES_PASS)
     width = aligned(WIDTH if WIDTH else width, ALIGN)
 
-    for turn in range(turns(tl.cdiv(rows, ROWS) * GROUPS, LOOPS)):
+    for turn in range(tiles_per_program(tl.cdiv(rows, ROWS) * GROUPS, PERSISTENT)):
         row = tile_rows(tile_of(turn) // GROUPS, ROWS)
         group = tile_of(turn) % GROUPS
         live = row < rows
@@ -125,14 +125,14 @@ def rms_norm_forward(
 
         mean = tl.zeros([ROWS, 1], tl.float32)
         last_block = tl.zeros([ROWS, BLOCK], tl.float32)
-        branch_scale, scale, root, peak = mean, mean, mean, mean + 1
+        branch_scale, scale, root, amax = mean, mean, mean, mean + 1
         if STATIC_SCALE is not None:
-            peak = mean + widen(tl.load(STATIC_SCALE))
+            amax = mean + widen(tl.load(STATIC_SCALE))
 
         for PASS in tl.static_range(5):
             sums = tl.zeros([ROWS, BLOCK if BLOCK < 8192 else 8192], tl.float32)
             drifts = sums
-            peaks = tl.zeros([ROWS, BLOCK], tl.int32)
+            maxima = tl.zeros([ROWS, BLOCK], tl.int32)
             # The last block is a part of its own. Writing starts with it, and goes backwards through the cache.
             for PART in tl.static_range((PASSES >> PASS & 1) * (1 if WHOLE else 2)):
                 last = 0 if WHOLE else tl.cdiv(width, BLOCK) - 1
@@ -143,7 +143,7 @@ def rms_norm_forward(
                         start = (last if PART else block) * BLOCK
                     in_row = tile_columns(start, BLOCK) < width
                     mask = live & in_row
-                    column_mask = mask if SPREADS else in_row
+                    column_mask = mask if BROADCAST_WEIGHT else in_row
                     cols = tile_columns(start, BLOCK) + group * width
                     x = _load_for_pass(x_rows + cols.to(tl.int64) * x_step, mask, PASS, PASSES, REREAD_SUM, EVICT)
                     if OTHER is not None:
@@ -165,7 +165,7 @@ def rms_norm_forward(
                         x *= widen(branch_w)
                     h = rounded_term(x if FACTOR == 1 else x * FACTOR, ROUNDS, AT_BRANCH)
                     if GATE is not None:
-                        activation, _ = activate(other, GATE)
+                        activation, _ = activate_gate(other, GATE)
                         activation = rounded(activation, ROUNDS, AT_ACTIVATION)
                         if GATE_FIRST:
                             h *= activation
@@ -207,23 +207,23 @@ def rms_norm_forward(
                     if Y is not None and PASS == WRITE_PASS:
                         store(Y + y_rows + cols, y, mask, None if WHOLE else EVICT)
 
-                    if CODES is not None and PASS >= PEAK_PASS:
+                    if QUANTIZED is not None and PASS >= AMAX_PASS:
                         if SMOOTH is not None:
                             smooth = widen(load_columns(SMOOTH, cols, column_mask))
                             y = rounded(y / smooth if SMOOTH_DIVIDES else y * smooth, ROUNDS, AT_SMOOTHED)
-                        if PASS == PEAK_PASS:
-                            peaks = tl.maximum(peaks, magnitude_bits(y, mask))
-                        elif PEAK_GROUP:
-                            codes = _quantise_groups(
-                                y, mask, CODE_SCALE, row, rows, start, width, PEAK_GROUP, SCALE_STEPS,
-                                SCALES_BY_COLUMN, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE,
+                        if PASS == AMAX_PASS:
+                            maxima = tl.maximum(maxima, magnitude_bits(y, mask))
+                        elif AMAX_GROUP:
+                            quantized = _quantize_groups(
+                                y, mask, QUANT_SCALE, row, rows, start, width, AMAX_GROUP, SCALE_STEPS,
+                                SCALES_BY_COLUMN, FACTOR_STEPS, DIVIDES, VALUE_STEPS, FORMAT, NATIVE,
                             )  # fmt: skip
-                            _store_codes(CODES, y_rows, cols, as_bytes(codes, BYTE_RUN), mask)
+                            _store_quantized(QUANTIZED, y_rows, cols, as_bytes(quantized, BYTE_RUN), mask)
                         else:
-                            if WHOLE and PEAKS:
-                                peak = peak_of(magnitude_bits(y, mask), 1)
-                            codes = quantise(y, peak, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE)
-                            _store_codes(CODES, y_rows, cols, as_bytes(codes, BYTE_RUN), mask)
+                            if WHOLE and DYNAMIC:
+                                amax = amax_of(magnitude_bits(y, mask), 1)
+                            quantized = quantize(y, amax, FACTOR_STEPS, DIVIDES, VALUE_STEPS, FORMAT, NATIVE)
+                            _store_quantized(QUANTIZED, y_rows, cols, as_bytes(quantized, BYTE_RUN), mask)
 
             if PASSES >> PASS & 1:
                 if PASS == BRANCH_PASS:
@@ -235,8 +235,8 @@ def rms_norm_forward(
                     _store_per_row(SCALE, row * GROUPS + group, scale, live)  # now, to free its registers
                     if REFINES:
                         mean += _sum(drifts) / width
-                elif PASS == PEAK_PASS:
-                    peak = peak_of(peaks, 1)
+                elif PASS == AMAX_PASS:
+                    amax = amax_of(maxima, 1)
                 if REREAD_SUM and PASS == SUM_PASS:
                     tl.debug_barrier()  # another thread may have written what this one reads next
 
@@ -245,8 +245,8 @@ def rms_norm_forward(
         _store_per_row(MEAN, row * GROUPS + group, mean, live)
         _store_per_row(ROOT, row * GROUPS + group, root, live)
         _store_per_row(BRANCH_SCALE, row * GROUPS + group, branch_scale, live)
-        if PEAK_GROUP == 0:
-            _store_per_row(CODE_SCALE, row, run_steps(peak, SCALE_STEPS), live)
+        if AMAX_GROUP == 0:
+            _store_per_row(QUANT_SCALE, row, run_steps(amax, SCALE_STEPS), live)
 
 
 @triton.jit
@@ -264,26 +264,26 @@ def _load_for_pass(
 
 
 @triton.jit
-def _store_codes(CODES, starts, cols, codes, mask):
+def _store_quantized(QUANTIZED, starts, cols, quantized, mask):
     """Eight to a thread, as they were loaded: sixteen would take a trip through shared memory."""
-    tl.store(CODES + tl.max_contiguous(starts + cols, [1, 8 if cols.shape[1] > 8 else cols.shape[1]]), codes, mask)
+    tl.store(QUANTIZED + tl.max_contiguous(starts + cols, [1, 8 if cols.shape[1] > 8 else cols.shape[1]]), quantized, mask)
 
 
 @triton.jit
-def _quantise_groups(
-    y, mask, CODE_SCALE, row, rows, start, width,
+def _quantize_groups(
+    y, mask, QUANT_SCALE, row, rows, start, width,
     GROUP: tl.constexpr, SCALE_STEPS: tl.constexpr, BY_COLUMN: tl.constexpr,
-    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, CODE_STEPS: tl.constexpr,
+    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, VALUE_STEPS: tl.constexpr,
     FORMAT: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
-    """The codes, with a scale for every GROUP columns. Stores the scales."""
+    """The quantized values, with a scale for every GROUP columns. Stores the scales."""
     ROWS: tl.constexpr = y.shape[0]
     COUNT: tl.constexpr = y.shape[1] // GROUP
-    peak = peak_of(tl.reshape(magnitude_bits(y, mask), [ROWS, COUNT, GROUP]), 2)
-    if CODE_SCALE is not None:
+    amax = amax_of(tl.reshape(magnitude_bits(y, mask), [ROWS, COUNT, GROUP]), 2)
+    if QUANT_SCALE is not None:
         group = tile_columns(start // GROUP, COUNT).to(tl.int64)
         at = row + group * rows if BY_COLUMN else row * (width // GROUP) + group
-        scales = tl.reshape(run_steps(peak, SCALE_STEPS), [ROWS, COUNT])
-        store(CODE_SCALE + at, scales, (row < rows) & (group < width // GROUP))
-    codes = quantise(tl.reshape(y, [ROWS, COUNT, GROUP]), peak, FACTOR_STEPS, DIVIDES, CODE_STEPS, FORMAT, NATIVE)
-    return tl.reshape(codes, [ROWS, COUNT * GROUP])
+        scales = tl.reshape(run_steps(amax, SCALE_STEPS), [ROWS, COUNT])
+        store(QUANT_SCALE + at, scales, (row < rows) & (group < width // GROUP))
+    quantized = quantize(tl.reshape(y, [ROWS, COUNT, GROUP]), amax, FACTOR_STEPS, DIVIDES, VALUE_STEPS, FORMAT, NATIVE)
+    return tl.reshape(quantized, [ROWS, COUNT * GROUP])

@@ -1,4 +1,4 @@
-"""Quantising a tile to int8 or fp8.
+"""Quantizing a tile to int8 or fp8.
 
 Graphs derive their scales in too many ways to list, so a recipe arrives as a short program of
 elementwise steps, packed into one constant. It is unrolled when the kernel is compiled.
@@ -36,7 +36,7 @@ def _from_bits(like, BITS: tl.constexpr):
 
 @triton.jit
 def divide(a, b):
-    """Correctly rounded, unlike Triton's own: one ulp decides whether a row's peak truncates to 126 or 127."""
+    """Correctly rounded, unlike Triton's own: one ulp decides whether a row's largest value truncates to 126 or 127."""
     if INTERPRETED:
         quotient = a / b
     else:
@@ -94,7 +94,7 @@ def magnitude_bits(y, mask):
 
 
 @triton.jit
-def peak_of(bits, AXIS: tl.constexpr):
+def amax_of(bits, AXIS: tl.constexpr):
     return tl.expand_dims(tl.max(bits, AXIS), AXIS).to(tl.float32, bitcast=True)
 
 
@@ -117,40 +117,40 @@ def _fp8_by_hand(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, UNSIGNED_ZERO: t
 
 @triton.jit
 def _encode(x, FORMAT: tl.constexpr, NATIVE: tl.constexpr):
-    """The codes' bits, as integers: not every target has fp8 types, and the interpreter rounds them wrongly."""
+    """The quantized values' bits, as integers: not every target has fp8 types, and the interpreter rounds them wrongly."""
     if FORMAT == "int8":
-        codes = x.to(tl.int32)
+        quantized = x.to(tl.int32)
     elif NATIVE and not INTERPRETED:
         if FORMAT == "float8_e4m3fnuz":
-            codes = x.to(tl.float8e4b8).to(tl.int8, bitcast=True)
+            quantized = x.to(tl.float8e4b8).to(tl.int8, bitcast=True)
         else:
-            codes = x.to(tl.float8e5 if FORMAT == "float8_e5m2" else tl.float8e4nv).to(tl.int8, bitcast=True)
+            quantized = x.to(tl.float8e5 if FORMAT == "float8_e5m2" else tl.float8e4nv).to(tl.int8, bitcast=True)
     elif FORMAT == "float8_e4m3fn":
-        codes = _fp8_by_hand(x, 3, 7, False)
+        quantized = _fp8_by_hand(x, 3, 7, False)
     elif FORMAT == "float8_e4m3fnuz":
-        codes = _fp8_by_hand(x, 3, 8, True)
+        quantized = _fp8_by_hand(x, 3, 8, True)
     else:
-        codes = _fp8_by_hand(x, 2, 15, False)
-    return codes
+        quantized = _fp8_by_hand(x, 2, 15, False)
+    return quantized
 
 
 @triton.jit
-def as_bytes(codes, RUN: tl.constexpr):
+def as_bytes(quantized, RUN: tl.constexpr):
     """RUN columns at a time, if it is set: Ascend's cast takes some 400 bytes of buffer for each column."""
-    if RUN and codes.shape[1] > RUN:
-        codes = tl.reshape(tl.reshape(codes, [codes.numel // RUN, RUN]).to(tl.int8), codes.shape)
-    return codes.to(tl.int8)
+    if RUN and quantized.shape[1] > RUN:
+        quantized = tl.reshape(tl.reshape(quantized, [quantized.numel // RUN, RUN]).to(tl.int8), quantized.shape)
+    return quantized.to(tl.int8)
 
 
 @triton.jit
-def quantise(
-    y, peak,
-    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, CODE_STEPS: tl.constexpr,
+def quantize(
+    y, amax,
+    FACTOR_STEPS: tl.constexpr, DIVIDES: tl.constexpr, VALUE_STEPS: tl.constexpr,
     FORMAT: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
-    factor = run_steps(peak, FACTOR_STEPS)
+    factor = run_steps(amax, FACTOR_STEPS)
     if DIVIDES:
         y = divide(y, factor)
     else:
         y *= factor
-    return _encode(run_steps(y, CODE_STEPS), FORMAT, NATIVE)
+    return _encode(run_steps(y, VALUE_STEPS), FORMAT, NATIVE)

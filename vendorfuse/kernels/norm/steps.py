@@ -15,7 +15,6 @@ POINTS = (
     AT_ROTATED,
 ) = map(point, range(len(POINTS)))  # fmt: skip
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -56,14 +55,3 @@ def normalise(h, scale, W, w, OFFSET: tl.constexpr, ROUNDS: tl.constexpr):
         else:
             y = rounded(h * scale, ROUNDS, AT_PARTIAL) * gain
     return rounded(y, ROUNDS, AT_PRODUCT)
-
-
-@triton.jit
-def activate(gate, GATE: tl.constexpr):
-    """The gate's activation, "silu" or "sigmoid", and its derivative."""
-    value = 1 / (1 + tl.exp2(gate * -LOG2_E))
-    slope = value * (1 - value)
-    if GATE == "silu":
-        slope = value + gate * slope
-        value *= gate
-    return value, slope

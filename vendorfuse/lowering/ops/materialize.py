@@ -1,15 +1,31 @@
-"""`torch.ops.vendorfuse.stored`: the same values, which Inductor must put in memory. It has no gradient."""
+"""The same values, which Inductor must put in memory."""
 
-import torch
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from vendorfuse.torch_compat import in_memory, without_dynamo
+from torch import Tensor
+
+from vendorfuse.lowering.args import Table
+from vendorfuse.lowering.config import OpConfig
+from vendorfuse.lowering.op import FusedOp
+from vendorfuse.lowering.runtime.dispatch import register
+from vendorfuse.torch_compat import in_memory
 
 
-def _stored(x: torch.Tensor, build: str) -> torch.Tensor:
+class MaterializeArgs(NamedTuple):
+    x: Table
+
+
+@dataclass(frozen=True)
+class MaterializeConfig(OpConfig):
+    pass
+
+
+def reference(args: MaterializeArgs, config: MaterializeConfig) -> list[Tensor]:
     """Inductor would drop a clone, and any before it, so that the result might alias an input."""
-    return in_memory(x.neg().neg())
+    return [in_memory(args.x.neg().neg())]
 
 
-_LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
-_LIBRARY.define("stored(Tensor x, str build) -> Tensor")
-_LIBRARY.impl("stored", without_dynamo(_stored), "CompositeImplicitAutograd")
+MATERIALIZE = register(
+    FusedOp(name="materialize", kernel="copy", args=MaterializeArgs, config=MaterializeConfig, reference=reference)
+)

@@ -1,7 +1,8 @@
 """Take our kernels back out of a backward graph that Inductor cannot build.
 
 A backward is built at its first use, when the forward has run and its inputs are gone. By then the graph holds
-bare launches. So tracing leaves a note on each, which says from which kernel op's call it came.
+bare launches. So tracing leaves a note on each, which says from which kernel op's call it came. Building the
+backward with the forward would need none of this, but torch then refuses `retain_graph=True`.
 """
 
 import operator
@@ -25,7 +26,6 @@ class _Slot:
 
     launch: int
     parameter: str
-    order: Sequence[int] | None = None  # a result may be a permutation of what the kernel writes
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class _Call:
     results: Any
 
 
-def traced(launch: Callable[..., Any], fallback: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+def annotated(launch: Callable[..., Any], fallback: Callable[[], Any], args: tuple[Any, ...]) -> Any:
     """`launch(*args)`, with a note on each launch that this adds to the graph. The graph is otherwise the same."""
     graph = compat.graph_behind(args[0])
     if graph is None:
@@ -46,7 +46,8 @@ def traced(launch: Callable[..., Any], fallback: Callable[[], Any], args: tuple[
 
     launches = []
     while (last := last.next).op != "root":
-        launches += [last] * compat.is_hosted_launch(last)
+        if compat.is_traced_launch(last):
+            launches.append(last)
     call = _Call(
         fallback,
         compat.tree_map_only(Node, lambda node: _read_at(node, launches), inputs),
@@ -70,10 +71,8 @@ def _read_at(tensor: Node, launches: list[Node]) -> _Slot | Node:
 
 
 def _written_at(result: Any, launches: list[Node]) -> _Slot | Node:
-    is_permuted = getattr(result, "target", None) is torch.ops.aten.permute.default
-    node, order = result.args if is_permuted else (result, None)
-    if getattr(node, "target", None) is operator.getitem and node.args[0] in launches:
-        return _Slot(launches.index(node.args[0]), node.args[1], order)
+    if getattr(result, "target", None) is operator.getitem and result.args[0] in launches:
+        return _Slot(launches.index(result.args[0]), result.args[1])
     return result
 
 
@@ -85,7 +84,7 @@ def has_launches(graph: Graph) -> bool:
     return any(_NOTE in node.meta for node in graph.nodes)
 
 
-def unhost(graph: Graph) -> None:
+def replace_launches(graph: Graph) -> None:
     """Put each kernel op's fallback in place of its launches."""
     calls: dict[_Call, dict[int, Node]] = defaultdict(dict)
     for node in graph.nodes:
@@ -103,14 +102,10 @@ def unhost(graph: Graph) -> None:
 def _replace(graph: Graph, call: _Call, launches: dict[int, Node]) -> None:
     args = compat.tree_map_only(_Slot, lambda slot: _arguments(launches[slot.launch])[slot.parameter], call.args)
     whole = graph.call_function(call.fallback(), args)
-    written = {}
-    for index, slot in enumerate(compat.tree_leaves(call.results)):
-        node = whole if slot is call.results else graph.call_function(operator.getitem, (whole, index))
-        if slot.order:
-            inverse = sorted(range(len(slot.order)), key=slot.order.__getitem__)
-            node = graph.call_function(torch.ops.aten.permute.default, (node, inverse))
-        written[slot.launch, slot.parameter] = node
-
+    written = {
+        (slot.launch, slot.parameter): graph.call_function(operator.getitem, (whole, index))
+        for index, slot in enumerate(call.results)
+    }
     for index, launch in launches.items():
         for item in list(launch.users):
             # The others are scratch, or inputs: torch takes a kernel that does not compile to write them all.

@@ -1,118 +1,91 @@
-"""Whether our kernels can run on given tensors, here and now."""
+"""Register a fused op with torch. Each call then goes to its kernels or, where they do not apply, to its reference."""
 
 import contextlib
 import contextvars
 import functools
-import importlib
-import warnings
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from vendorfuse.lowering import faults, launches, self_check, targets
-from vendorfuse.lowering.fused_op import Variant, dtype_name, target_name
-from vendorfuse.torch_compat import hint, inductor_knows, is_plain
+from vendorfuse.lowering import sharding
+from vendorfuse.lowering.args import Role, names_with, needs_gradient, with_signature
+from vendorfuse.lowering.config import OpConfig
+from vendorfuse.lowering.op import OPS, FusedOp
+from vendorfuse.lowering.runtime import availability, recording
+from vendorfuse.lowering.runtime.kernel_op import KernelOp
+from vendorfuse.lowering.tag import CompileTag
+from vendorfuse.torch_compat import is_dtensor, viewable, without_autocast, without_dynamo
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-
-_LAUNCHERS = ("rms_norm", "rope", "quick_gelu", "vector_norm", "linear", "decode")
+_LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
+_registering = threading.Lock()
 _switched_off = contextvars.ContextVar("kernels_switched_off", default=False)
 
 
+def register(op: FusedOp) -> FusedOp:
+    """Given DTensors that one of its splits covers, the op sees this rank's shards. It sees others as they are."""
+    written = names_with(op.args, Role.WRITTEN)
+
+    def on_tensors(config: OpConfig, tag: CompileTag, *values: Any) -> list[Tensor]:
+        args = op.args._make(v if name in written else viewable(v) for name, v in zip(op.args._fields, values))
+        with without_autocast(args[0].device):  # the config has the dtypes that autocast chose in the graph
+            if op.implementation and kernels_apply(op, args, config, tag):
+                return op.implementation(args, config, tag)
+            return op.reference(args, config)
+
+    def run(*inputs: Any) -> list[Tensor]:
+        values, config, tag = inputs[:-2], op.config.from_json(inputs[-2]), CompileTag.from_json(inputs[-1])
+        if any(map(is_dtensor, values)):
+            plan = sharding.plan(op.splits(op.args(*values), config), values)
+            if isinstance(plan, sharding.Plan):
+                return plan.run(functools.partial(on_tensors, config, tag), values)
+        return on_tensors(config, tag, *values)
+
+    define_composite(op.name, with_signature(run, op.args, list[Tensor]), written)
+    OPS[op.config] = op
+    return op
+
+
+def define_composite(name: str, function: Callable[..., Any], written: list[str]) -> None:
+    """An op that Dynamo keeps whole and AOTAutograd traces through. Its last argument must be a tag."""
+    _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=written))
+    _LIBRARY.impl(name, without_dynamo(function), "CompositeImplicitAutograd")
+
+
+def kernels_apply(op: FusedOp, args: Any, config: OpConfig, tag: CompileTag) -> bool:
+    device, trains = args[0].device, needs_gradient(args)
+    target = tag.target_on(device)
+    if (trains and not op.has_backward) or availability.why_unsupported(args, config, target):
+        return False
+    if recording.is_active():  # as the target would on its own device
+        return load_kernels(op)
+    if _switched_off.get() or availability.why_not_runnable(target, device):
+        return False
+    return load_kernels(op) and not (tag.self_check and availability.why_self_check_fails(args, config, target, trains))
+
+
+def load_kernels(op: FusedOp) -> bool:
+    """Register its kernel ops with torch, if Triton is there. How depends on whether Triton interprets."""
+    if availability.triton_problem():
+        return False
+    with _registering:
+        for kernel_op in op.kernel_ops:
+            _register_once(kernel_op)
+    return True
+
+
 @functools.cache
-def triton_problem() -> str | None:
-    """Load the kernels on first use, or say with one warning why that cannot be done."""
-    try:
-        from vendorfuse.kernels.compat import IMPORTED_IN_ANOTHER_MODE
-    except ImportError as error:
-        problem = _why_not_imported(error)
-    else:
-        if not IMPORTED_IN_ANOTHER_MODE:
-            for name in _LAUNCHERS:
-                importlib.import_module(f"vendorfuse.lowering.{name}.launch")
-            return None
-        problem = "TRITON_INTERPRET changed after Triton was imported; set it before Python starts"
-    warnings.warn(f"vendorfuse leaves everything to Inductor and PyTorch: {problem}", stacklevel=2)
-    return problem
+def _register_once(kernel_op: KernelOp) -> None:
+    from vendorfuse.lowering.runtime import inductor, replay
 
-
-def _why_not_imported(error: ImportError) -> str:
-    if error.name == "triton":
-        return f"Triton is not installed ({error}); install the `triton` extra"
-    if error.name == "numpy":
-        return "Triton's interpreter needs NumPy, which is not installed; install `numpy`"
-    return f"Triton cannot be imported ({error})"
-
-
-def interpreting() -> bool:
-    if triton_problem():
-        return False
-    from vendorfuse.kernels.compat import INTERPRETED
-
-    return bool(INTERPRETED)
-
-
-def why_unsupported(target: targets.Target, tensors: Sequence[torch.Tensor]) -> str | None:
-    """What the target's kernels lack for these tensors, wherever the tensors are."""
-    if not target.device_type:
-        return f"the {target.name} target has no kernels"
-    for tensor in tensors:
-        if not is_plain(tensor):
-            return f"no kernel takes a {type(tensor).__name__}"
-        if tensor.dtype not in DTYPES:
-            return f"no kernel computes in {dtype_name(tensor.dtype)}"
-        if tensor.device != tensors[0].device:
-            return f"its tensors are on both {tensors[0].device} and {tensor.device}"
-    if hint(tensors[0].numel()) == 0:
-        return "it is empty"
-    return None
-
-
-def why_not_runnable(target: targets.Target, device: torch.device) -> str | None:
-    if problem := triton_problem():
-        return problem
-    # Every target's kernels are plain Triton, so they run on any GPU that has it.
-    if device.type in (target.device_type, "cuda") or (device.type == "cpu" and interpreting()):
-        return None
-    advice = "; TRITON_INTERPRET=1 runs them there" if device.type == "cpu" else ""
-    return f"{target.name} kernels do not run on {device.type} tensors{advice}"
-
-
-def has_inductor(target: targets.Target, device: torch.device) -> bool:
-    return target.has_inductor and (device.type in ("cpu", "meta", "cuda") or inductor_knows(device))
-
-
-def why_dropped(target: targets.Target, variant: Variant, tensors: Sequence[Any], backward: bool) -> str | None:
-    """What is known to be wrong with the kernels for this call."""
-    return faults.why_dropped(variant.op) or _failed_check(target, variant, tensors, backward)
-
-
-def _failed_check(target: targets.Target, variant: Variant, tensors: Sequence[Any], backward: bool) -> str | None:
-    """Only what has never run on the target's own hardware is checked."""
-    if (target.proven and variant.proven) or not self_check.is_on():
-        return None
-    probes = [*variant.miniatures(tensors), *variant.borrowed_kernels(target, tensors)]
-    found = (self_check.fault(probe, target.name, tensors[0].device, backward) for probe in probes)
-    return next(filter(None, found), None)
-
-
-def kernels_apply(variant: Variant, build: str, *tensors: torch.Tensor | None) -> bool:
-    """The tensors are the op's, in its order."""
-    given = [tensor for tensor in tensors if torch.is_tensor(tensor)]
-    target = targets.choose(target_name(build), given[0].device)
-    if why_unsupported(target, given) or variant.why_too_large(target, tensors):
-        return False
-    if launches.is_recording():  # as the target would on its own device
-        return not triton_problem()
-    if _switched_off.get() or why_not_runnable(target, given[0].device):
-        return False
-    return not _failed_check(target, variant, tensors, torch.is_grad_enabled() and any(t.requires_grad for t in given))
+    (replay if kernel_op.replayed else inductor).register(kernel_op)
 
 
 @contextlib.contextmanager
 def kernels_switched_off() -> Iterator[None]:
-    """Fused ops called eagerly inside the block use their PyTorch definitions."""
+    """Fused ops called eagerly inside the block use their references."""
     token = _switched_off.set(True)
     try:
         yield

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vendorfuse.lowering.launches import Descriptor, Dynamic, Launch, Pointer
+from vendorfuse.lowering.launches import Descriptor, Dynamic, LaunchRecord, Pointer
 from vendorfuse.lowering.targets.base import TritonTarget
 
 _DIVISIBLE = ["tt.divisibility", 16]
@@ -32,7 +32,7 @@ class Failure:
     reason: str
 
 
-def build(launches: Sequence[Launch], gpu: TritonTarget) -> list[Binary | Failure]:
+def build(launches: Sequence[LaunchRecord], gpu: TritonTarget) -> list[Binary | Failure]:
     """One result for each launch.
 
     Another process compiles them, because this one may be interpreting, and because Triton aborts on some faults.
@@ -67,7 +67,7 @@ def _serve() -> None:
         Path(folder, f"{index:08}").write_bytes(pickle.dumps(result))
 
 
-def _compile(launch: Launch, gpu: TritonTarget) -> Binary:
+def _compile(launch: LaunchRecord, gpu: TritonTarget) -> Binary:
     from vendorfuse.kernels import compat
 
     kernel = getattr(importlib.import_module(launch.module), launch.kernel)
@@ -82,7 +82,7 @@ def _compile(launch: Launch, gpu: TritonTarget) -> Binary:
     return Binary(language, compiled.asm[language], registers, spilled, compiled.metadata.shared)
 
 
-def _specialisation(kernel: Any, launch: Launch, gpu: TritonTarget) -> tuple[dict[str, str], dict[str, Any], Any]:
+def _specialisation(kernel: Any, launch: LaunchRecord, gpu: TritonTarget) -> tuple[dict[str, str], dict[str, Any], Any]:
     """Types, constants and hints, as a launch by Inductor gives them. Without hints no load is wide."""
     from vendorfuse.kernels.compat import pointer_type
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @contextlib.contextmanager
-def slack_behind(args: Sequence[Any], writes: Sequence[Tensor | None], overhang: float) -> Iterator[Sequence[Any]]:
+def padded_behind(args: Sequence[Any], writes: Sequence[Tensor | None], overhang: float) -> Iterator[Sequence[Any]]:
     """The arguments, with room for every dim of a tensor to grow by that share.
 
     A tensor whose storage ends too soon gives way to a copy with its strides, which is copied back if it is written.

@@ -1,4 +1,4 @@
-"""Learn which launches a fused op would make, with no GPU: `hosting.launch` records them instead of running."""
+"""Learn which launches a fused op would make, with no GPU: its kernel ops record their plans."""
 
 import contextvars
 import inspect
@@ -9,20 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vendorfuse.lowering.runtime.plan import Launch, Plan, Tiled
 from vendorfuse.torch_compat import Size, hint, is_static, known, rehearsing, tree_leaves, tree_map_only
-
-
-class Tiled(NamedTuple):
-    """A matrix that a kernel reaches through TMA, a block at a time."""
-
-    tensor: torch.Tensor
-    block: tuple[int, int]
-    transposed: bool = False
 
 
 @dataclass(frozen=True)
 class Descriptor:
-    """What a kernel's compiler knows of such a matrix."""
+    """What a kernel's compiler knows of a `Tiled` matrix."""
 
     dtype: torch.dtype
     block: tuple[int, int]
@@ -45,7 +38,7 @@ class Dynamic:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchRecord:
     """Plain data, so that it can travel to a process that compiles it."""
 
     module: str  # that defines the kernel
@@ -57,16 +50,16 @@ class Launch:
     backward: bool = False
 
 
-_recorded: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("launches", default=None)
+_recorded: contextvars.ContextVar[list[LaunchRecord] | None] = contextvars.ContextVar("launches", default=None)
 
 
-def launches_of(op: Callable[..., Any], *args: Any) -> list[Launch]:
+def launches_of(op: Callable[..., Any], *args: Any) -> list[LaunchRecord]:
     """The launches of `op(*args)` and then, if a tensor requires a gradient, those of its backward.
 
-    The tensors are fake or meta, and the op's build tag names the target. Adds no guards. Empty without Triton.
+    The tensors are fake or meta, and the op's tag names the target. Adds no guards. Empty without Triton.
     """
-    forward: list[Launch] = []
-    backward: list[Launch] = []
+    forward: list[LaunchRecord] = []
+    backward: list[LaunchRecord] = []
     token = _recorded.set(forward)
     try:
         # On this thread, because autograd's own threads do not see the recording.
@@ -93,18 +86,18 @@ def kernel_names() -> set[str]:
     return {name for module in modules for name, value in vars(module).items() if hasattr(value, "arg_names")}
 
 
-def is_recording() -> bool:
+def is_active() -> bool:
     return _recorded.get() is not None
 
 
-def record(
-    kernel: Any, grid: Sequence[Size], options: Mapping[str, Any], args: Sequence[Any], constants: Mapping[str, Any]
-) -> None:
-    recorded, function = _recorded.get(), kernel.fn
+def record(plan: Plan) -> None:
+    recorded = _recorded.get()
     assert recorded is not None
-    arguments = dict(zip(inspect.signature(function).parameters, map(_described, args)))
-    sizes = tuple(map(hint, grid))
-    recorded.append(Launch(function.__module__, function.__name__, sizes, dict(options), arguments, dict(constants)))
+    for step in plan:
+        if isinstance(step, Launch):
+            function, grid = step.kernel.fn, tuple(map(hint, step.grid))
+            arguments = dict(zip(inspect.signature(function).parameters, map(_described, step.args)))
+            recorded.append(LaunchRecord(function.__module__, function.__name__, grid, step.options, arguments, step.constants))
 
 
 def _differentiable(values: Any) -> list[torch.Tensor]:

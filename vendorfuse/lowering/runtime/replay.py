@@ -1,7 +1,9 @@
-"""Ops that launch their kernels themselves, because Inductor cannot host Gluon or a dependent launch. Needs Triton.
+"""Kernel ops that launch their kernels themselves. Needs Triton.
 
-Planning a launch takes the host longer than a small kernel takes the device. So an op is planned once
-for each set of sizes, and then replayed with other tensors.
+Inductor cannot launch Gluon kernels, and assumes that a dependent launch modifies all its inputs. Planning a launch
+takes the host longer than a small kernel takes the device. So such an op is planned once for each set of sizes, and
+then replayed with other tensors. Its plan must name the op's own arguments and results, not views of them: any other
+tensor is taken for scratch memory.
 """
 
 import contextlib
@@ -9,20 +11,18 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.kernels.compat import INTERPRETED, first_launch
-from vendorfuse.lowering import faults, launches
-from vendorfuse.lowering.hosting import accepted, options_of
-from vendorfuse.lowering.launches import Tiled
-from vendorfuse.lowering.targets.plans import Tile
+from vendorfuse.kernels.compat import INTERPRETED, accepted_options, first_launch
+from vendorfuse.lowering.runtime import fallback
+from vendorfuse.lowering.runtime.kernel_op import KernelOp
+from vendorfuse.lowering.runtime.plan import Launch, Plan, Tiled, TorchCall
 
-MOST_REPLAYS = 4096  # of one op; each dynamic size has its own
+MAX_REPLAYS = 4096  # of one op; each dynamic size has its own
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
 _NOT_TENSORS = frozenset([type(None), str, float])
@@ -31,103 +31,58 @@ _STAY = contextlib.nullcontext()
 _thread = threading.local()
 
 
-@dataclass(frozen=True)
-class Call:
-    """A launch."""
-
-    kernel: Any
-    programs: compat.Size
-    options: dict[str, Any]
-    arguments: tuple[Any, ...]
-    constants: dict[str, Any]
-
-    @classmethod
-    def of_tiles(
-        cls, kernel: Any, tiles: compat.Size, tile: Tile, *arguments: Any, writes: Any = (), **constants: Any
-    ) -> "Call":
-        """What `hosting.launch_tiles` would launch."""
-        loops = tile.programs is not None and compat.hint(tiles) > tile.programs
-        constants |= {"ROWS": tile.rows, "BLOCK": tile.block, "LOOPS": loops}
-        return cls(kernel, tile.programs if tile.programs and loops else tiles, options_of(tile), arguments, constants)
-
-
-@dataclass(frozen=True)
-class TorchCall:
-    """A function of tensors that writes to one of them."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Tensor, ...]
-
-
-# Their tensors are the op's own arguments and results, not views of them. Any other is scratch.
-Steps = Sequence[Call | TorchCall]
-
-
-def direct_op(
-    name: str, arguments: str, allocate: Callable[..., list[Tensor]], plan: Callable[..., Steps],
-    fallback: Callable[..., list[Tensor]],
-) -> None:  # fmt: skip
-    """Register an op. `plan` takes the results, then the arguments. `faults.guarded` says what a fallback is."""
+def register(op: KernelOp) -> None:
     replays: dict[Any, _Replay] = {}
 
-    def steps(results: list[Tensor], args: Sequence[Any]) -> Steps:
-        return plan(results, *args) if compat.hint(results[0].shape[0]) else []
-
-    def run(site: str, *args: Any) -> list[Tensor]:
-        is_known = site and not any(a.data_ptr() & 15 for a in args if type(a) not in _NOT_TENSORS)
-        key = site if is_known else _signature(args)
+    def run(layout_key: str, *inputs: Any) -> list[Tensor] | None:
+        is_known = layout_key and not any(a.data_ptr() & 15 for a in inputs if type(a) not in _NOT_TENSORS)
+        key = layout_key if is_known else _signature(inputs)
         if replay := replays.get(key):
-            return replay(args)
-        args = tuple(map(compat.plain_alias, args))  # two may be one tensor, this time only
-        results = allocate(*args)
-        if len(replays) >= MOST_REPLAYS:
+            return replay(inputs) or None
+        inputs = tuple(map(compat.plain_alias, inputs))  # two may be one tensor, this time only
+        results = op.results_for(inputs)
+        if len(replays) >= MAX_REPLAYS:
             replays.clear()
-        replays[key] = _Replay(steps(results, args), args, results)
-        return results
+        plan = op.plan_for(inputs, results) if inputs[0].numel() else []
+        replays[key] = _Replay(plan, inputs, results)
+        return results or None
 
     @functools.cache
-    def at(site: str) -> Callable[..., list[Tensor]]:
-        return compat.without_dynamo(faults.guarded(name, functools.partial(run, site), fallback))
+    def for_layout(layout_key: str) -> Callable[..., Any]:
+        return compat.without_dynamo(fallback.guarded(op, functools.partial(run, layout_key)))
 
-    def rehearse(*args: Any) -> list[Tensor]:
-        results = allocate(*args)
-        for call in steps(results, args) if launches.is_recording() else ():
-            if isinstance(call, Call):
-                launches.record(call.kernel, (call.programs,), call.options, call.arguments, call.constants)
-        return results
-
-    _LIBRARY.define(f"{name}({arguments}, str settings, str build) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
-    _LIBRARY.impl(name, at(""), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"vendorfuse::{name}", rehearse, lib=_LIBRARY)
-    compat.offer_shortcut(getattr(torch.ops.vendorfuse, name).default, at)
+    _LIBRARY.define(op.name + op.schema(), tags=[torch.Tag.needs_exact_strides])
+    _LIBRARY.impl(op.name, for_layout(""), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"vendorfuse::{op.name}", op.declared(op.fake), lib=_LIBRARY)
+    compat.register_extern_call(getattr(torch.ops.vendorfuse, op.name).default, for_layout)
 
 
-def _signature(args: Sequence[Any]) -> tuple[Any, ...]:
+def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
     """All that a plan and Triton's specialisation may depend on."""
     return tuple([
         a if type(a) in _NOT_TENSORS else (a.shape, a.stride(), a.dtype, a.get_device(), a.data_ptr() & 15)
-        for a in args
+        for a in inputs
     ])  # fmt: skip
 
 
 class _Replay:
-    """Making one takes the steps for the first time. It keeps no tensor."""
+    """Making one runs the plan for the first time. It keeps no tensor."""
 
-    def __init__(self, steps: Steps, args: Sequence[Any], results: Sequence[Tensor]) -> None:
-        self._device, self._count = results[0].device, len(results)
+    def __init__(self, plan: Plan, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+        self._device, self._count = inputs[0].device, len(results)
         self._empty = compat.allocator(self._device)
-        self._uses_tma = self._device.type == "cuda" and any(isinstance(a, Tiled) for s in steps for a in s.arguments)
-        places = {id(value): place for place, value in enumerate((*args, *results))}
-        scratch = {id(t): t for step in steps for t in _tensors(step) if id(t) not in places}
-        places |= {key: place for place, key in enumerate(scratch, len(args) + len(results))}
+        self._uses_tma = self._device.type == "cuda" and any(isinstance(a, Tiled) for s in plan for a in s.args)
+        places = {id(value): place for place, value in enumerate((*inputs, *results))}
+        scratch = {id(t): t for step in plan for t in _tensors(step) if id(t) not in places}
+        places |= {key: place for place, key in enumerate(scratch, len(inputs) + len(results))}
         self._made = [(tuple(t.shape), t.stride(), t.dtype) for t in (*results, *scratch.values())]
         with self._on_device():
-            self._steps = [(_take(s), operator.itemgetter(*(places[id(t)] for t in _tensors(s)))) for s in steps]
+            self._steps = [(_run(s), operator.itemgetter(*(places[id(t)] for t in _tensors(s)))) for s in plan]
 
-    def __call__(self, args: Sequence[Any]) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
         with self._on_device():
             made = [self._empty(*layout) for layout in self._made]
-            tensors = *args, *made
+            tensors = *inputs, *made
             for again, pick in self._steps:
                 again(*pick(tensors))
         return made[: self._count]
@@ -144,17 +99,18 @@ class _Replay:
         return _STAY
 
 
-def _tensors(step: Call | TorchCall) -> list[Tensor]:
-    return [a.tensor if isinstance(a, Tiled) else a for a in step.arguments if isinstance(a, (Tensor, Tiled))]
+def _tensors(step: Launch | TorchCall) -> list[Tensor]:
+    return [a.tensor if isinstance(a, Tiled) else a for a in step.args if isinstance(a, (Tensor, Tiled))]
 
 
-def _take(step: Call | TorchCall) -> Callable[..., Any]:
-    """Returns a function that takes the step again, given its tensors."""
+def _run(step: Launch | TorchCall) -> Callable[..., Any]:
+    """Returns a function that runs the step again, given its tensors."""
     if isinstance(step, TorchCall):
-        step.function(*step.arguments)
+        step.function(*step.args)
         return _on_plain_tensors(step.function)
-    options = {} if INTERPRETED else accepted(step.options)
-    again = first_launch(step.kernel, step.programs, list(map(_described, step.arguments)), step.constants, options)
+    (programs,) = step.grid
+    options = {} if INTERPRETED else accepted_options(step.options)
+    again = first_launch(step.kernel, programs, list(map(_described, step.args)), step.constants, options)
     return _on_plain_tensors(again) if INTERPRETED else again
 
 

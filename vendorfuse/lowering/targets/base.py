@@ -9,8 +9,8 @@ import torch
 from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
     Problem,
-    Product,
-    ProductPlan,
+    GemmShape,
+    GemmPlan,
     ReductionPlan,
     Tile,
     power_of_two,
@@ -36,7 +36,7 @@ class Target:
     converts_to: tuple[str, ...] = ()  # the fp8 types that it has an instruction for
     fp8: torch.dtype = torch.float8_e4m3fn  # the flavour of e4m3 that its matmuls take
     proven: bool = False  # it has run on its own hardware; else each kernel is checked before its first use
-    gluon: str | None = None  # the module of `lowering/linear` that launches a GEMM of its own
+    gluon: str | None = None  # the module of `lowering/ops/linear` that launches a GEMM of its own
     chains_launches: bool = False  # it has programmatic dependent launch
     family: str | None = None  # the name that detection gives its device, if that is not its own
     has_tf32: ClassVar[bool] = False
@@ -97,21 +97,21 @@ class Target:
     def rope_backward(self, problem: Problem) -> BackwardPlan:
         return BackwardPlan(self.rope_forward(problem), 4 * self.cores)
 
-    def matmul(self, product: Product) -> ProductPlan:
+    def matmul(self, product: GemmShape) -> GemmPlan:
         """For the plain GEMM."""
-        return ProductPlan(Tile(64, 64, 4), 128 // product.itemsize)
+        return GemmPlan(Tile(64, 64, 4), 128 // product.itemsize)
 
-    def few_rows(self, product: Product) -> ProductPlan:
+    def few_rows(self, product: GemmShape) -> GemmPlan:
         """For 1 to 16 rows. One row is multiplied elementwise, and more as a matrix of 16."""
         if product.rows > 1:
-            return ProductPlan(Tile(16, 16, 4), 128)
-        return ProductPlan(Tile(1, 4, 4), min(power_of_two(product.depth), 512))
+            return GemmPlan(Tile(16, 16, 4), 128)
+        return GemmPlan(Tile(1, 4, 4), min(power_of_two(product.depth), 512))
 
-    def repeats_norm(self, product: Product) -> bool:
+    def repeats_norm(self, product: GemmShape) -> bool:
         """Whether each program of `few_rows` computes the norm for itself. If not, that has a launch of its own."""
         return True
 
-    def why_few_rows_lose(self, product: Product) -> str | None:
+    def why_few_rows_lose(self, product: GemmShape) -> str | None:
         """To the vendor's BLAS. Asked only of a proven target."""
         return "its kernel has not been timed"
 

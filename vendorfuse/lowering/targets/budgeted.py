@@ -8,8 +8,8 @@ from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
     Problem,
-    Product,
-    ProductPlan,
+    GemmShape,
+    GemmPlan,
     ReductionPlan,
     Tile,
     power_of_two,
@@ -72,14 +72,14 @@ class Budgeted(Target):
         shape = reduction_tile(padded, by_columns, elements, 64 if by_columns else elements, 1)
         return self.tile(shape.rows, shape.block)
 
-    def matmul(self, product: Product) -> ProductPlan:
+    def matmul(self, product: GemmShape) -> GemmPlan:
         plan = super().matmul(product)
-        return ProductPlan(self.tile(plan.tile.rows, plan.tile.block), plan.depth)
+        return GemmPlan(self.tile(plan.tile.rows, plan.tile.block), plan.depth)
 
-    def few_rows(self, product: Product) -> ProductPlan:
+    def few_rows(self, product: GemmShape) -> GemmPlan:
         plan = super().few_rows(product)
         launch = self.tile(plan.tile.block, plan.depth)  # the weights are what a program holds
-        return ProductPlan(dataclasses.replace(launch, rows=plan.tile.rows, block=plan.tile.block), plan.depth)
+        return GemmPlan(dataclasses.replace(launch, rows=plan.tile.rows, block=plan.tile.block), plan.depth)
 
     def column_sums(self, problem: Problem) -> Tile:
         rows = min(power_of_two(problem.rows), 16)

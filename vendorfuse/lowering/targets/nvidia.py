@@ -12,8 +12,8 @@ from vendorfuse.lowering.targets.base import Target, TritonTarget
 from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
     Problem,
-    Product,
-    ProductPlan,
+    GemmShape,
+    GemmPlan,
     ReductionPlan,
     Tile,
     power_of_two,
@@ -147,31 +147,31 @@ class Nvidia(Target):
         stages = min(1 + self._room(whole, problem, sharing), 4)
         return BackwardPlan(dataclasses.replace(whole, block=block // 2), sharing * self.cores, stages)
 
-    def matmul(self, product: Product) -> ProductPlan:
+    def matmul(self, product: GemmShape) -> GemmPlan:
         """Not tuned."""
         if product.itemsize == 4:
             return super().matmul(product)
-        return ProductPlan(Tile(128, 64 if product.gated else 128, 8, options=(("num_stages", 3),)), 64)
+        return GemmPlan(Tile(128, 64 if product.gated else 128, 8, options=(("num_stages", 3),)), 64)
 
-    def few_rows(self, product: Product) -> ProductPlan:
+    def few_rows(self, product: GemmShape) -> GemmPlan:
         """Swept over the linears of Llama-3.2-1B, Llama-3.1-8B, Qwen3-0.6B and Gemma3-1B, at 1, 8 and 16 rows."""
         return self._one_row(product) if product.rows == 1 else self._several_rows(product)
 
-    def _one_row(self, product: Product) -> ProductPlan:
+    def _one_row(self, product: GemmShape) -> GemmPlan:
         """A thread asks for 128 bytes at once, and a program for whole rows of the weights."""
         whole, weights = power_of_two(product.depth), 1 + product.gated
         if product.depth < 0.85 * whole and not product.passes:  # shorter steps leave fewer lanes masked off
             if whole > 2048:  # 1152x6912: 5.4 us, against 6.1
                 step = min(whole // 4, 2048)
-                return ProductPlan(Tile(1, 2048 // step, 4), step)
+                return GemmPlan(Tile(1, 2048 // step, 4), step)
             if product.width > 16 * self.cores:  # 262144x1152: 135 us, against 165
-                return ProductPlan(Tile(1, 16 // weights, 4), min(whole, 128))
+                return GemmPlan(Tile(1, 16 // weights, 4), min(whole, 128))
         step = min(whole, 32768 // product.itemsize // weights)
         warps = 4 if step * product.itemsize <= 4096 and product.passes <= 1 else 8
         columns = warps * 4096 // product.itemsize // weights // step
-        return ProductPlan(Tile(1, max(min(columns, power_of_two(product.width // self.cores), 16), 1), warps), step)
+        return GemmPlan(Tile(1, max(min(columns, power_of_two(product.width // self.cores), 16), 1), warps), step)
 
-    def _several_rows(self, product: Product) -> ProductPlan:
+    def _several_rows(self, product: GemmShape) -> GemmPlan:
         """As many columns as leave each SM a program."""
         if product.width >= 48 * self.cores:
             columns, step_bytes, splits, stages = 64, 256, 1, 4
@@ -182,16 +182,16 @@ class Nvidia(Target):
         if self.shared_bytes < 160 * 1024:
             step_bytes, stages = step_bytes // 2, 3
         tile = Tile(max(power_of_two(product.rows), 8), columns, 4, options=(("num_stages", stages),))
-        return ProductPlan(tile, min(step_bytes // product.itemsize, max(power_of_two(product.depth), 64)), splits)
+        return GemmPlan(tile, min(step_bytes // product.itemsize, max(power_of_two(product.depth), 64)), splits)
 
-    def repeats_norm(self, product: Product) -> bool:
+    def repeats_norm(self, product: GemmShape) -> bool:
         """A launch for the norm takes 2 us. Repeating Gemma3-1B's took 7 us at 8 rows, and 9 in its MLP at one."""
         work = power_of_two(product.depth) * product.passes  # for each row, with the lanes that are masked off
         if product.rows > 1:
             return max(power_of_two(product.rows), 8) * work <= 8192 and product.width < 48 * self.cores
         return work <= 1.5 * product.depth or product.width <= 16 * self.cores
 
-    def why_few_rows_lose(self, product: Product) -> str | None:
+    def why_few_rows_lose(self, product: GemmShape) -> str | None:
         """A program reads its rows of the weight by itself, where the BLAS would split them among the idle SMs."""
         if product.rows == 1:
             loses = product.depth * (1 - product.width / self.cores) > 16384

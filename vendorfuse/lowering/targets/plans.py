@@ -73,7 +73,7 @@ class ReductionPlan:
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmShape:
     """Of a rows x depth matrix and a depth x width one, at the sizes of one call."""
 
     rows: int
@@ -85,7 +85,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class ProductPlan:
+class GemmPlan:
     tile: Tile  # of the result
     depth: int  # of one step
     splits: int = 1  # of a step among the warps

@@ -1,7 +1,9 @@
-"""A hosted launch names its kernel and its constants by their places in a table that each process fills anew.
+"""Store our kernels with each cached backward graph.
 
+Why: a traced launch names its kernel and its constants by their places in a table that each process fills anew.
 AOTAutograd caches a backward graph without that table, and compiled autograd runs it. On a cache hit the places
 would be empty, or hold another kernel.
+Versions: 2.9 to 2.14. It can go when AOTAutograd's cache stores the table.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, Proxy
 
-from vendorfuse.torch_compat.aot_autograd import is_hosted_launch
+from vendorfuse.torch_compat.aot_autograd import is_traced_launch
 
 
 class _Entry(NamedTuple):
@@ -51,7 +53,7 @@ def _graphs(gm: GraphModule) -> list[GraphModule]:
 
 
 def _launches(gm: GraphModule) -> list[Node]:
-    return [node for graph in _graphs(gm) for node in graph.graph.nodes if is_hosted_launch(node)]
+    return [node for graph in _graphs(gm) for node in graph.graph.nodes if is_traced_launch(node)]
 
 
 def _entry(launch: Node) -> _Entry | None:

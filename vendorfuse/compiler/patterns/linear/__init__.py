@@ -1,31 +1,33 @@
-"""Linears, with what can ride in their epilogue and, at a few rows, in their prologue.
+"""Linears, with what can go into their epilogue and, at a few rows, into their prologue.
 
-`product` reads a matmul as a linear, and `layer` adds what follows it. `gemm` and `decode` make matches of those.
+    before:  y = silu(linear(x, gate)) * linear(x, up)
+    after:   y = vendorfuse.linear(x, gate, up=up, activation="silu")
+
+`matmul` reads a matrix product as a linear, and `epilogue` adds what follows it. `gemm` and `gemv` make matches.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from vendorfuse.compiler.aten_view import AtenView
-from vendorfuse.compiler.patterns.linear import decode, gemm, layer
-from vendorfuse.compiler.patterns.linear.layer import NAME
-from vendorfuse.compiler.patterns.linear.product import Products
-from vendorfuse.compiler.patterns.match import Match, Miss, Norm
+from vendorfuse.compiler.ir.view import AtenView
+from vendorfuse.compiler.patterns.linear import epilogue, gemm, gemv
+from vendorfuse.compiler.patterns.linear.matmul import Matmuls
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.norm.match import NormMatch
+from vendorfuse.compiler.patterns.pattern import Pattern
 
-__all__ = ["NAME", "find"]
 
-
-def find(view: AtenView, others: Sequence[Match | Miss], disabled: Collection[str]) -> Iterator[list[Match]]:
-    """`others` is what the other patterns have found. Each place is one match, as all of them overlap something."""
-    products = Products(view.values)
-    layers = list(layer.find(view.values, products, others))
-    norms = [match for match in others if isinstance(match, Norm)]
-    few = [own for own in layers if decode.takes_layer(own)]
-    many = [own for own in layers if not decode.takes_layer(own)]
-    for match in (*gemm.matches(many, products), *decode.matches(few, products, norms)):
-        if set(match.patterns).isdisjoint(disabled) and _is_closed(match):
-            yield [match]
+def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match]:
+    matmuls = Matmuls(view.values)
+    layers = list(epilogue.find(view.values, matmuls, others))
+    norms = [match for match in others if isinstance(match, NormMatch)]
+    few = [layer for layer in layers if gemv.takes_layer(layer)]
+    many = [layer for layer in layers if not gemv.takes_layer(layer)]
+    return filter(_is_closed, (*gemm.matches(many, matmuls), *gemv.matches(few, matmuls, norms)))
 
 
 def _is_closed(match: Match) -> bool:
     """Otherwise the graph would multiply again, for another reader."""
-    return all(match.interior.issuperset(value.readers) for value in match.own_values.difference(match.results))
+    return all(match.interior.issuperset(value.users) for value in match.own_values.difference(match.results))
+
+
+PATTERN = Pattern(epilogue.NAME, combine=_find)

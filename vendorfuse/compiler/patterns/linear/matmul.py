@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from vendorfuse.compiler.patterns.steps import constant
-from vendorfuse.compiler.values import FLOATS, Value, chain, onward, origin, same_shape, spans_columns
+from vendorfuse.compiler.values import FLOATS, Value, walk_back, walk_forward, source_of, same_shape, spans_columns
 from vendorfuse.torch_compat import Size, hint, known
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     x: Value
     weight: Value
     transposed: bool  # the weight is [in, out]
@@ -36,7 +36,7 @@ class Product:
     @property
     def source(self) -> Value:
         """What x is a reshape of."""
-        return origin(self.x, lambda v: v.is_reshape)
+        return source_of(self.x, lambda v: v.is_reshape)
 
     def is_beside(self, other: "Product") -> bool:
         """Whether the two multiply the same rows."""
@@ -45,16 +45,16 @@ class Product:
         )
 
 
-class Products:
+class Matmuls:
     """Those of a graph."""
 
     def __init__(self, values: Iterable[Value]) -> None:
         found = (_read(value) for value in values if value.op in ("mm", "addmm", "bmm"))
-        self.by_result = {product.result: product for product in found if product}
+        self.by_result = {matmul.result: matmul for matmul in found if matmul}
 
-    def behind(self, value: Value) -> Product | None:
+    def behind(self, value: Value) -> Matmul | None:
         """The one whose result this is, but for reshapes and widening casts."""
-        steps = chain(value, lambda v: v not in self.by_result and (v.is_reshape or v.is_exact_cast))
+        steps = walk_back(value, lambda v: v not in self.by_result and (v.is_reshape or v.is_exact_cast))
         return self.by_result.get(steps[-1])
 
 
@@ -68,7 +68,7 @@ def is_sum(value: Value) -> bool:
     )
 
 
-def _read(mm: Value) -> Product | None:
+def _read(mm: Value) -> Matmul | None:
     *biases, a, b = mm.operands
     if mm.dtype not in FLOATS or mm.dtype != a.dtype or mm.args.get("out") or not hint(mm.tensor.numel() * a.shape[-1]):
         return None
@@ -79,20 +79,20 @@ def _read(mm: Value) -> Product | None:
     bias = _given(biases[0]) if biases else None
     if biases and not (bias and _is_bias(bias, mm) and constant(mm.args["alpha"]) == constant(mm.args["beta"]) == 1):
         return None
-    product = Product(x, *weight, bias, mm, result)
-    product = product if bias else _with_added_bias(product)
-    return product if product.result.names else None
+    matmul = Matmul(x, *weight, bias, mm, result)
+    matmul = matmul if bias else _with_added_bias(matmul)
+    return matmul if matmul.result.fx_nodes else None
 
 
 def _named(value: Value) -> Value:
     """The first reshape of it that a Dynamo node stands for."""
-    return next((step for step in onward(value, lambda v: v.is_reshape) if step.names), value)
+    return next((step for step in walk_forward(value, lambda v: v.is_reshape) if step.fx_nodes), value)
 
 
 def _given(value: Value) -> Value | None:
     """What the call was given, which it then reshaped, or cast under autocast."""
-    steps = chain(value, lambda v: not v.names and (v.is_reshape or v.is_cast))
-    return steps[-1] if steps[-1].names else None
+    steps = walk_back(value, lambda v: not v.fx_nodes and (v.is_reshape or v.is_cast))
+    return steps[-1] if steps[-1].fx_nodes else None
 
 
 def _weight(b: Value) -> tuple[Value, bool] | None:
@@ -102,11 +102,11 @@ def _weight(b: Value) -> tuple[Value, bool] | None:
         return (value.op == "t" and len(value.shape) == 2) or value.permutation == (1, 0)
 
     def keeps_matrix(value: Value) -> bool:
-        passes = not value.names and (value.is_cast or value.is_reshape or value.op == "expand")
+        passes = not value.fx_nodes and (value.is_cast or value.is_reshape or value.op == "expand")
         return passes and same_shape(value.shape[-2:], value.operands[0].shape[-2:])
 
-    steps = chain(b, lambda v: flips(v) or keeps_matrix(v))
-    while steps and not steps[-1].names:
+    steps = walk_back(b, lambda v: flips(v) or keeps_matrix(v))
+    while steps and not steps[-1].fx_nodes:
         steps.pop()
     if not steps or len(steps[-1].shape) != 2:
         return None
@@ -119,11 +119,11 @@ def _is_bias(bias: Value, y: Value) -> bool:
     )
 
 
-def _with_added_bias(product: Product) -> Product:
+def _with_added_bias(matmul: Matmul) -> Matmul:
     """At one row a residual has the size of a bias, but also the rank of the sum."""
-    y = onward(product.anchor, lambda v: v.is_reshape)[-1]
-    if len(y.readers) != 1 or not is_sum(total := y.readers[0]) or not same_shape(y.shape[-1:], [product.width]):
-        return product
+    y = walk_forward(matmul.anchor, lambda v: v.is_reshape)[-1]
+    if len(y.users) != 1 or not is_sum(total := y.users[0]) or not same_shape(y.shape[-1:], [matmul.width]):
+        return matmul
     term = next((term for term in total.operands if term is not y), None)
     bias = term and _given(term)
     if (
@@ -132,5 +132,5 @@ def _with_added_bias(product: Product) -> Product:
         and same_shape(total.shape, y.shape)
         and not (len(y.shape) > 1 and same_shape(bias.shape, y.shape))
     ):
-        return dataclasses.replace(product, bias=bias, result=_named(total))
-    return product
+        return dataclasses.replace(matmul, bias=bias, result=_named(total))
+    return matmul

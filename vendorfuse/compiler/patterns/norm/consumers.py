@@ -1,58 +1,25 @@
-"""Let a norm do, for the linears that read it, what Inductor would have fused into it.
+"""The linears that read a norm's result."""
 
-That is autocast's cast of their input in the forward, and the sum of their gradients in the backward.
-"""
-
-import dataclasses
-
+import torch
 from torch.fx import Node
 
-from vendorfuse.compiler.aten_view import AtenView, is_shape_query
-from vendorfuse.compiler.patterns.match import Match, Norm
-from vendorfuse.compiler.trees import leaves
-from vendorfuse.compiler.values import MATMULS, Value
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.compiler.ir.trees import leaves
+from vendorfuse.compiler.ir.value import Value, feeds_matmul
+from vendorfuse.compiler.ir.view import is_shape_query
 
 
-def feeds_matmul(reader: Value) -> bool:
-    """Whether this is a matmul, or a cast or a view on the way to one inside the same call."""
-    if reader.op in MATMULS:
-        return True
-    passes_on = (reader.is_cast or reader.is_view) and bool(reader.readers)
-    return passes_on and all(later.node is reader.node and feeds_matmul(later) for later in reader.readers)
+def matmul_uses(value: Value) -> int:
+    """How often it is read, if only by matmuls. `y @ y` reads it twice, and sends a gradient for each."""
+    calls = {user.node for user in value.users}
+    # A call such as `type_as` depends on the value without reading it.
+    others = {user for node in value.fx_nodes for user in node.users} - {*calls, *value.fx_nodes}
+    if not (all(map(feeds_matmul, value.users)) and all(map(is_shape_query, others))):
+        return 0
+    args = (arg for call in calls for arg in leaves((call.args, call.kwargs)) if isinstance(arg, Node))
+    return sum(arg in value.fx_nodes for arg in args)
 
 
-def linears(match: Match) -> list[Node]:
-    """The calls that read the result, if they are all matmuls."""
-    result = match.result
-    calls = list(dict.fromkeys(reader.node for reader in result.readers))
-    # A call such as `type_as` depends on the result without reading it.
-    others = {user for name in result.names for user in name.users} - {*calls, *result.names}
-    return calls if all(map(feeds_matmul, result.readers)) and all(map(is_shape_query, others)) else []
-
-
-def _uses(call: Node, value: Value) -> int:
-    """`y @ y` has two, each with a gradient of its own."""
-    return sum(arg in value.names for arg in leaves((call.args, call.kwargs)) if isinstance(arg, Node))
-
-
-def serve(view: AtenView, match: Match) -> Match:
-    calls = linears(match)
-    if (
-        not isinstance(match, Norm)
-        or match.variant.quant
-        or not calls
-        or match.views
-        or view.writes_after(match.result)
-    ):
-        return match
-    variant = match.variant
-    if match.result.requires_grad:
-        # Ranks would reduce each of a DTensor's gradients apart, and in 16 bits.
-        if match.result.subclass is not None:
-            return match
-        variant = dataclasses.replace(variant, readers=sum(_uses(call, match.result) for call in calls))
-    casts = {reader.dtype if reader.is_cast else None for reader in match.result.readers}
-    if match.result.dtype.itemsize == 4 and len(casts) == 1 and (dtype := casts.pop()) is not None:
-        variant = dataclasses.replace(variant, dtype=dtype_name(dtype))
-    return dataclasses.replace(match, variant=variant)
+def shared_cast(value: Value) -> torch.dtype | None:
+    """The dtype to which all its users cast it from fp32, if they do."""
+    casts = {user.dtype if user.is_cast else None for user in value.users}
+    return casts.pop() if value.dtype.itemsize == 4 and len(casts) == 1 else None

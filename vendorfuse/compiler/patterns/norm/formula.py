@@ -5,8 +5,8 @@ from typing import Any
 
 import sympy
 
-from vendorfuse.compiler.algebra import CLAMPED, Algebra, is_close, remembered
-from vendorfuse.compiler.values import Value, between, same_shape, same_size, spans_columns
+from vendorfuse.compiler.algebra import CLAMPED, Algebra, is_close, form_lru_cache
+from vendorfuse.compiler.values import Value, subgraph, same_shape, same_size, spans_columns
 from vendorfuse.torch_compat import Size, hint, known
 
 X = sympy.Symbol("x", real=True)
@@ -26,34 +26,34 @@ class Formula:
     count: Any  # the root is of  count * MEAN + eps: the width in an L2 norm, else 1
 
 
-@remembered
+@form_lru_cache
 def divides_by_statistic(form: Any) -> bool:
     """Whether a tensor is divided by the statistic here: a norm, or a look-alike of one."""
     numerator, denominator = sympy.fraction(sympy.factor_terms(_without_bias(form)[0]))
-    return bool(denominator.has(MEAN) and numerator.has(X, *_foreign(form)))
+    return bool(denominator.has(MEAN) and numerator.has(X, *_free_inputs(form)))
 
 
-def _foreign(form: Any) -> set[Any]:
+def _free_inputs(form: Any) -> set[Any]:
     return {symbol for symbol in form.free_symbols if not symbol.is_integer} - {X, MEAN}
 
 
 def _without_bias(form: Any) -> tuple[Any, Any]:
     bias, rest = form.as_independent(MEAN, as_Add=True)
-    return (rest, bias) if bias in _foreign(form) else (form, None)
+    return (rest, bias) if bias in _free_inputs(form) else (form, None)
 
 
 def read(algebra: Algebra, value: Value, width: Any) -> Formula:
     formula = _in_symbols(algebra.form(value), width)
-    return replace(formula, weight=algebra.foreign.get(formula.weight), bias=algebra.foreign.get(formula.bias))
+    return replace(formula, weight=algebra.free_inputs.get(formula.weight), bias=algebra.free_inputs.get(formula.bias))
 
 
-@remembered
+@form_lru_cache
 def _in_symbols(form: Any, width: Any) -> Formula:
     """With symbols for the weight and the bias."""
-    foreign = _foreign(form)
+    free_inputs = _free_inputs(form)
     form, bias = _without_bias(form)
     rest, scale = sympy.factor_terms(form).as_independent(MEAN, as_Add=False)
-    constant, tensors = rest.as_independent(X, *foreign, as_Add=False)
+    constant, tensors = rest.as_independent(X, *free_inputs, as_Add=False)
     gain = sympy.expand(tensors / X)
     if not tensors.has(X):
         raise LookalikeError("the statistics are those of another tensor than the one they scale")
@@ -61,12 +61,12 @@ def _in_symbols(form: Any, width: Any) -> Formula:
         raise LookalikeError("the result is not proportional to the tensor that was measured")
     if scale.has(CLAMPED):
         raise LookalikeError("a clamp stands in place of an added eps")
-    if scale.has(*foreign):
+    if scale.has(*free_inputs):
         raise LookalikeError("eps is a tensor, not a number")
 
     weight, offset = None, sympy.S.Zero
     if gain != 1:
-        symbol = next(iter(gain.free_symbols & foreign), X)
+        symbol = next(iter(gain.free_symbols & free_inputs), X)
         slope = gain.diff(symbol)
         if not (slope.is_Number and slope != 0 and (offset := gain.subs(symbol, 0) / slope).is_Number):
             raise LookalikeError("the gain is not one weight plus a constant")
@@ -101,7 +101,7 @@ def groups_of(formula: Formula, x: Value, width: Size) -> int:
 def check_broadcasts(formula: Formula, xs: list[Value], reduction: Value, result: Value, row: tuple[Any, ...]) -> None:
     """The form says nothing of shapes: each statistic must meet its own row, and each weight its column."""
     kinds = {formula.weight: "weight", formula.bias: "weight", reduction: "statistic"} | dict.fromkeys(xs, "tensor")
-    for value in sorted(between(kinds, result), key=lambda value: value.index):
+    for value in sorted(subgraph(kinds, result), key=lambda value: value.index):
         if not value.operands:
             raise LookalikeError("another tensor takes part")
         own = {kinds[operand] for operand in value.operands}
@@ -133,12 +133,12 @@ def rounding_points(algebra: Algebra, formula: Formula, values: set[Value], widt
         "weight": weight, "gain": gain, "bias": bias, "product": x * scale * gain, "partial": x * scale,
         "weighted": x * gain, "normed": x * scale * gain + bias,
     }  # fmt: skip
-    sample = {X: x, MEAN: mean / count} | {t: bias if v is formula.bias else weight for t, v in algebra.foreign.items()}
+    sample = {X: x, MEAN: mean / count} | {t: bias if v is formula.bias else weight for t, v in algebra.free_inputs.items()}
     sample |= {} if sympy.sympify(formula.count).is_Number else {formula.count: count}
     results = {value: _evaluated(algebra.form(value), tuple(sample.items())) for value in values}
     return {value: next((n for n, v in samples.items() if is_close(at, v)), "") for value, at in results.items()}
 
 
-@remembered
+@form_lru_cache
 def _evaluated(form: Any, sample: tuple[tuple[Any, float], ...]) -> Any:
     return sympy.N(sympy.sympify(form.xreplace(dict(sample))))

@@ -3,50 +3,52 @@
 import dataclasses
 from collections.abc import Iterator
 
+from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
+from vendorfuse.compiler.patterns.norm.match import of_norms
 from vendorfuse.compiler.algebra import nearby_operands
-from vendorfuse.compiler.patterns.match import Norm, roundings_at
-from vendorfuse.compiler.values import FLOATS, Value, chain, narrowed, onward, same_shape, uncast
+from vendorfuse.compiler.patterns.match import NormMatch, roundings_at
+from vendorfuse.compiler.values import FLOATS, Value, walk_back, narrowed, walk_forward, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 
 NAME = "gate"
 
 
-def extend_before(norm: Norm) -> Iterator[Norm]:
-    steps = chain(norm.args.x, lambda v: v.is_cast)
+def extend_before(norm: NormMatch, earlier: Earlier) -> Iterator[NormMatch]:
+    steps = walk_back(norm.args.x, lambda v: v.is_cast)
     product = steps[-1]
-    if product.op == "mul" and all(norm.interior.union(steps).issuperset(step.readers) for step in steps):
+    if product.op == "mul" and all(norm.interior.union(steps).issuperset(step.users) for step in steps):
         for x, gated in _gated(norm, product, product.operands):
             yield dataclasses.replace(
                 gated, patterns=(NAME, *norm.patterns), args=gated.args._replace(x=uncast(x)),
-                variant=gated.varied(roundings_at("input", *steps), gate_first=True),
+                config=gated.config_with(roundings_at("input", *steps), gate_first=True),
             )  # fmt: skip
 
 
-def extend_after(norm: Norm) -> Iterator[Norm]:
-    steps = onward(norm.result, lambda v: v.is_cast or v.is_reshape)
+def extend_after(norm: NormMatch, earlier: Earlier) -> Iterator[NormMatch]:
+    steps = walk_forward(norm.result, lambda v: v.is_cast or v.is_reshape)
     only_reshapes = all(view.is_reshape for view in norm.views)
-    if len(steps[-1].readers) == 1 and only_reshapes and (product := steps[-1].readers[0]).op == "mul":
+    if len(steps[-1].users) == 1 and only_reshapes and (product := steps[-1].users[0]).op == "mul":
         for _, gated in _gated(norm, product, steps[-1:]):
             result = narrowed(product)
-            variant = gated.varied(
+            config = gated.config_with(
                 roundings_at("normed", *steps), dtype=dtype_name(result.dtype), order=norm.order_for(result)
             )
-            yield dataclasses.replace(gated, patterns=(*norm.patterns, NAME), variant=variant, result=result, views=())
+            yield dataclasses.replace(gated, patterns=(*norm.patterns, NAME), config=config, result=result, views=())
 
 
-def _gated(norm: Norm, product: Value, tensors: list[Value]) -> Iterator[tuple[Value, Norm]]:
+def _gated(norm: NormMatch, product: Value, tensors: list[Value]) -> Iterator[tuple[Value, NormMatch]]:
     """Each of `tensors` that the product multiplies by an activation, and the norm with that gate."""
     is_elementwise = all(v.dtype in FLOATS and same_shape(v.shape, product.shape) for v in product.operands)
     if norm.args.gate or len(product.operands) != 2 or not is_elementwise:
         return
     for tensor, factor in (product.operands, product.operands[::-1]):
-        steps = chain(factor, lambda v: v.is_cast)
+        steps = walk_back(factor, lambda v: v.is_cast)
         name, gate = _activation(steps[-1])
         # A gate that is computed from the tensor makes the product an activation of its own.
         if tensor in tensors and gate and gate.dtype in FLOATS and uncast(tensor) not in nearby_operands(gate):
             yield tensor, dataclasses.replace(
                 norm, args=norm.args._replace(gate=gate),
-                variant=norm.varied(roundings_at("activation", *steps), gate=name),
+                config=norm.config_with(roundings_at("activation", *steps), gate=name),
                 rounds_like_eager=norm.rounds_like_eager and (steps[-1].op != "mul" or steps[-1].dtype.itemsize > 2),
             )  # fmt: skip
 
@@ -59,3 +61,7 @@ def _activation(value: Value) -> tuple[str | None, Value | None]:
             if other.op == "sigmoid" and uncast(other.operands[0]) is uncast(gate):
                 return "silu", uncast(gate)
     return None, None
+
+
+BEFORE = Pattern(NAME, extend=of_norms(extend_before))
+AFTER = Pattern(NAME, extend=of_norms(extend_after))

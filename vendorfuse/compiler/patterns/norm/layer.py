@@ -5,37 +5,37 @@ from typing import NamedTuple
 
 import torch
 
+from vendorfuse.compiler.patterns.pattern import Pattern
 from vendorfuse.compiler.algebra import is_arithmetic
-from vendorfuse.compiler.patterns.match import Norm, roundings_at
+from vendorfuse.compiler.patterns.match import NormMatch, roundings_at
 from vendorfuse.compiler.patterns.steps import constant
-from vendorfuse.compiler.values import FLOATS, Value, chain, narrowed, reduced_dims, same_shape, uncast
+from vendorfuse.compiler.values import FLOATS, Value, walk_back, narrowed, reduced_dims, same_shape, uncast
 from vendorfuse.lowering.fused_op import Roundings, dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
+from vendorfuse.lowering.rms_norm import NormArgs, NormConfig
 from vendorfuse.torch_compat import Size, hint, known
 
 NAME = "layer_norm"
-ANCHORS = ("native_layer_norm",)
 
 
-def match(call: Value) -> Norm | None:
+def match(call: Value) -> NormMatch | None:
     eps = constant(call.args["eps"])
     if call.output or call.dtype not in FLOATS or eps is None:
         return None
     x, weight, bias = (call.args[name] and uncast(call.args[name]) for name in ("input", "weight", "bias"))
     result = narrowed(call)
-    variant = RMSNorm(
+    config = NormConfig(
         dtype_name(result.dtype), dim_order(result.tensor), len(call.args["normalized_shape"]), centred=True
     )
-    return Norm((NAME,), variant, Arguments(x, weight=weight, bias=bias, eps=eps), call, result)
+    return NormMatch((NAME,), config, NormArgs(x, weight=weight, bias=bias, eps=eps), call, result)
 
 
 def centrings(x: Value, dims: int) -> list[Value]:
     """Every  x - mean(x)  over the last `dims` dims: a model may write it twice."""
     aliases = [x]
     for alias in aliases:
-        aliases += [reader for reader in alias.readers if reader.is_exact_cast]
-    differences = dict.fromkeys(reader for alias in aliases for reader in alias.readers)
+        aliases += [user for user in alias.users if user.is_exact_cast]
+    differences = dict.fromkeys(user for alias in aliases for user in alias.users)
     return [value for value in differences if _mean_steps(value, dims) and uncast(value.operands[0]) is x]
 
 
@@ -65,7 +65,7 @@ def _mean_steps(difference: Value, dims: int) -> list[Value]:
     if difference.op != "sub" or len(difference.operands) != 2 or constant(difference.args.get("alpha", 1)) != 1:
         return []
     x, centre = difference.operands
-    steps = chain(centre, lambda v: v.is_cast or v.is_reshape or _is_scaling(v))
+    steps = walk_back(centre, lambda v: v.is_cast or v.is_reshape or _is_scaling(v))
     mean, rank = steps[-1], len(x.shape)
     scalings = [(step.op, hint(step.args["other"])) for step in steps if _is_scaling(step)]
     if mean.op == "sum" and len(scalings) == 1:
@@ -85,3 +85,6 @@ def _mean_steps(difference: Value, dims: int) -> list[Value]:
 def _is_scaling(step: Value) -> bool:
     is_by_number = step.op in ("mul", "div") and step.operands == [step.args["self"]]
     return is_by_number and is_arithmetic(step) and not step.args.get("rounding_mode")
+
+
+PATTERN = Pattern(NAME, anchors=("native_layer_norm",), match=match)

@@ -3,25 +3,27 @@
 import math
 from collections.abc import Iterator
 
-from vendorfuse.compiler.patterns.match import Match, Norm, roundings_at
+from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
+from vendorfuse.compiler.patterns import vector_norm
+from vendorfuse.compiler.patterns.match import Match, NormMatch, roundings_at
 from vendorfuse.compiler.patterns.steps import is_normal, is_step, steps_along
-from vendorfuse.compiler.values import Value, narrowed, onward, same_shape, uncast
+from vendorfuse.compiler.values import Value, narrowed, walk_forward, same_shape, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
-from vendorfuse.lowering.vector_norm import VectorNorm
+from vendorfuse.lowering.rms_norm import NormArgs, NormConfig
+from vendorfuse.lowering.vector_norm import VectorNormConfig
 
 _POINTS = {"term": "square", "sum": "mean"}  # a vector norm's names for those of the row kernel
 _DIVISORS = {"clamp_min": "floored", "add": "shifted"}
 
 
-def extend(match: Match) -> Iterator[Norm]:
-    norm, x = match.variant, match.inputs[0]
-    if not isinstance(norm, VectorNorm) or not 1 <= norm.p < math.inf or not norm.dims:
+def extend(match: Match, earlier: Earlier) -> Iterator[NormMatch]:
+    norm, x = match.config, match.inputs[0]
+    if not isinstance(norm, VectorNormConfig) or not 1 <= norm.p < math.inf or not norm.dims:
         return
-    path = onward(match.result, is_step)
-    spread = onward(path[-1], lambda v: v.op == "expand")[-1]
-    if len(spread.readers) != 1 or not _meets_its_rows(path[-1], x, norm.dims):
+    path = walk_forward(match.result, is_step)
+    spread = walk_forward(path[-1], lambda v: v.op == "expand")[-1]
+    if len(spread.users) != 1 or not _meets_its_rows(path[-1], x, norm.dims):
         return
 
     point, divisor, eps = "root", "shifted", 0.0
@@ -36,17 +38,17 @@ def extend(match: Match) -> Iterator[Norm]:
         else:
             return
 
-    (quotient,) = spread.readers
+    (quotient,) = spread.users
     # The kernel multiplies by the reciprocal of the divisor.
     if is_normal(eps) and _is_scaled(quotient, x, spread, inverted=point == "scale"):
         result, rank, dims = narrowed(quotient), len(x.shape), len(norm.dims)
-        variant = RMSNorm(
+        config = NormConfig(
             dtype_name(result.dtype), dim_order(result.tensor), dims,
             axes=None if norm.dims == tuple(range(rank - dims, rank)) else norm.dims,
             roundings=tuple(sorted(roundings)), divisor=divisor, power=norm.p, subgradient=not norm.by_hand,
         )  # fmt: skip
-        yield Norm(
-            match.patterns, variant, Arguments(x, eps=eps), match.anchor, result, assumed_sizes=match.assumed_sizes
+        yield NormMatch(
+            match.patterns, config, NormArgs(x, eps=eps), match.anchor, result, assumed_sizes=match.assumed_sizes
         )
 
 
@@ -60,3 +62,6 @@ def _is_scaled(quotient: Value, x: Value, factor: Value, inverted: bool) -> bool
         return False
     operands = [operand if operand is factor else uncast(operand) for operand in quotient.operands]
     return same_shape(quotient.shape, x.shape) and (operands == [x, factor] or (inverted and operands == [factor, x]))
+
+
+PATTERN = Pattern(vector_norm.NAME, extend=extend)

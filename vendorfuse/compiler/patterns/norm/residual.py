@@ -1,5 +1,8 @@
 """The residual add in front of a norm, seen through views, exact casts and inactive dropout.
 
+    before:  h = x + residual; y = rms_norm(h)
+    after:   y, h = vendorfuse.rms_norm(x, residual)
+
 One of its terms may be a branch: scaled by a number or a weight, or with a norm of its own, as in Gemma.
 """
 
@@ -7,10 +10,12 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
+from vendorfuse.compiler.patterns.norm.match import of_norms
 from vendorfuse.compiler.patterns import rms_norm
-from vendorfuse.compiler.patterns.match import Match, Norm, roundings_at
+from vendorfuse.compiler.patterns.match import Match, NormMatch, roundings_at
 from vendorfuse.compiler.patterns.steps import constant, is_normal
-from vendorfuse.compiler.values import FLOATS, Value, chain, downstream, same_shape, spans_columns, uncast
+from vendorfuse.compiler.values import FLOATS, Value, walk_back, downstream, same_shape, spans_columns, uncast
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.torch_compat import known
@@ -18,26 +23,25 @@ from vendorfuse.torch_compat import known
 NAME = "add"
 
 
-def extend(norm: Norm, earlier: Mapping[Value, Match]) -> Iterator[Norm]:
-    """`earlier` holds the matches before this one, by their results."""
-    dims = norm.variant.dims
-    *steps, read = chain(norm.args.x, lambda v: v.is_exact_cast or rms_norm.keeps_rows(v, dims) or _moves_rows(v, dims))
+def extend(norm: NormMatch, earlier: Earlier) -> Iterator[NormMatch]:
+    dims = norm.config.dims
+    *steps, read = walk_back(norm.args.x, lambda v: v.is_exact_cast or rms_norm.keeps_rows(v, dims) or _moves_rows(v, dims))
     added = read.operands[0] if read.is_cast and read.operands[0].dtype.itemsize == 4 else read
     views = tuple(step for step in reversed(steps) if not step.is_cast)
-    only_reshapes = norm.variant.quant or norm.side_results  # their results have no views to repeat
+    only_reshapes = norm.config.quant or norm.side_results  # their results have no views to repeat
     if not _is_add(added) or norm.args.gate or (only_reshapes and not all(view.is_reshape for view in views)):
         return
     if any(value in earlier for value in (*steps, read, added)):
         return  # it is the bias of a LayerNorm, which would lose its kernel
 
     # An fp32 sum that only the cast reads is a narrow sum. Otherwise the norm alone sees it rounded.
-    total = read if added.readers == [read] else added
+    total = read if added.users == [read] else added
     # The op works in the sum's shape, so the views between the two are repeated on its result.
     summed = dataclasses.replace(
-        norm, patterns=(NAME, *norm.patterns), views=() if norm.variant.quant else views + norm.views,
-        variant=norm.varied(
+        norm, patterns=(NAME, *norm.patterns), views=() if norm.config.quant else views + norm.views,
+        adds_residual=True, config=norm.config_with(
             roundings_at("sum" if read is total else "input", read),
-            order=dim_order(total.tensor) if views else norm.variant.order,
+            order=dim_order(total.tensor) if views else norm.config.order,
         ),
     )  # fmt: skip
     first, second = added.operands
@@ -67,14 +71,14 @@ def _moves_rows(value: Value, dims: int) -> bool:
     return order is not None and order[-dims:] == tuple(range(len(order) - dims, len(order)))
 
 
-def _with_terms(norm: Norm, x: Value, residual: Value, weight: Value | None = None, **fields: Any) -> Norm:
+def _with_terms(norm: NormMatch, x: Value, residual: Value, weight: Value | None = None, **fields: Any) -> NormMatch:
     args = norm.args._replace(x=uncast(x), residual=uncast(residual), branch_weight=weight and uncast(weight))
-    return dataclasses.replace(norm, args=args, variant=norm.varied(**fields))
+    return dataclasses.replace(norm, args=args, config=norm.config_with(**fields))
 
 
-def _with_branch(norm: Norm, term: Value, residual: Value, earlier: Mapping[Value, Match]) -> Iterator[Norm]:
-    steps = chain(term, lambda v: v.is_cast and v not in earlier)
-    if any(len(step.readers) > 1 for step in steps):
+def _with_branch(norm: NormMatch, term: Value, residual: Value, earlier: Earlier) -> Iterator[NormMatch]:
+    steps = walk_back(term, lambda v: v.is_cast and v not in earlier)
+    if any(len(step.users) > 1 for step in steps):
         return  # it is in memory anyway
     source, factor = steps[-1], 1.0
     rounding: dict[str, Any] = {"more_roundings": roundings_at("branch", *steps)}
@@ -90,21 +94,21 @@ def _with_branch(norm: Norm, term: Value, residual: Value, earlier: Mapping[Valu
         source = source.operands[0]
 
     branch = earlier.get(source)
-    is_own = len(source.readers) == 1 and norm.variant.groups == 1
-    if isinstance(branch, Norm) and is_own and rms_norm.is_bare(branch, norm.variant.dims):
-        own = branch.varied(roundings_at("result", source), dtype=None, order=None)
+    is_own = len(source.users) == 1 and norm.config.groups == 1
+    if isinstance(branch, NormMatch) and is_own and rms_norm.is_bare(branch, norm.config.dims):
+        own = branch.config_with(roundings_at("result", source), dtype=None, order=None)
         both = _with_terms(
             norm, branch.args.x, residual, branch.args.weight,
             branch=own, branch_eps=branch.args.eps, branch_factor=factor, **rounding,
         )  # fmt: skip
         yield dataclasses.replace(
-            both, patterns=branch.patterns + both.patterns, absorbed=(branch.anchor,),
+            both, patterns=branch.patterns + both.patterns, merged_anchors=(branch.anchor,),
             rounds_like_eager=both.rounds_like_eager and branch.rounds_like_eager,
-            assumed_sizes=both.assumed_sizes + branch.assumed_sizes, twins=both.twins + branch.twins,
+            assumed_sizes=both.assumed_sizes + branch.assumed_sizes, input_aliases=both.input_aliases + branch.input_aliases,
         )  # fmt: skip
 
 
-def _tensor_and_weight(product: Value, norm: Norm) -> tuple[Value, Value] | None:
+def _tensor_and_weight(product: Value, norm: NormMatch) -> tuple[Value, Value] | None:
     """If one operand has a value for each column, or one for all."""
     weight, x = sorted(product.operands, key=lambda v: (same_shape(v.shape, product.shape), len(v.shape)))
     count = weight.tensor.numel()
@@ -113,15 +117,18 @@ def _tensor_and_weight(product: Value, norm: Norm) -> tuple[Value, Value] | None
     return (x, weight) if fits and is_usable and same_shape(x.shape, product.shape) else None
 
 
-def _storing_the_sum(norm: Norm, total: Value) -> Norm:
+def _storing_the_sum(norm: NormMatch, total: Value) -> NormMatch:
     """With the value that the op must store for the sum's other readers, if there are any."""
     inside = downstream(total, norm.interior).difference(norm.results)
-    outside = [reader for value in inside for reader in value.readers if reader not in norm.interior]
+    outside = [user for value in inside for user in value.users if user not in norm.interior]
     if total.overwrites_visible or not outside:  # in the first case the graph's own add stays, to update the tensor
         return norm
     # Summed in fp32 and kept in fewer bits. A backward would need the bits that this drops.
     (kept, *others), is_training = outside, any(value.requires_grad for value in norm.results)
-    is_narrowed = not others and kept.is_narrowing_cast and kept.operands == [total] and kept.names
+    is_narrowed = not others and kept.is_narrowing_cast and kept.operands == [total] and kept.fx_nodes
     stored = kept if is_narrowed and not is_training else total
-    variant = norm.varied(order=dim_order(total.tensor), sum_dtype=dtype_name(stored.dtype))
-    return dataclasses.replace(norm, variant=variant, side_results=(*norm.side_results, stored))
+    config = norm.config_with(order=dim_order(total.tensor), sum_dtype=dtype_name(stored.dtype))
+    return dataclasses.replace(norm, config=config, side_results=(*norm.side_results, stored))
+
+
+PATTERN = Pattern(NAME, extend=of_norms(extend))

@@ -12,17 +12,18 @@ from typing import Any
 
 import sympy
 
-from vendorfuse.compiler.algebra import Algebra, nearby_operands, number, remembered, repeats
+from vendorfuse.compiler.patterns.pattern import Pattern
+from vendorfuse.compiler.algebra import Algebra, nearby_operands, number, form_lru_cache, repeats
 from vendorfuse.compiler.patterns import layer_norm, norm_formula, vector_norm
-from vendorfuse.compiler.patterns.match import Miss, Norm, kept_for_others, last_complete
+from vendorfuse.compiler.patterns.match import Miss, NormMatch, kept_for_others, last_complete
 from vendorfuse.compiler.patterns.norm_formula import MEAN, Formula, LookalikeError, X
 from vendorfuse.compiler.patterns.steps import is_normal
 from vendorfuse.compiler.values import (
     FLOATS,
     Value,
-    between,
-    chain,
-    origin,
+    subgraph,
+    walk_back,
+    source_of,
     reduced_dims,
     same_shape,
     same_size,
@@ -30,12 +31,11 @@ from vendorfuse.compiler.values import (
 )
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rms_norm import Arguments, RMSNorm
+from vendorfuse.lowering.rms_norm import NormArgs, NormConfig
 from vendorfuse.torch_compat import Size, hint, is_static, known
 
 NAME = "rms_norm"
 _VARIANCES = {"var": 1, "var_mean": 1, "std": sympy.S.Half, "std_mean": sympy.S.Half}  # by the power of each
-ANCHORS = ("mean", "sum", "linalg_vector_norm", *_VARIANCES)
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,16 @@ class _Subject:
         return math.prod(self.row)
 
 
-def match(reduction: Value) -> Norm | Miss | None:
+def match(reduction: Value) -> NormMatch | Miss | None:
     miss = None
     for subject in _subjects(reduction):
         found = _match_on(subject, number(subject.width))
         if isinstance(found, Miss) and not is_static(subject.width):
             # A constant such as 1/width fits a dynamic width at its present value only.
             found = _match_on(subject, number(hint(subject.width)))
-            if isinstance(found, Norm):
+            if isinstance(found, NormMatch):
                 found = dataclasses.replace(found, assumed_sizes=(*found.assumed_sizes, subject.width))
-        if isinstance(found, Norm):
+        if isinstance(found, NormMatch):
             return found
         miss = found or miss
     return miss
@@ -78,23 +78,23 @@ def keeps_rows(value: Value, dims: int) -> bool:
     return value.is_reshape and same_shape(value.shape[-dims:], value.operands[0].shape[-dims:])
 
 
-def in_its_own_shape(norm: Norm) -> Norm:
+def in_its_own_shape(norm: NormMatch) -> NormMatch:
     """The same norm, on x as it was reshaped for it, if it was: then the op's result needs no views."""
-    if not norm.views or norm.variant.groups > 1:
+    if not norm.views or norm.config.groups > 1:
         return norm
     x = norm.args.x
     of_x = [
-        view for view in norm.views if chain(view, lambda v: v is not x and (v.is_exact_cast or v.is_reshape))[-1] is x
+        view for view in norm.views if walk_back(view, lambda v: v is not x and (v.is_exact_cast or v.is_reshape))[-1] is x
     ]
     if not of_x or not same_shape(of_x[-1].shape, norm.views[-1].shape):  # later ones may only copy
         return norm
     args = norm.args._replace(x=uncast(of_x[-1]))
-    return dataclasses.replace(norm, args=args, views=(), variant=norm.varied(order=dim_order(norm.result.tensor)))
+    return dataclasses.replace(norm, args=args, views=(), config=norm.config_with(order=dim_order(norm.result.tensor)))
 
 
-def is_bare(norm: Norm, dims: int) -> bool:
+def is_bare(norm: NormMatch, dims: int) -> bool:
     """An RMSNorm over this many dims, with nothing before or after it."""
-    is_simple = norm.variant.dims == dims and norm.variant.groups == 1 and not (norm.views or norm.side_results)
+    is_simple = norm.config.dims == dims and norm.config.groups == 1 and not (norm.views or norm.side_results)
     return norm.patterns == (NAME,) and is_simple
 
 
@@ -105,7 +105,7 @@ def _subjects(reduction: Value) -> Iterator[_Subject]:
             x = uncast(measured)
             yield _Subject(reduction, x, layer_norm.centrings(x, len(row)), squares, row)
             continue
-        x = origin(measured, lambda v, row=row: v.is_exact_cast or keeps_rows(v, len(row)))  # type: ignore[misc]
+        x = source_of(measured, lambda v, row=row: v.is_exact_cast or keeps_rows(v, len(row)))  # type: ignore[misc]
         source = uncast(x.operands[0]) if x.op == "sub" else x
         centrings = layer_norm.centrings(source, len(row))
         yield _Subject(reduction, *((source, centrings) if x in centrings else (x, [])), squares, row)
@@ -126,7 +126,7 @@ def _measured(reduction: Value) -> Iterator[tuple[Value, Any]]:
             yield value, mean
 
 
-@remembered
+@form_lru_cache
 def _mean_of(terms: Any) -> Any:
     """In terms of MEAN, if the terms are squares that are at most scaled and shifted."""
     mean = terms.subs(X**2, MEAN)
@@ -142,7 +142,7 @@ def _statistic(subject: _Subject, width: Any) -> Any:
     return {"mean": subject.squares, "sum": subject.squares * width}.get(op, sympy.sqrt(MEAN * width))
 
 
-def _match_on(subject: _Subject, width: Any) -> Norm | Miss | None:
+def _match_on(subject: _Subject, width: Any) -> NormMatch | Miss | None:
     reduction = subject.reduction
     algebra = Algebra(dict.fromkeys(subject.stand_ins, X) | {reduction: _statistic(subject, width)})
     formulas, reasons = {}, []
@@ -178,10 +178,10 @@ def _read(algebra: Algebra, value: Value, subject: _Subject, width: Any) -> Form
 
 def _check_range(algebra: Algebra, formula: Formula, subject: _Subject, result: Value) -> None:
     """The kernel squares and sums x as it is. After the sum, a spelling needs no larger factor than the width."""
-    terms = between(subject.stand_ins, subject.reduction.operands[0], since=subject.x.index)
+    terms = subgraph(subject.stand_ins, subject.reduction.operands[0], since=subject.x.index)
     if algebra.largest_factor(terms) != 1:
         raise LookalikeError("a factor before the sum of squares changes their range")
-    steps = between([*subject.stand_ins, subject.reduction, formula.weight, formula.bias], result)
+    steps = subgraph([*subject.stand_ins, subject.reduction, formula.weight, formula.bias], result)
     if algebra.largest_factor(steps) > 4 * hint(subject.width):
         raise LookalikeError("a factor that cancels later changes the range of its steps")
     if not is_normal(formula.eps):
@@ -192,34 +192,34 @@ def _input_and_dims(subject: _Subject, groups: int) -> tuple[Value, int]:
     """The op's x, whose last dims hold all groups of a row: from before it was cut into them, if it can be."""
     if groups == 1:
         return subject.x, len(subject.row)
-    for x in reversed(chain(subject.x, lambda v: v.is_exact_cast or v.is_reshape)):
+    for x in reversed(walk_back(subject.x, lambda v: v.is_exact_cast or v.is_reshape)):
         for dims in range(1, len(x.shape) + 1):
-            if x.names and known(math.prod(x.shape[-dims:]) == groups * subject.width):
+            if x.fx_nodes and known(math.prod(x.shape[-dims:]) == groups * subject.width):
                 return x, dims
     raise LookalikeError("the weight does not have one value a column")
 
 
-def _describe(algebra: Algebra, formula: Formula, subject: _Subject, result: Value) -> Norm:
+def _describe(algebra: Algebra, formula: Formula, subject: _Subject, result: Value) -> NormMatch:
     weight, bias, stand_ins = formula.weight, formula.bias, subject.stand_ins
     groups = norm_formula.groups_of(formula, subject.x, subject.width)
     x, dims = _input_and_dims(subject, groups)
 
-    arithmetic = between([subject.x, *stand_ins, weight, bias], result)
+    arithmetic = subgraph([subject.x, *stand_ins, weight, bias], result)
     copies = [subject.x] if subject.centrings else stand_ins
-    twins = tuple(copy for copy in copies[1:] if arithmetic.intersection(copy.readers))
+    input_aliases = tuple(copy for copy in copies[1:] if arithmetic.intersection(copy.users))
     arithmetic = {value for value in arithmetic if not (value.is_cast and uncast(value) in copies)}
     points = norm_formula.rounding_points(algebra, formula, arithmetic, subject.width)
     exact = {("x", stand_ins[0].dtype), ("normed" if bias else "product", result.dtype)}
     exact |= {(name, value.dtype) for name, value in (("weight", weight), ("bias", bias)) if value}
     roundings = {(point, value.dtype) for value, point in points.items() if value.dtype.itemsize == 2} - exact
     taken = {(point, dtype_name(dtype)) for point, dtype in roundings if point not in ("x", "bias", "")}
-    centring = layer_norm.centring([v for v in subject.centrings if arithmetic.intersection(v.readers)], subject.row)
+    centring = layer_norm.centring([v for v in subject.centrings if arithmetic.intersection(v.users)], subject.row)
 
     path = [result]
     while path[-1] not in stand_ins:
         path.append(next(v for v in path[-1].operands if v is not subject.reduction and algebra.form(v).has(X)))
     scaled = path.pop()
-    path += chain(subject.x if scaled in twins else scaled, lambda v: v is not x)
+    path += walk_back(subject.x if scaled in input_aliases else scaled, lambda v: v is not x)
     # `F.rms_norm` ends in a copy, which cannot be repeated without the rest of that call, and need not be.
     reshapes = [v for v in path[:-1] if v.is_reshape and not (v.op == "clone" and v.operands[0].node is v.node)]
     views = () if same_shape(x.shape, result.shape) else tuple(reversed(reshapes))
@@ -228,17 +228,20 @@ def _describe(algebra: Algebra, formula: Formula, subject: _Subject, result: Val
     kept = (
         kept_for_others(v, arithmetic, lambda v: v.is_narrowing_cast) for v in scales if same_size(v, subject.reduction)
     )
-    scale = next((value for value in kept if value and value.names and not value.requires_grad), None)
+    scale = next((value for value in kept if value and value.fx_nodes and not value.requires_grad), None)
 
     name = layer_norm.NAME if subject.centrings else NAME if formula.count == 1 else vector_norm.NAME
-    variant = RMSNorm(
+    config = NormConfig(
         dtype_name(result.dtype), dim_order((x if views else result).tensor), dims,
         groups=groups, offset=formula.offset, roundings=tuple(sorted({*taken, *centring.roundings})),
         centred=bool(subject.centrings), divisor="rms" if formula.count == 1 else "root",
         scale_dtype=dtype_name(scale.dtype) if scale else None,
     )  # fmt: skip
-    return Norm(
-        (name,), variant, Arguments(x, weight=weight, bias=bias, eps=formula.eps), subject.reduction, result, views,
-        side_results=(scale,) if scale else (), twins=twins, assumed_sizes=centring.assumed_sizes,
+    return NormMatch(
+        (name,), config, NormArgs(x, weight=weight, bias=bias, eps=formula.eps), subject.reduction, result, views,
+        side_results=(scale,) if scale else (), input_aliases=input_aliases, assumed_sizes=centring.assumed_sizes,
         rounds_like_eager=len(taken) == len(roundings) and centring.rounds_like_eager,
     )  # fmt: skip
+
+
+PATTERN = Pattern(NAME, anchors=("mean", "sum", "linalg_vector_norm", *_VARIANCES), match=match)

@@ -1,32 +1,20 @@
-"""Elementwise ops of one tensor and constants, read as the steps of `lowering.rms_norm.quant`."""
+"""Elementwise ops of one tensor and constants, read as the steps of `lowering.ops.norm.quant`."""
 
 from typing import Any
 
 import torch
 
-from vendorfuse.compiler.values import FLOATS, Value
+from vendorfuse.compiler.values import FLOATS, Value, constant
 from vendorfuse.lowering.fused_op import dtype_name
 from vendorfuse.lowering.rms_norm.quant import Steps
 from vendorfuse.torch_compat import hint
-
-
-def constant(number: Any) -> float | None:
-    """A finite fp32 number. A symbolic float stands at its present value; the rewrite guards on it."""
-    value = hint(number) if isinstance(number, torch.SymFloat) else number
-    return float(value) if isinstance(value, (int, float)) and abs(value) <= torch.finfo(torch.float32).max else None
-
-
-def is_normal(number: float) -> bool:
-    """Whether it is zero, or fp32 holds it and its reciprocal."""
-    tiny = torch.finfo(torch.float32).tiny
-    return number == 0 or tiny <= abs(number) <= 1 / tiny
 
 
 def steps_of(value: Value) -> Steps | None:
     """What makes `value` of its operand, its rounding included; None if that is no such op."""
     if value.op is None or len(value.operands) != 1 or not {value.dtype, value.operands[0].dtype} <= set(FLOATS):
         return None
-    detaches_nothing = value.op == "detach" and value.operands[0].names and not value.operands[0].requires_grad
+    detaches_nothing = value.op == "detach" and value.operands[0].fx_nodes and not value.operands[0].requires_grad
     if value.is_reshape or value.is_exact_cast or detaches_nothing:
         return ()
     steps = _arithmetic(value)

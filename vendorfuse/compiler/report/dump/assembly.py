@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vendorfuse.compiler import report_text
 from vendorfuse.compiler.report import Site
 from vendorfuse.lowering import offline, targets
-from vendorfuse.lowering.launches import Launch
+from vendorfuse.lowering.launches import LaunchRecord
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Kernel:
 
     name: str  # of its file, less the suffix
     target: str
-    launch: Launch
+    launch: LaunchRecord
     built: offline.Binary | offline.Failure
 
 
@@ -53,12 +53,12 @@ def table(kernels: Iterable[Kernel]) -> report_text.Table:
             )
         else:
             usage = "", "", "", built.reason
-        rows.append((kernel.launch.kernel, kernel.target, report_text.settings(kernel.launch), *usage))
+        rows.append((kernel.launch.kernel, kernel.target, report_text.settings(vars(kernel.launch)), *usage))
     headers = ["kernel", "target", "launch", "registers", "spilled bytes", "shared bytes", "assembly"]
     return report_text.Table("Kernels", headers, rows)
 
 
-def source(launch: Launch) -> str:
+def source(launch: LaunchRecord) -> str:
     """The kernel, then every function of its package that it calls."""
     package = launch.module.partition(".")[0]
     functions = [getattr(importlib.import_module(launch.module), launch.kernel).fn]

@@ -57,14 +57,14 @@ class Picture:
 
 
 class Change:
-    """Made before the pass, which adds its decisions and then calls `finish`."""
+    """Made before the passes, and finished after them."""
 
     def __init__(self, gm: GraphModule) -> None:
         self.before = self.after = Picture(gm)
         self.decisions: list[Decision] = []
 
-    def finish(self, gm: GraphModule) -> None:
-        self.after = Picture(gm)
+    def finish(self, gm: GraphModule, decisions: list[Decision]) -> None:
+        self.after, self.decisions = Picture(gm), decisions
         colours: dict[str, str] = {}
         ops: dict[tuple[str, int], Region] = {}
         for decision in self.decisions:
@@ -74,9 +74,9 @@ class Change:
             else:
                 colour = colours.setdefault(label, _COLOURS[len(colours) % len(_COLOURS)])
                 region, pictures = Region(label, colour), [self.before]
-                ops[match.variant.encode(), sum(arg is not None for arg in match.args)] = region
+                ops[match.config.to_json(), sum(arg is not None for arg in match.args)] = region
             # A call that changes nothing, such as a cast to the same dtype, is only another name for a value.
-            inside = {node for value in match.interior for node in value.names if node not in self.after.names}
+            inside = {node for value in match.interior for node in value.fx_nodes if node not in self.after.names}
             for node in inside | {value.node for value in match.interior}:
                 for picture in pictures:
                     if node in picture.names:
@@ -90,8 +90,8 @@ class Change:
             if node in self.before.names:
                 continue
             if _is_fused_op(node):
-                *args, variant, _ = node.args
-                regions[node] = ops.get((str(variant), sum(arg is not None for arg in args)))
+                *args, config, _ = node.args
+                regions[node] = ops.get((str(config), sum(arg is not None for arg in args)))
             else:
                 regions[node] = next(filter(None, map(regions.get, node.all_input_nodes)), None)
             self.after.graph.nodes[name]["region"] = regions[node]

@@ -117,7 +117,8 @@ def _side(picture: Picture, names: Sequence[str]) -> Side:
     for start, far in sorted(spans, key=lambda span: span[1][-1] - span[0]):
         free = (i for i, taken in enumerate(lanes) if all(b <= start or far[-1] <= a for a, b in taken))
         lane = next(free, len(lanes))
-        lanes += [[]] * (lane == len(lanes))
+        if lane == len(lanes):
+            lanes.append([])
         lanes[lane].append((start, far[-1]))
         edges += [Edge(start, end, lane) for end in far]
     return Side(boxes, edges, len(lanes))

@@ -62,7 +62,7 @@ class Folder:
     def summarise(self, report: Report, title: str) -> None:
         files = {
             "report.json": json.dumps(report.to_dict(), indent=1) + "\n",
-            "report.txt": report_text.text(report, detailed=True) + "\n",
+            "report.txt": report_text.text(report.to_dict(), detailed=True) + "\n",
             "index.html": page.whole(title, report, self._graphs),
         }
         self._files.write(files)

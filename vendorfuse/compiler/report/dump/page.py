@@ -14,12 +14,12 @@ from vendorfuse.compiler.report import Report
 
 def graph(name: str, change: Change, report: Report, kernels: report_text.Table) -> str:
     regions = dict.fromkeys(region for _, region in change.before.graph.nodes(data="region") if region)
-    parts = {"summary": report_text.summary(report), "regions": regions, "sections": drawing.sections(change)}
+    parts = {"summary": report_text.summary(report.to_dict()), "regions": regions, "sections": drawing.sections(change)}
     return _render("graph.html", name=name, kernels=kernels, **parts)
 
 
 def whole(title: str, report: Report, graphs: Sequence[str]) -> str:
-    parts = {"summary": report_text.summary(report), "tables": report_text.of(report, detailed=True)}
+    parts = {"summary": report_text.summary(report.to_dict()), "tables": report_text.tables_of(report.to_dict(), detailed=True)}
     return _render("page.html", title=title, fallbacks=report.fallbacks, graphs=graphs, **parts)
 
 

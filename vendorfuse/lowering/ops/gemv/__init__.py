@@ -1,6 +1,3 @@
-"""Linears of a few rows, with the norm before them: `definition`, `op` and `launch` as for the other ops."""
+"""Linears of a few rows, as in decoding, with the norm before them and the activation or the add after."""
 
-from vendorfuse.lowering.decode import definition, op
-from vendorfuse.lowering.decode.definition import MOST_LINEARS, MOST_ROWS, Arguments, Decode
-
-__all__ = ["MOST_LINEARS", "MOST_ROWS", "Arguments", "Decode", "definition", "op"]
+from vendorfuse.lowering.ops.gemv import op as op

@@ -1,47 +1,45 @@
-"""Linears of a few rows in plain PyTorch: their meaning, their fallback and their test oracle."""
+"""The arguments and options of linears of a few rows, and their meaning in plain PyTorch."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vendorfuse.lowering import linear, rms_norm
-from vendorfuse.lowering.fused_op import Input, Probe, dtype_name, named_dtype
-from vendorfuse.lowering.layout import is_aligned
-from vendorfuse.lowering.linear.definition import activated
-from vendorfuse.lowering.measure import Contender
-from vendorfuse.lowering.rms_norm import RMSNorm
-from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.targets.plans import Product
-from vendorfuse.torch_compat import hint, is_static
+from vendorfuse.lowering.args import Dependency, Float, Number, Prefetched, Weight
+from vendorfuse.lowering.config import OpConfig, named_dtype
+from vendorfuse.lowering.layout import present
+from vendorfuse.lowering.ops.activations import activated
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.lowering.ops.norm.op import NORM
+from vendorfuse.lowering.targets.plans import GemmShape
+from vendorfuse.torch_compat import hint
 
-MOST_ROWS = 16
-MOST_LINEARS = 3
+MAX_ROWS = 16
+MAX_LINEARS = 3
 
 
-class Arguments(NamedTuple):
-    """Of the op, and in the kernel's order: tensors or, in a match, the values that stand for them."""
+class GemvArgs(NamedTuple):
+    """In the kernel's order."""
 
-    x: Any
-    residual: Any = None
-    norm_weight: Any = None
-    norm_bias: Any = None
-    branch_weight: Any = None
-    weight0: Any = None
-    weight1: Any = None
-    weight2: Any = None
-    up: Any = None
-    bias0: Any = None
-    bias1: Any = None
-    bias2: Any = None
-    up_bias: Any = None
-    addend: Any = None
-    after: Any = None  # is not read. The result of an earlier such op, if weights may be read as soon as that has begun
-    eps: Any = 0.0
+    x: Float
+    residual: Float = None
+    norm_weight: Prefetched = None
+    norm_bias: Prefetched = None
+    branch_weight: Prefetched = None
+    weight0: Weight = None
+    weight1: Weight = None
+    weight2: Weight = None
+    up: Weight = None
+    bias0: Float = None
+    bias1: Float = None
+    bias2: Float = None
+    up_bias: Float = None
+    addend: Float = None
+    pdl_dependency: Dependency = None  # if it is given, weights may be read as soon as its op has begun
+    eps: Number = 0.0
 
     @property
     def linears(self) -> list[tuple[Any, Any]]:
@@ -52,104 +50,42 @@ class Arguments(NamedTuple):
     @property
     def weights(self) -> list[Any]:
         """Of the linears, `up` last."""
-        return [weight for weight in (self.weight0, self.weight1, self.weight2, self.up) if weight is not None]
+        return present([self.weight0, self.weight1, self.weight2, self.up])
 
     @property
-    def of_norm(self) -> rms_norm.Arguments:
-        return rms_norm.Arguments(
-            self.x, self.residual, weight=self.norm_weight, bias=self.norm_bias, branch_weight=self.branch_weight,
-            eps=self.eps,
-        )  # fmt: skip
-
-
-SCHEMA = ", ".join(["Tensor x", *(f"Tensor? {name}" for name in Arguments._fields[1:-1]), "float eps"])
+    def of_norm(self) -> NormArgs:
+        weights = {"weight": self.norm_weight, "bias": self.norm_bias, "branch_weight": self.branch_weight}
+        return NormArgs(self.x, self.residual, **weights, eps=self.eps)
 
 
 @dataclass(frozen=True)
-class Decode(Contender):
+class GemvConfig(OpConfig):
     """Each linear of norm(x + residual), in `dtype`. The first may go on as activation(y) * up, or as y + addend.
 
-    After those it returns the norm's result and the sum, if they are wanted. It has no gradient.
+    After those it returns the norm's result and the sum, if they are wanted.
     """
 
-    op = "decode"
-    kernel = "linear_decode"
-    replayed = True
-
-    norm: RMSNorm | None = None
-    keeps_normed: bool = False
+    dtype: str | None = None  # None for the input's
+    norm: NormConfig | None = None
+    keep_normed: bool = False
     activation: str | None = None
     gate_half: int | None = None  # if the first weight holds `up` too, which half of it is the activation's
     tf32: bool = False
 
-    @property
-    def proven(self) -> bool:  # type: ignore[override]
-        """It is launched as a linear is, and for more rows with the same GEMM."""
-        return linear.Linear().proven
-
     def passes(self, dtype: torch.dtype) -> int:
         """The kernel's PASSES, for a result of this dtype."""
-        norm = self.norm or RMSNorm()
+        norm = self.norm or NormConfig()
         passes = norm.branch, norm.centred, norm.refines_mean(dtype), self.norm
         return sum(bool(wanted) << i for i, wanted in enumerate(passes))
 
-    def product(self, args: Arguments) -> Product:
+    def shape(self, args: GemvArgs) -> GemmShape:
         """For separate weights."""
-        *leading, depth = map(hint, args.x.shape)
-        width = sum(hint(weight.shape[0]) for weight, _ in args.linears)
+        *leading, K = map(hint, args.x.shape)
+        N = sum(hint(weight.shape[0]) for weight, _ in args.linears)
         passes = self.passes(named_dtype(self.dtype, args.x.dtype)).bit_count()
-        return Product(math.prod(leading), width, depth, args.weight0.itemsize, args.up is not None, passes)
+        return GemmShape(math.prod(leading), N, K, args.weight0.itemsize, args.up is not None, passes)
 
-    def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
-        args = self.with_up(Arguments(*tensors))
-        product = self.product(args)
-        if product.rows > 1 and named_dtype(self.dtype, args.x.dtype) == torch.float32:
-            return "its kernel has not been timed on several rows of float32"
-        if args.addend is not None and not all(map(is_static, args.x.shape)):
-            return "with a dynamic row count the add is better left to what reads it"  # at more rows it would be a pass
-        if not all(is_aligned(weight) and hint(weight.stride(0)) % 16 == 0 for weight in args.weights):
-            return "its weights' rows do not start at multiples of 16 elements, so its loads would be narrow"
-        return target.why_few_rows_lose(product) or 1.0
-
-    def races(self, target: Target) -> bool:
-        """A race would not see what the launches gain by overlapping."""
-        return not target.proven
-
-    def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
-        """The sizes stay, as the tile follows them, but for widths past those at which it stops growing."""
-        args = Arguments(*tensors)
-        rows, depth = min(math.prod(map(hint, args.x.shape[:-1])), MOST_ROWS), hint(args.x.shape[-1])
-        widest = 40 if args.x.device.type == "cpu" else 9000 * (1 if self.gate_half is None else 2)
-        weights = args.weight0, args.weight1, args.weight2, args.up
-        widths = [0 if weight is None else min(hint(weight.shape[0]), widest) for weight in weights]
-
-        def probe(rows: int) -> Probe:
-            shapes = [(rows, depth)] * 2 + [(depth,)] * 3 + [(n, depth) for n in widths] + [(n,) for n in widths]
-            shapes += [(rows, widths[0]), (1,)]
-            inputs = [None if t is None else Input(shape, t.dtype) for t, shape in zip(tensors, shapes)]
-            return Probe(replace(self, tf32=False), (*inputs, 1e-6)).untrained()
-
-        return [probe(rows), probe(MOST_ROWS + 1)] if _may_have_more_rows(args.x) else [probe(rows)]
-
-    def borrowed_kernels(self, target: Target, tensors: Sequence[Any]) -> list[Probe]:
-        """At a batch that is large enough, an activated linear goes to a proven target's Gluon GEMM."""
-        args = Arguments(*tensors)
-        if not (target.proven and target.gluon and self.activation and _may_have_more_rows(args.x)):
-            return []
-        dtype = dtype_name(named_dtype(self.dtype, args.x.dtype))
-        gemm = linear.Linear(dtype, activation=self.activation, gate_half=self.gate_half)
-        operands = linear.Arguments(args.x, args.weight0, args.bias0, args.up, args.up_bias)
-        return [probe.untrained() for probe in gemm.dense_miniatures(operands)]
-
-    def rival(self, build: str, *args: Any) -> list[Tensor]:
-        """Our norm kernel, the BLAS, and one launch for the activation. The next norm would take the add."""
-        given = self.with_up(Arguments(*args))
-        dtype = named_dtype(self.dtype, given.x.dtype)
-        x = normed(given, self, build)[0].to(dtype)
-        ys = [F.linear(x, weight.to(dtype)) for weight in given.weights]
-        return [ys[0] * ys[-1] if given.up is not None else ys[0].relu()] if self.activation else ys
-
-    def with_up(self, args: Arguments) -> Arguments:
+    def unpacked(self, args: GemvArgs) -> GemvArgs:
         """With a weight that holds both the gate and `up` cut in two."""
         if self.gate_half is None:
             return args
@@ -158,29 +94,19 @@ class Decode(Contender):
         return args._replace(weight0=weights[gate], up=weights[1 - gate], bias0=biases[gate], up_bias=biases[1 - gate])
 
 
-def _may_have_more_rows(x: Tensor) -> bool:
-    return not all(map(is_static, x.shape)) or math.prod(x.shape[:-1]) > MOST_ROWS
-
-
-def normed(args: Arguments, variant: Decode, build: str) -> list[Tensor]:
-    """The linears' input, then the sum if it is wanted. By the row kernel, where that applies."""
-    if variant.norm is None:
-        return [args.x]
-    return torch.ops.vendorfuse.rms_norm(*args.of_norm, variant.norm.encode(), build)
-
-
-def forward(args: Arguments, variant: Decode, build: str) -> list[Tensor]:
+def reference(args: GemvArgs, config: GemvConfig) -> list[Tensor]:
     """For matrices, and separate weights."""
-    dtype = named_dtype(variant.dtype, args.x.dtype)
-    y, *total = normed(args, variant, build)
-    x = y.to(dtype)
+    dtype = named_dtype(config.dtype, args.x.dtype)
+    normed, *total = NORM.reference(args.of_norm, config.norm) if config.norm else [args.x]
+    x = normed.to(dtype)
 
-    def product(weight: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
 
-    first, *others = (product(*pair) for pair in args.linears)
-    if variant.activation:
-        first = activated(first, None if args.up is None else product(args.up, args.up_bias), variant.activation)
+    first, *others = (linear(*pair) for pair in args.linears)
+    if config.activation:
+        first = activated(first, config.activation, None if args.up is None else linear(args.up, args.up_bias))
     if args.addend is not None:
         first = first + args.addend
-    return [result.contiguous() for result in (first, *others, *[y] * variant.keeps_normed, *total)]
+    kept = [normed, *total] if config.keep_normed else total
+    return [result.contiguous() for result in (first, *others, *kept)]

@@ -1,6 +1,4 @@
-"""Linears with an epilogue: `definition`, `op` and `launch` as for the other ops, and a file for each Gluon kernel."""
+"""Linears of many rows with an epilogue. `hopper` and `cdna` launch the Gluon GEMMs."""
 
-from vendorfuse.lowering.linear import definition, op
-from vendorfuse.lowering.linear.variant import Accumulation, Arguments, Linear
-
-__all__ = ["Accumulation", "Arguments", "Linear", "definition", "op"]
+from vendorfuse.lowering.ops.linear import accumulate as accumulate
+from vendorfuse.lowering.ops.linear import op as op

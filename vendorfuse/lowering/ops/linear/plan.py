@@ -1,4 +1,4 @@
-"""Allocate a GEMM's results and launch the kernel that suits the target. Needs Triton."""
+"""The GEMM's kernel op: the kernel that suits the target or, where that would lose, the BLAS and a pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,83 +6,74 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vendorfuse.kernels.compat import INTERPRETED
-from vendorfuse.kernels.linear import linear_epilogue, linear_plain
-from vendorfuse.lowering import gradients, launches, targets
-from vendorfuse.lowering.direct import Call, Steps, TorchCall, direct_op
-from vendorfuse.lowering.hosting import target_for
-from vendorfuse.lowering.layout import cdiv
-from vendorfuse.lowering.linear import definition, gluon
-from vendorfuse.lowering.linear.variant import Epilogue, Operands
+from vendorfuse.lowering import targets
+from vendorfuse.lowering.layout import cdiv, padded
+from vendorfuse.lowering.ops.linear import gluon, reference
+from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
+from vendorfuse.lowering.runtime import availability, recording
+from vendorfuse.lowering.runtime.kernel_op import KernelOp
+from vendorfuse.lowering.runtime.plan import Launch, Plan, TorchCall, launch_tiles
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.targets.plans import Problem, Product
+from vendorfuse.lowering.targets.plans import GemmShape, Problem
 from vendorfuse.torch_compat import below_autograd, hint
 
 
-def _parsed(args: tuple[Any, ...]) -> tuple[Operands, Epilogue]:
-    return Operands(*args[:-2]), Epilogue.decode(args[-2])
+def runs_on_own_hardware(target: Target, device: torch.device) -> bool:
+    """Whether a launch may use what only that has."""
+    if recording.is_active():
+        return True
+    return not availability.interpreting() and targets.detect(device).name in (target.name, target.family)
 
 
-def _allocate(*args: Any) -> list[Tensor]:
-    (a, b, b_up, *_, given_up), epilogue = _parsed(args)
-    count = 1 + (given_up is not None) + epilogue.keeps * (1 + (b_up is not None))
-    return [a.new_empty((a.shape[0], b.shape[0])) for _ in range(count)]
+def _allocate(args: GemmArgs, config: GemmConfig) -> list[Tensor]:
+    count = 1 if args.aux_up is None else 2
+    if config.save_preactivation:
+        count += 1 if args.b_up is None else 2
+    return [args.a.new_empty((args.a.shape[0], args.b.shape[0])) for _ in range(count)]
 
 
-def _plan(results: list[Tensor], *args: Any) -> Steps:
-    return steps(target_for(args[-1], args[0]), *_parsed(args), results)
+def gemm_plan(args: GemmArgs, config: GemmConfig, results: Sequence[Tensor], target: Target) -> Plan:
+    if config.blas_if_slower and isinstance(gluon.estimate(target, args, config), str):
+        return blas_plan(args, config, results, target)
+    if runs_on_own_hardware(target, args.a.device) and target.gluon and not gluon.why_unfit(target, args):
+        return [gluon.of(target).launch(target, args, padded(results, 3), config)]
+    return [_plain_launch(target, args, padded(results, 3), config)]
 
 
-def is_at_home(target: Target, device: torch.device) -> bool:
-    """Whether the launch may use what only the target's own hardware has."""
-    return launches.is_recording() or (not INTERPRETED and targets.detect(device).name in (target.name, target.family))
+def _plain_launch(target: Target, args: GemmArgs, outputs: list[Any], config: GemmConfig) -> Launch:
+    from vendorfuse.kernels.linear.gemm import linear_plain
 
-
-def steps(target: Target, operands: Operands, epilogue: Epilogue, results: Sequence[Tensor]) -> Steps:
-    if epilogue.by_size and isinstance(gluon.expected(target, operands, epilogue), str):
-        return by_blas(target, operands, epilogue, results)
-    outputs = [*results, None, None][:3]
-    if is_at_home(target, operands.a.device) and target.gluon and not gluon.why_unfit(target, operands):
-        return [gluon.call(target, operands, outputs, epilogue)]
-    return [_plain(target, operands, outputs, epilogue)]
-
-
-def _plain(target: Target, operands: Operands, outputs: list[Any], epilogue: Epilogue) -> Call:
-    a, b = operands.a, operands.b
-    (rows, depth), width = a.shape, b.shape[0]
-    is_gated = operands.b_up is not None or operands.given_up is not None
-    plan = target.matmul(Product(hint(rows), hint(width), hint(depth), a.itemsize, is_gated))
-    return Call.of_tiles(
-        linear_plain, cdiv(rows, plan.tile.rows) * cdiv(width, plan.tile.block), plan.tile,
-        *operands, *outputs, rows, width, depth, a.stride(0), *b.stride(),
-        ACTIVATION=epilogue.activation, BACKWARD=epilogue.backward, DEPTH_BLOCK=plan.depth,
-        TF32=epilogue.tf32 and target.has_tf32 and a.dtype == torch.float32, RAGGED=hint(depth) % plan.depth != 0,
+    a, b = args.a, args.b
+    (M, K), N = a.shape, b.shape[0]
+    is_gated = args.b_up is not None or args.aux_up is not None
+    settings = target.matmul(GemmShape(hint(M), hint(N), hint(K), a.itemsize, is_gated))
+    return launch_tiles(
+        linear_plain, cdiv(M, settings.tile.rows) * cdiv(N, settings.tile.block), settings.tile,
+        *args, *outputs, M, N, K, a.stride(0), *b.stride(),
+        ACTIVATION=config.activation, BACKWARD=config.backward, DEPTH_BLOCK=settings.depth,
+        TF32=config.tf32 and target.has_tf32 and a.dtype == torch.float32, RAGGED=hint(K) % settings.depth != 0,
     )  # fmt: skip
 
 
-def by_blas(target: Target, operands: Operands, epilogue: Epilogue, results: Sequence[Tensor]) -> Steps:
+def blas_plan(args: GemmArgs, config: GemmConfig, results: Sequence[Tensor], target: Target) -> Plan:
     """As Inductor would do it: the vendor's GEMMs, and one pass over their products."""
-    a, b, b_up, bias, bias_up, given, up = operands
+    from vendorfuse.kernels.linear.gemm import linear_epilogue
+
     first, *others = results
-    product = others[0] if epilogue.keeps else first
-    found: list[Call | TorchCall] = [_product(product, a, b, bias)]
-    if b_up is not None:
-        up = others[1] if epilogue.keeps else torch.empty_like(first)
-        found.append(_product(up, a, b_up, bias_up))
-    if epilogue.activation or given is not None:
-        count = first.numel()
-        tile = target.pointwise(Problem(1, 2**20, False, False, first.itemsize * (1 + (up is not None))))
-        second = others[0] if epilogue.backward and others else None
-        found.append(
-            Call.of_tiles(
-                linear_epilogue, cdiv(count, tile.rows * tile.block), tile, product, up, given, first, second, count,
-                ACTIVATION=epilogue.activation, BACKWARD=epilogue.backward,
-            )
-        )  # fmt: skip
-    return found
+    product, up = others[0] if config.save_preactivation else first, args.aux_up
+    plan: list[Launch | TorchCall] = [_blas_call(product, args.a, args.b, args.bias)]
+    if args.b_up is not None:
+        up = others[1] if config.save_preactivation else torch.empty_like(first)
+        plan.append(_blas_call(up, args.a, args.b_up, args.bias_up))
+    if not config.activation and args.aux is None:
+        return plan
+    tile = target.pointwise(Problem(1, 2**20, False, False, loads=first.itemsize * (1 if up is None else 2)))
+    operands = product, up, args.aux, first, others[0] if config.backward and others else None, first.numel()
+    constants = {"ACTIVATION": config.activation, "BACKWARD": config.backward}
+    return [*plan, launch_tiles(linear_epilogue, cdiv(first.numel(), tile.rows * tile.block), tile, *operands, **constants)]
 
 
-def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> TorchCall:
+def _blas_call(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> TorchCall:
     tensors = (a, b) if bias is None else (bias, a, b)
     multiply: Any = torch.mm if bias is None else torch.addmm
     casts = any(tensor.dtype != out.dtype for tensor in tensors)
@@ -95,12 +86,6 @@ def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> TorchCal
     return TorchCall(function, (out, *tensors))
 
 
-def _fallback(*args: Any) -> list[Tensor]:
-    with gradients.inside_op():
-        return list(map(gradients.dense, definition.gemm(*_parsed(args))))
-
-
-direct_op(
-    "linear_gemm", ", ".join(f"Tensor{'?' * (i > 1)} {name}" for i, name in enumerate(Operands._fields)),
-    _allocate, _plan, _fallback,
-)  # fmt: skip
+GEMM = KernelOp(
+    name="linear_gemm", args=GemmArgs, allocate=_allocate, plan=gemm_plan, reference=reference.gemm, replayed=True
+)

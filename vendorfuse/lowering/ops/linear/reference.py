@@ -1,59 +1,39 @@
-"""A fused linear in plain PyTorch: its meaning, its fallback and its test oracle."""
+"""A fused linear, and each of its GEMMs, in plain PyTorch."""
 
-import functools
-from collections.abc import Callable
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vendorfuse.lowering import gradients
-from vendorfuse.lowering.linear.variant import Arguments, Epilogue, Operands
-from vendorfuse.lowering.quick_gelu import SLOPE
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "quick_gelu": lambda x: x * torch.sigmoid(SLOPE * x),
-    "silu": F.silu,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
+from vendorfuse.lowering.layout import present
+from vendorfuse.lowering.ops.activations import activated
+from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig, LinearArgs, LinearConfig
 
 
-def forward(args: Arguments, activation: str | None, gate_half: int | None = None) -> Tensor:
-    """For the arguments as `Linear.matrices` gives them."""
+def forward(args: LinearArgs, config: LinearConfig) -> Tensor:
+    """For the arguments as `LinearConfig.matrices` gives them."""
     y, up = F.linear(args.x, args.weight, args.bias), None
-    if gate_half is not None:
+    if config.gate_half is not None:
         halves = y.chunk(2, -1)
-        y, up = halves[gate_half], halves[1 - gate_half]
+        y, up = halves[config.gate_half], halves[1 - config.gate_half]
     elif args.up is not None:
         up = F.linear(args.x if args.up_x is None else args.up_x, args.up, args.up_bias)
-    if activation:
-        y = activated(y, up, activation)
+    if config.activation:
+        y = activated(y, config.activation, up)
     if args.down is not None:
         y = F.linear(y, args.down, args.down_bias)
     return y if args.residual is None else y + args.residual
 
 
-def activated(product: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    """In fp32, rounded once."""
-    y = ACTIVATIONS[activation](product.to(torch.promote_types(product.dtype, torch.float32)))
-    return (y if up is None else y * up).to(product.dtype)
-
-
 def through_activation(dy: Tensor, product: Tensor, up: Tensor | None, activation: str) -> list[Tensor]:
     """The gradients of the product, and of `up` if there is one."""
-    found = gradients.by_definition(lambda *both: [activated(both[0], both[1], activation)], [product, up], [dy])
-    return [gradient for gradient in found if gradient is not None]
+    return present(gradients.by_reference(lambda product, up: [activated(product, activation, up)], [product, up], [dy]))
 
 
-def gemm(operands: Operands, epilogue: Epilogue) -> list[Tensor]:
-    """What one launch computes."""
-    product = F.linear(operands.a, operands.b, operands.bias)
-    if epilogue.activation is None:
-        return [product + operands.given]
-    if epilogue.backward:
-        return through_activation(product, operands.given, operands.given_up, epilogue.activation)
-    up = None if operands.b_up is None else F.linear(operands.a, operands.b_up, operands.bias_up)
-    kept = [tensor for tensor in (product, up) if epilogue.keeps and tensor is not None]
-    return [activated(product, up, epilogue.activation), *kept]
+def gemm(args: GemmArgs, config: GemmConfig) -> list[Tensor]:
+    product = F.linear(args.a, args.b, args.bias)
+    if config.activation is None:
+        return [product + args.aux]
+    if config.backward:
+        return through_activation(product, args.aux, args.aux_up, config.activation)
+    up = None if args.b_up is None else F.linear(args.a, args.b_up, args.bias_up)
+    return [activated(product, config.activation, up), *(present([product, up]) if config.save_preactivation else [])]

@@ -1,9 +1,3 @@
-"""The row norms: `variant` lists their options, `definition` says what those mean, `op` differentiates
-them, and `launch` runs their kernels.
-"""
+"""The row norms: RMSNorm and, as its options, LayerNorm, normalizing, and what stands around them."""
 
-from vendorfuse.lowering.rms_norm import definition, op, quant
-from vendorfuse.lowering.rms_norm.quant import Quant
-from vendorfuse.lowering.rms_norm.variant import MAX_READERS, Arguments, RMSNorm
-
-__all__ = ["MAX_READERS", "Arguments", "Quant", "RMSNorm", "definition", "op", "quant"]
+from vendorfuse.lowering.ops.norm import op as op

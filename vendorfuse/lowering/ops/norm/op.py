@@ -1,20 +1,25 @@
-"""`torch.ops.vendorfuse.rms_norm`: broadcasting and layout around the kernels."""
+"""The row norm's record, and the broadcasting and layout around its kernels."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from vendorfuse.lowering import layout
-from vendorfuse.lowering.availability import kernels_apply
-from vendorfuse.lowering.fused_op import composite_op
-from vendorfuse.lowering.rms_norm import autograd, definition
-from vendorfuse.lowering.rms_norm.quant import GROUP_SIZES
-from vendorfuse.lowering.rms_norm.variant import Arguments, RMSNorm
-from vendorfuse.torch_compat import Size, hint
+from vendorfuse.lowering.op import FusedOp
+from vendorfuse.lowering.ops.norm import autograd, plan, reference, samples
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.lowering.ops.norm.quant import GROUP_SIZES
+from vendorfuse.lowering.runtime.dispatch import register
+from vendorfuse.lowering.sharding import Split
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.plans import Problem
+from vendorfuse.torch_compat import Size, hint, known
 
-_FULL_SIZE = ("y", "sum", "codes")
+MAX_COLUMN_BLOCKS = 65535  # the backward's second grid axis, on every device
+_FULL_SIZE = ("y", "sum", "quantized")
 
 
 def _spread(tensor: Tensor, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
@@ -24,44 +29,86 @@ def _spread(tensor: Tensor, shape: Sequence[Size], dtype: torch.dtype) -> Tensor
     return tensor.expand(shape)
 
 
-@composite_op(
-    "rms_norm", ", ".join(["Tensor x", *(f"Tensor? {name}" for name in Arguments._fields[1:-1]), "float eps"])
-)
-def rms_norm(
-    x: Tensor, residual: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    branch_weight: Tensor | None, smooth: Tensor | None, static_scale: Tensor | None, eps: float,
-    encoded: str, build: str,
-) -> list[Tensor]:  # fmt: skip
-    """What `variant.results` names. In a scale, one last dim for its groups stands in place of the row's dims."""
-    variant = RMSNorm.decode(encoded)
+def _on_rows(run: Callable[..., list[Tensor]], args: NormArgs, config: NormConfig, *tag: object) -> list[Tensor]:
+    """`run` over the last dim. In a scale, one last dim for its groups stands in place of the row's dims."""
+    x, residual = args.x, args.residual
     if residual is not None and x.shape != residual.shape:
-        both, wide = torch.broadcast_shapes(x.shape, residual.shape), getattr(torch, variant.exact_sum_dtype)
+        both, wide = torch.broadcast_shapes(x.shape, residual.shape), getattr(torch, config.exact_sum_dtype)
         x, residual = _spread(x, both, wide), _spread(residual, both, wide)
-    if gate is not None:
-        gate = gate.reshape(x.shape)
-    leading = x.dim() - variant.dims
-    by_column = variant.quant and variant.quant.scales_by_column  # which needs the rows in their own order
-    order = range(x.dim()) if by_column else variant.order or layout.dim_order(x)
-    rows_order = variant.rows_order(order)
+    gate = None if args.gate is None else args.gate.reshape(x.shape)
+    leading = x.dim() - config.dims
+    by_column = config.quant and config.quant.scales_by_column  # which needs the rows in their own order
+    order = range(x.dim()) if by_column else config.order or layout.dim_order(x)
+    rows_order = config.rows_order(order)
     shape = [x.shape[dim] for dim in rows_order]
 
     def from_rows(name: str, tensor: Tensor) -> Tensor:
         if name not in _FULL_SIZE:
             return layout.unpermuted(tensor, [*rows_order[:leading], leading])
-        tensor = layout.unpermuted(tensor if variant.dims == 1 else tensor.unflatten(-1, shape[leading:]), rows_order)
+        tensor = tensor.contiguous()
+        tensor = layout.unpermuted(tensor if config.dims == 1 else tensor.unflatten(-1, shape[leading:]), rows_order)
         return tensor if list(order) == rows_order else layout.in_order(tensor, order)
 
     rows = [None if t is None else layout.permuted(t, rows_order).flatten(leading) for t in (x, residual, gate)]
     span = math.prod(shape[leading:])
     columns = [
         None if t is None else _spread(t.flatten(), (span,), torch.float32)
-        for t in (weight, bias, branch_weight, smooth)
+        for t in (args.weight, args.bias, args.branch_weight, args.smooth)
     ]
-    args = Arguments._make([*rows, *columns, static_scale, eps])
-    has_kernel = not variant.quant or variant.quant.group in (0, *GROUP_SIZES)
-    if has_kernel and kernels_apply(variant, build, x, residual, *args[2:-1]):
-        results = autograd.run(args, variant, build)
-    else:
-        defined = zip(variant.results, definition.results(args, variant))
-        results = [tensor.contiguous() if name in _FULL_SIZE else tensor for name, tensor in defined]  # as the kernel's
-    return list(map(from_rows, variant.results, results))
+    results = run(NormArgs._make([*rows, *columns, args.static_scale, args.eps]), config, *tag)
+    return list(map(from_rows, config.results, results))
+
+
+def _why_unsupported(args: NormArgs, config: NormConfig, target: Target) -> str | None:
+    group = config.quant.group if config.quant else 0
+    if group not in (0, *GROUP_SIZES):
+        return f"no kernel quantizes in groups of {group}"
+    rows, width = samples.rows_and_width(args, config)
+    span = hint(width)
+    if span > MAX_COLUMN_BLOCKS:
+        problem = Problem(config.groups, span // config.groups, True, True, loads=20, plain=False)
+        if config.groups * layout.cdiv(problem.width, target.norm_backward(problem).tile.block) > MAX_COLUMN_BLOCKS:
+            return f"a row of {span} needs more than {MAX_COLUMN_BLOCKS} programs"
+    return target.why_too_many(rows, config.groups, width if group else 1)
+
+
+def _estimate(args: NormArgs, config: NormConfig, target: Target, trains: bool) -> float | str:
+    x = max(layout.present([args.x, args.residual, args.gate]), key=lambda t: (t.dim(), hint(t.numel())))
+    order = list(config.order or layout.dim_order(x))
+    if any(config.rows_order(dims) != list(dims) for dims in (order, layout.dim_order(x))):
+        return "the normalised axis is not innermost in memory"
+    rows = layout.as_rows(layout.permuted(x, order).flatten(-config.dims)) if len(order) == x.dim() else None
+    if rows is None:
+        return "its rows need a copy: two strides do not describe them"
+    problem = Problem.sized(rows.count * config.groups, rows.width // config.groups, x)
+    if problem.width > target.widest_row and problem.rows < target.cores:
+        return "a few long rows leave most of the device idle, and Inductor splits them"
+    return 1.0
+
+
+def _splits(args: NormArgs, config: NormConfig) -> Iterator[Split]:
+    """Between rows. The gate is reshaped to x, so it must have x's dims up to the one that is cut."""
+    x, gate = args.x, args.gate
+    rank = max(x.dim(), 0 if args.residual is None else args.residual.dim())
+    for dim in config.rows_order(range(rank))[: -config.dims]:
+        if gate is None or (dim < gate.dim() and all(known(gate.shape[d] == x.shape[d]) for d in range(dim + 1))):
+            yield Split(NormArgs(x=dim - rank, residual=dim - rank, gate=dim), dim)
+
+
+NORM = register(
+    FusedOp(
+        name="rms_norm",
+        kernel="rms_norm_forward",
+        args=NormArgs,
+        config=NormConfig,
+        reference=functools.partial(_on_rows, reference.results),
+        implementation=functools.partial(_on_rows, autograd.run),
+        kernel_ops=(plan.FORWARD, plan.BACKWARD),
+        has_backward=True,
+        why_unsupported=_why_unsupported,
+        estimate=_estimate,
+        splits=_splits,
+        self_check_samples=samples.for_self_check,
+        examples=samples.examples,
+    )
+)

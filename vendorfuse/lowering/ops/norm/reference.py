@@ -1,86 +1,119 @@
 """The row norms in plain PyTorch: their meaning, their fallback and their test oracle."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vendorfuse.lowering.fused_op import named_dtype, rounded
-from vendorfuse.lowering.rms_norm.quant import quantise
-from vendorfuse.lowering.rms_norm.variant import Arguments, RMSNorm
+from vendorfuse.lowering import gradients
+from vendorfuse.lowering.config import named_dtype, rounded
+from vendorfuse.lowering.layout import present
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormBackwardArgs, NormConfig
+from vendorfuse.lowering.ops.norm.quant import quantize
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
-
-
-def results(args: Arguments, variant: RMSNorm) -> list[Tensor]:
-    found = forward(args, variant)
-    # A cast for each reader, so that their gradients meet before it.
-    return [found["wide_y"].to(found["y"].dtype) if name == "y" else found[name] for name in variant.results]
+Gradients = dict[str, Tensor | None]  # by the arguments' names
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 
 
-def forward(args: Arguments, variant: RMSNorm) -> dict[str, Tensor]:
+def results(args: NormArgs, config: NormConfig) -> list[Tensor]:
+    found = steps(args, config)
+    # A cast for each consumer, so that their gradients meet before it.
+    return [found["wide_y"].to(found["y"].dtype) if name == "y" else found[name] for name in config.results]
+
+
+def steps(args: NormArgs, config: NormConfig) -> dict[str, Tensor]:
     """The results and the statistics by name, over the last dim."""
-    at = functools.partial(rounded, variant.roundings)
+    at = functools.partial(rounded, config.roundings)
     wide = torch.promote_types(args.x.dtype, torch.float32)
     h = args.x.to(wide)
     statistics = {}
-    if variant.branch:
-        branch = forward(Arguments(h, weight=args.branch_weight, eps=variant.branch_eps), variant.branch)
+    if config.branch:
+        branch = steps(NormArgs(h, weight=args.branch_weight, eps=config.branch_eps), config.branch)
         h, statistics["branch_scale"] = branch["y"], branch["scale"]
     elif args.branch_weight is not None:
         h = h * args.branch_weight.to(wide)
-    h = at("branch", h if variant.branch_factor == 1 else h * variant.branch_factor)
+    h = at("branch", h if config.branch_factor == 1 else h * config.branch_factor)
     total = h if args.residual is None else at("sum", h + args.residual.to(wide))
-    activation = at("activation", _ACTIVATIONS[variant.gate](args.gate.to(wide))) if variant.gate else 1
+    activation = at("activation", _GATES[config.gate](args.gate.to(wide))) if config.gate else 1
 
-    h = at("input", total * activation if variant.gate_first else total)
-    h = h.unflatten(-1, (variant.groups, h.shape[-1] // variant.groups))
-    if variant.centred:
+    h = at("input", total * activation if config.gate_first else total)
+    h = h.unflatten(-1, (config.groups, h.shape[-1] // config.groups))
+    if config.centred:
         mean = h.mean(-1, keepdim=True)
         mean = mean + (h - mean).mean(-1, keepdim=True)  # far from zero, the first sum loses its last bits
         h = at("centred", h - at("centre", mean))
         statistics["mean"] = mean.squeeze(-1)
-    scale = _scale(h, args.eps, variant, statistics)
-    y = _weighted(h, at("scale", scale), args.weight, variant).flatten(-2)
+    scale = _scale(h, args.eps, config, statistics)
+    y = _weighted(h, at("scale", scale), args.weight, config).flatten(-2)
     y = at("normed", y if args.bias is None else y + args.bias.to(wide))
-    y = at("result", y * activation if variant.gate and not variant.gate_first else y)
+    y = at("result", y * activation if config.gate and not config.gate_first else y)
 
     results = statistics | {
         "wide_y": y,
-        "y": y.to(named_dtype(variant.dtype, args.x.dtype)),
-        "scale": scale.squeeze(-1).to(named_dtype(variant.scale_dtype, wide)),
-        "sum": total.to(named_dtype(variant.sum_dtype, wide)),
+        "y": y.to(named_dtype(config.dtype, args.x.dtype)),
+        "scale": scale.squeeze(-1).to(named_dtype(config.scale_dtype, wide)),
+        "sum": total.to(named_dtype(config.sum_dtype, wide)),
     }
-    if variant.quant:
+    if config.quant:
         if args.smooth is not None:
             smooth = args.smooth.to(wide)
-            y = at("smoothed", y / smooth if variant.quant.smooth_divides else y * smooth)
-        results |= quantise(y, args.static_scale, variant.quant)
+            y = at("smoothed", y / smooth if config.quant.smooth_divides else y * smooth)
+        results |= quantize(y, args.static_scale, config.quant)
     return results
 
 
-def _scale(h: Tensor, eps: float, variant: RMSNorm, statistics: dict[str, Tensor]) -> Tensor:
-    at = functools.partial(rounded, variant.roundings)
-    if variant.has_root:
-        if variant.subgradient:
-            root = torch.linalg.vector_norm(h, variant.power, -1, keepdim=True)
+def _scale(h: Tensor, eps: float, config: NormConfig, statistics: dict[str, Tensor]) -> Tensor:
+    at = functools.partial(rounded, config.roundings)
+    if config.has_root:
+        if config.subgradient:
+            root = torch.linalg.vector_norm(h, config.power, -1, keepdim=True)
         else:
-            root = at("mean", at("square", h.abs() ** variant.power).sum(-1, keepdim=True)) ** (1 / variant.power)
+            root = at("mean", at("square", h.abs() ** config.power).sum(-1, keepdim=True)) ** (1 / config.power)
         root = at("root", root)
         statistics["root"] = root.squeeze(-1)
-        return 1 / at("divisor", root.clamp_min(eps) if variant.divisor == "floored" else root + eps)
-    reduce = torch.mean if variant.divisor == "rms" else torch.sum
+        return 1 / at("divisor", root.clamp_min(eps) if config.divisor == "floored" else root + eps)
+    reduce = torch.mean if config.divisor == "rms" else torch.sum
     variance = at("variance", at("mean", reduce(at("square", h * h), -1, keepdim=True)) + eps)
-    return 1 / at("root", variance.sqrt()) if "root" in dict(variant.roundings) else variance.rsqrt()
+    return 1 / at("root", variance.sqrt()) if "root" in dict(config.roundings) else variance.rsqrt()
 
 
-def _weighted(h: Tensor, scale: Tensor, weight: Tensor | None, variant: RMSNorm) -> Tensor:
-    at = functools.partial(rounded, variant.roundings)
+def _weighted(h: Tensor, scale: Tensor, weight: Tensor | None, config: NormConfig) -> Tensor:
+    at = functools.partial(rounded, config.roundings)
     if weight is None:
         return at("product", h * scale)
     gain = at("weight", weight.to(h.dtype)).reshape(h.shape[-2:])
-    gain = at("gain", gain + variant.offset) if variant.offset else gain
-    is_first = "weighted" in dict(variant.roundings)
+    gain = at("gain", gain + config.offset) if config.offset else gain
+    is_first = "weighted" in dict(config.roundings)
     return at("product", at("weighted", h * gain) * scale if is_first else at("partial", h * scale) * gain)
+
+
+def backward(args: NormBackwardArgs, config: NormConfig) -> Gradients:
+    """What the backward kernel gives, in the dtypes of the tensors."""
+    found: Gradients = {}
+    if dys := present([args.dy, args.dy2, args.dy3]):
+        alone = replace(config, branch=None, branch_factor=1.0, roundings=(), dtype="float32")
+        tensors = {"x": args.x, "gate": args.gate, "weight": args.weight, "bias": args.bias}
+        found = gradients_of(tensors, args.eps, alone, ["y"] * len(dys), dys)
+    dh = found.get("x")
+    if args.dsum is not None:
+        dh = args.dsum if dh is None else dh + args.dsum
+    return found | {"residual": dh, "x": dh if dh is None or config.branch_factor == 1 else dh * config.branch_factor}
+
+
+def gradients_of(
+    tensors: Mapping[str, Tensor | None],
+    eps: float,
+    config: NormConfig,
+    results: Sequence[str],
+    grads: Sequence[Tensor | None],
+) -> Gradients:
+    """Given those of these results."""
+
+    def forward(*inputs: Tensor | None) -> list[Tensor]:
+        found = steps(NormArgs(**dict(zip(tensors, inputs)), eps=eps), config)
+        return [found[name] for name in results]
+
+    return dict(zip(tensors, gradients.by_reference(forward, list(tensors.values()), grads)))

@@ -1,7 +1,4 @@
-"""A per-head RMSNorm with the rotary embedding: `definition`, `op` and `launch` as for the other ops."""
+"""A per-head RMSNorm with the rotary embedding after it: for one tensor, and for q and k in one launch."""
 
-from vendorfuse.lowering.rope import definition, op
-from vendorfuse.lowering.rope.definition import WIDEST_HEAD, Rope
-from vendorfuse.lowering.rope.pair import RopePair
-
-__all__ = ["WIDEST_HEAD", "Rope", "RopePair", "definition", "op"]
+from vendorfuse.lowering.ops.rope import op as op
+from vendorfuse.lowering.ops.rope import pair as pair

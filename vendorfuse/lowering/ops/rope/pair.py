@@ -1,70 +1,99 @@
-"""`torch.ops.vendorfuse.paired_rope`: two of the rope op in one launch. For inference."""
+"""Two of the rope op in one launch. For inference."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vendorfuse.lowering import layout
-from vendorfuse.lowering.availability import kernels_apply
-from vendorfuse.lowering.fused_op import Probe, composite_op
-from vendorfuse.lowering.measure import Contender
-from vendorfuse.lowering.rope.definition import Rope
-from vendorfuse.lowering.rope.op import MAX_HEADS, heads_last
+from vendorfuse.lowering.args import Activation, Float, Number, Table
+from vendorfuse.lowering.config import OpConfig
+from vendorfuse.lowering.op import Autotuning, FusedOp, call
+from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
+from vendorfuse.lowering.ops.rope import op as rope
+from vendorfuse.lowering.ops.rope import plan
+from vendorfuse.lowering.ops.rope.config import MAX_HEAD_WIDTH, RopeArgs, RopeConfig
+from vendorfuse.lowering.runtime.dispatch import register
+from vendorfuse.lowering.samples import Example, Sample, TensorSpec
+from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
 
 
+class RopePairArgs(NamedTuple):
+    q: Float  # too small for a trip through memory to matter
+    k: Float
+    cos: Table
+    sin: Table
+    q_weight: Float = None
+    k_weight: Float = None
+    eps: Number = 0.0
+
+    @classmethod
+    def of(cls, q: RopeArgs, k: RopeArgs) -> "RopePairArgs":
+        return cls(q.x, k.x, q.cos, q.sin, q.weight, k.weight, q.eps)
+
+
 @dataclass(frozen=True)
-class RopePair(Contender):
-    """The two share their tables and their eps, and differ only in layout."""
+class RopePairConfig(OpConfig):
+    """The two differ only in layout."""
 
-    op = "paired_rope"
-    kernel = "rope_pair"
-
-    q: Rope | None = None
-    k: Rope | None = None
-
-    def each(self, q: Any, q_weight: Any, k: Any, k_weight: Any) -> list[tuple[Rope, Any, Any]]:
-        assert self.q and self.k
-        return [(self.q, q, q_weight), (self.k, k, k_weight)]
-
-    def expected(self, target: Target, tensors: Sequence[Any], trains: bool) -> float | str:
-        return 2.0  # one launch for two
-
-    def races(self, target: Target) -> bool:
-        return not target.proven
-
-    def miniatures(self, tensors: Sequence[Any]) -> list[Probe]:
-        q, k = (rope.miniatures([x, weight, *tensors[4:6]])[0] for rope, x, weight in self.each(*tensors[:4]))
-        assert isinstance(q.variant, Rope) and isinstance(k.variant, Rope)
-        return [Probe(replace(self, q=q.variant, k=k.variant), (*q.arguments[:2], *k.arguments)).untrained()]
-
-    def rival(self, build: str, *args: Any) -> list[Tensor]:
-        """A launch for each."""
-        each = self.each(*args[:4])
-        return [torch.ops.vendorfuse.rope(x, weight, *args[4:], rope.encode(), build)[0] for rope, x, weight in each]
+    q: RopeConfig
+    k: RopeConfig
 
 
-@composite_op(
-    "paired_rope", "Tensor q, Tensor? q_weight, Tensor k, Tensor? k_weight, Tensor cos, Tensor sin, float eps"
+def _each(args: RopePairArgs, config: RopePairConfig) -> list[tuple[RopeArgs, RopeConfig]]:
+    q = RopeArgs(args.q, args.cos, args.sin, args.q_weight, args.eps)
+    return [(q, config.q), (q._replace(x=args.k, weight=args.k_weight), config.k)]
+
+
+def _implementation(args: RopePairArgs, config: RopePairConfig, tag: CompileTag) -> list[Tensor]:
+    def laid_out(args: RopeArgs, config: RopeConfig) -> tuple[RopeArgs, list[int]]:
+        args = rope.broadcast(args, config)
+        return rope.walking_in(config.order or layout.dim_order(args.x), args)
+
+    (q, q_order), (k, k_order) = (laid_out(*one) for one in _each(args, config))
+    both = plan.PairArgs(q.x, q.cos, q.sin, k.x, k.cos, k.sin, q.weight, k.weight, args.eps)
+    return list(map(layout.unpermuted, plan.PAIR(both, config.k, tag), (q_order, k_order)))
+
+
+def _why_unsupported(args: RopePairArgs, config: RopePairConfig, target: Target) -> str | None:
+    reasons = (rope.why_unsupported(*one, target) for one in _each(args, config))
+    return why_tiles_do_not_fit(args, config, target) or next(filter(None, reasons), None)
+
+
+def _self_check_samples(args: RopePairArgs, config: RopePairConfig, target: Target) -> list[Sample]:
+    (q,), (k,) = (rope.self_check_samples(*one, target) for one in _each(args, config))
+    return [_joined(q, k)]
+
+
+def _joined(q: Any, k: Any) -> Sample:
+    return Sample(RopePairConfig(q.config, k.config), RopePairArgs.of(q.args, k.args)).untrained()
+
+
+def _example(rows: int, width: int, dtype: torch.dtype) -> Sample:
+    q = rope.example(1.0, 8 * min(rows, 16), width, dtype)
+    return _joined(q, Sample(q.config, q.args._replace(x=TensorSpec((min(rows, 16), 2, width), dtype))))
+
+
+ROPE_PAIR = register(
+    FusedOp(
+        name="paired_rope",
+        kernel="rope_pair",
+        args=RopePairArgs,
+        config=RopePairConfig,
+        reference=lambda args, config: [rope.reference(*one)[0] for one in _each(args, config)],
+        implementation=_implementation,
+        kernel_ops=(plan.PAIR,),
+        why_unsupported=_why_unsupported,
+        estimate=lambda args, config, target, trains: 2.0,  # one launch for two
+        autotuning=Autotuning(
+            baseline=lambda args, config, tag: [call(*one, tag)[0] for one in _each(args, config)],
+            on_proven_targets=False,
+        ),
+        self_check_samples=_self_check_samples,
+        examples=lambda target: (
+            [Example("rms_norm+rope (q and k)", _example, 128, MAX_HEAD_WIDTH)] if target.masks_safely else []
+        ),
+    )
 )
-def paired_rope(*inputs: Any) -> list[Tensor]:
-    *tensors, eps, encoded, build = inputs
-    variant = RopePair.decode(encoded)
-    needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    is_large = any(math.prod(x.shape[:-1]) >= MAX_HEADS for x in tensors[:4:2])
-    if needs_gradient or is_large or not kernels_apply(variant, build, *tensors):
-        return variant.rival(build, *tensors, eps)
-    args, orders = [], []
-    for rope, x, weight in variant.each(*tensors[:4]):
-        x = x.permute(rope.permutation) if rope.permutation else x
-        order = heads_last(rope.order or layout.dim_order(x))
-        tables = (table.expand(*x.shape[:-1], -1) for table in layout.with_equal_strides(*tensors[4:]))
-        x, cos, sin = (layout.permuted(tensor, order) for tensor in (x, *tables))
-        args += [x, None if weight is None else weight.flatten(), cos, sin]
-        orders.append(order)
-    results = torch.ops.vendorfuse.paired_rope_kernel(*args, eps, rope.encode(), build)
-    return list(map(layout.unpermuted, results, orders))

@@ -1,6 +1,3 @@
-"""Vector norms: `definition` says what they mean, `op` differentiates them, `launch` runs their kernels."""
+"""Vector norms of any order, over any dims."""
 
-from vendorfuse.lowering.vector_norm import definition, op
-from vendorfuse.lowering.vector_norm.definition import VectorNorm
-
-__all__ = ["VectorNorm", "definition", "op"]
+from vendorfuse.lowering.ops.vector_norm import op as op

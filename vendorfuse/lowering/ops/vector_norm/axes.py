@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vendorfuse.lowering.layout import alignment, dim_order, merged_dims
+from vendorfuse.lowering.layout import alignment, dim_order, merged_dims, unpermuted
 from vendorfuse.lowering.targets.plans import Problem
 from vendorfuse.torch_compat import Size, hint, known
 
@@ -16,8 +16,8 @@ def reduced_last(x: Tensor, dims: Sequence[int]) -> list[int]:
     return sorted(dim_order(x), key=lambda dim: dim in dims)
 
 
-def as_matrix(x: Tensor, kept: int) -> Tensor:
-    """A copy, for the layouts that `Axes` cannot describe."""
+def copied_to_matrix(x: Tensor, kept: int) -> Tensor:
+    """For the layouts that `Axes` cannot describe."""
     return x.contiguous().view(math.prod(x.shape[:kept]), math.prod(x.shape[kept:]))
 
 
@@ -59,6 +59,13 @@ class Axes:
         """The first `kept` dims against the rest. None if two strides do not describe either."""
         rows, cols = Axis.of(tensors, range(kept)), Axis.of(tensors, range(kept, tensors[0].dim()))
         return cls(rows, cols) if rows and cols else None
+
+    @classmethod
+    def with_gradient(cls, x: Tensor, kept: int) -> "Axes | None":
+        """For x, and for a dense tensor in its dim order."""
+        order = dim_order(x)
+        dense = x.new_empty([x.shape[dim] for dim in order], device="meta")
+        return cls.of(x, unpermuted(dense, order), kept=kept)
 
     @property
     def by_columns(self) -> bool:

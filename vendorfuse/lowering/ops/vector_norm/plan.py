@@ -1,21 +1,27 @@
-"""Allocate a vector norm's results and launch its kernels, over the trailing dims. Needs Triton."""
+"""The kernel ops of a vector norm, over the trailing dims."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vendorfuse.kernels.rounding import pack_roundings
-from vendorfuse.kernels.vector_norm import POINTS, vector_norm_backward, vector_norm_forward
-from vendorfuse.lowering.fused_op import named_dtype
-from vendorfuse.lowering.hosting import kernel_op, launch_tiles, target_for
-from vendorfuse.lowering.layout import cdiv, dim_order, unpermuted
+from vendorfuse.lowering.args import Activation, Float
+from vendorfuse.lowering.config import named_dtype, rounded
+from vendorfuse.lowering.layout import cdiv, dim_order, padded, permuted
+from vendorfuse.lowering.ops.vector_norm.axes import Axes, copied_to_matrix
+from vendorfuse.lowering.ops.vector_norm.config import VectorNormArgs, VectorNormConfig, norm, norm_gradient
+from vendorfuse.lowering.runtime.kernel_op import KernelOp
+from vendorfuse.lowering.runtime.plan import Launch, Plan, launch_tiles
+from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Tile
-from vendorfuse.lowering.vector_norm import fallback
-from vendorfuse.lowering.vector_norm.axes import Axes, as_matrix
-from vendorfuse.lowering.vector_norm.definition import VectorNorm
-from vendorfuse.torch_compat import Size
+
+
+class BackwardArgs(NamedTuple):
+    x: Activation
+    dy: Float
+    total: Float
+    ties: Float = None
 
 
 def _order(p: float) -> dict[str, Any]:
@@ -26,56 +32,80 @@ def _order(p: float) -> dict[str, Any]:
 def _described(x: Tensor, kept: int) -> tuple[Tensor, Axes]:
     """Copies only if it must."""
     axes = Axes.of(x, kept=kept)
-    return (x, axes) if axes else _described(as_matrix(x, kept), kept=1)
+    return (x, axes) if axes else _described(copied_to_matrix(x, kept), kept=1)
 
 
-@kernel_op("vector_norm_forward", fallback.forward)
-def forward(x: Tensor, training: bool, encoded: str, build: str) -> list[Tensor]:
-    """The norm and, if training, its fp32 total and for an infinite order the count of ties. Contiguous."""
-    variant = VectorNorm.decode(encoded)
-    kept = x.dim() - len(variant.dims)
-    y = x.new_empty(x.shape[:kept], dtype=named_dtype(variant.dtype, x.dtype))
-    x, axes = _described(x, kept)
-    plan = target_for(build, x).reduction(axes.problem(x), axes.by_columns)
-    counts_ties = training and math.isinf(variant.p)
+def _allocate(args: VectorNormArgs, config: VectorNormConfig) -> list[Tensor]:
+    dtypes = [named_dtype(config.dtype, args.x.dtype)]
+    if config.save_statistics:
+        dtypes += [torch.float32] * (2 if math.isinf(config.p) else 1)
+    return [args.x.new_empty(args.x.shape[: -len(config.dims)], dtype=dtype) for dtype in dtypes]
 
-    def statistics(*shape: Size, wanted: bool) -> list[Any]:
-        return [x.new_empty(shape, dtype=torch.float32) if flag else None for flag in (wanted, counts_ties)]
 
-    def reduce(source: Tensor, others: list[Any], axes: Axes, tile: Tile, unroll: int, splits: int) -> None:
-        launch_tiles(
+def _forward_reference(args: VectorNormArgs, config: VectorNormConfig) -> list[Tensor]:
+    y, magnitude = norm(args.x, config), args.x.float().abs()
+    if not config.save_statistics:
+        return [y]
+    if math.isinf(config.p):
+        total = (magnitude.amax if config.p > 0 else magnitude.amin)(config.dims, True)
+        return [y, total.squeeze(config.dims), (magnitude == total).sum(config.dims)]
+    terms = rounded(config.roundings, "term", magnitude**config.p)
+    return [y, rounded(config.roundings, "sum", terms.sum(config.dims))]
+
+
+def _forward_plan(args: VectorNormArgs, config: VectorNormConfig, results: list[Tensor], target: Target) -> Plan:
+    from vendorfuse.kernels.common.rounding import pack_roundings
+    from vendorfuse.kernels.vector_norm import POINTS, vector_norm_forward
+
+    x, axes = _described(args.x, kept=results[0].dim())
+    settings, outputs = target.reduction(axes.problem(x), axes.by_columns), padded(results, 3)
+
+    def reduction(source: Tensor, others: list[Any], axes: Axes, tile: Tile, unroll: int, splits: int) -> Launch:
+        return launch_tiles(
             vector_norm_forward, cdiv(axes.rows.count, tile.rows) * splits, tile,
             source, *others, axes.rows.count, axes.cols.count, splits, *axes.rows.addressing, *axes.cols.addressing,
-            ROUNDS=pack_roundings(POINTS, variant.roundings), OF_TOTALS=source is not x, UNROLL=unroll,
-            EVICT=tile.evict, writes=others[1:], **_order(variant.p), **axes.aligns,
+            ROUNDS=pack_roundings(POINTS, config.roundings), OF_TOTALS=source is not x, UNROLL=unroll,
+            EVICT=tile.evict, writes=others[1:], **_order(config.p), **axes.aligns,
         )  # fmt: skip
 
-    results = [y, *statistics(*y.shape, wanted=training)]
-    if plan.splits == 1:
-        reduce(x, [None, *results], axes, plan.tile, plan.unroll, 1)
-    else:
-        totals, ties = statistics(plan.splits, axes.rows.count, wanted=True)
-        reduce(x, [None, None, totals, ties], axes, plan.tile, plan.unroll, plan.splits)
-        reduce(totals, [ties, *results], _described(totals.t(), kept=1)[1], plan.finish, 1, 1)
-    return [result for result in results if result is not None]
+    if settings.splits == 1:
+        return [reduction(x, [None, *outputs], axes, settings.tile, settings.unroll, splits=1)]
+    totals = x.new_empty((settings.splits, axes.rows.count), dtype=torch.float32)
+    ties = None if outputs[2] is None else torch.empty_like(totals)
+    return [
+        reduction(x, [None, None, totals, ties], axes, settings.tile, settings.unroll, settings.splits),
+        reduction(totals, [ties, *outputs], _described(totals.t(), kept=1)[1], settings.finish, unroll=1, splits=1),
+    ]
 
 
-@kernel_op("vector_norm_backward", fallback.backward)
-def backward(x: Tensor, dy: Tensor, statistics: list[Tensor], encoded: str, build: str) -> Tensor:
-    """The gradient of x: dense, and in x's dim order unless x needs a copy."""
-    variant = VectorNorm.decode(encoded)
-    order = dim_order(x)
-    dense = x.new_empty([x.shape[dim] for dim in order])
-    dx = unpermuted(dense, order)
-    axes = Axes.of(x, dx, kept=dy.dim())
-    if axes is None:
-        return backward(as_matrix(x, dy.dim()), dy.flatten(), statistics, encoded, build).view(x.shape)
+def _backward_plan(args: BackwardArgs, config: VectorNormConfig, results: list[Tensor], target: Target) -> Plan:
+    from vendorfuse.kernels.vector_norm import vector_norm_backward
 
-    tile = target_for(build, x).reduction_backward(axes.problem(x), axes.by_columns)
-    launch_tiles(
-        vector_norm_backward, cdiv(axes.rows.count, tile.rows) * cdiv(axes.cols.count, tile.block), tile,
-        x, dy.contiguous(), *[*statistics, None][:2], dense,
-        axes.rows.count, axes.cols.count, *axes.rows.addressing, *axes.cols.addressing, writes=[dense],
-        BY_HAND=variant.by_hand, BY_COLUMNS=axes.by_columns, EVICT=tile.evict, **_order(variant.p), **axes.aligns,
-    )  # fmt: skip
-    return dx
+    axes = Axes.with_gradient(args.x, kept=args.dy.dim())
+    assert axes
+    tile = target.reduction_backward(axes.problem(args.x), axes.by_columns)
+    return [
+        launch_tiles(
+            vector_norm_backward, cdiv(axes.rows.count, tile.rows) * cdiv(axes.cols.count, tile.block), tile,
+            args.x, args.dy.contiguous(), args.total, args.ties, *results,
+            axes.rows.count, axes.cols.count, *axes.rows.addressing, *axes.cols.addressing, writes=results,
+            BY_HAND=config.by_hand, BY_COLUMNS=axes.by_columns, EVICT=tile.evict, **_order(config.p), **axes.aligns,
+        )
+    ]  # fmt: skip
+
+
+FORWARD = KernelOp(
+    name="vector_norm_forward",
+    args=VectorNormArgs,
+    allocate=_allocate,
+    plan=_forward_plan,
+    reference=_forward_reference,
+)
+# Its result is the gradient of x, permuted into x's dim order.
+BACKWARD = KernelOp(
+    name="vector_norm_backward",
+    args=BackwardArgs,
+    allocate=lambda args, config: [args.x.new_empty([args.x.shape[dim] for dim in dim_order(args.x)])],
+    plan=_backward_plan,
+    reference=lambda args, config: [permuted(norm_gradient(args.x, config, args.dy), dim_order(args.x))],
+)

@@ -1,0 +1,1 @@
+"""The passes that `pipeline` runs over a graph, one in each file."""

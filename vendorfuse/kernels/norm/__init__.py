@@ -1,0 +1,1 @@
+"""The row norms, with what can stand before and after them."""

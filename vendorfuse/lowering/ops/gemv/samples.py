@@ -1,0 +1,69 @@
+"""Calls of a few rows' linears for checking their kernels."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from vendorfuse.lowering.config import dtype_name, named_dtype
+from vendorfuse.lowering.ops.gemv.config import MAX_ROWS, GemvArgs, GemvConfig
+from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
+from vendorfuse.lowering.ops.linear.samples import with_dense_weights
+from vendorfuse.lowering.ops.norm.config import NormConfig
+from vendorfuse.lowering.samples import Example, Sample, TensorSpec, with_shapes
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat import hint, is_static
+
+_LINEARS = {"weight0": "bias0", "weight1": "bias1", "weight2": "bias2", "up": "up_bias"}
+
+
+def _shapes(rows: int, depth: int, widths: dict[str, int]) -> dict[str, tuple[int, ...]]:
+    """`widths` has each weight's."""
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("norm_weight", "norm_bias", "branch_weight"), (depth,))
+    for weight, width in widths.items():
+        shapes |= {weight: (width, depth), _LINEARS[weight]: (width,)}
+    by_row = {"x": (rows, depth), "residual": (rows, depth), "addend": (rows, widths["weight0"])}
+    return shapes | by_row | {"pdl_dependency": (1,)}
+
+
+def for_self_check(args: GemvArgs, config: GemvConfig, target: Target) -> list[Sample]:
+    """The sizes stay, as the tile follows them, but for widths past those at which it stops growing."""
+    *leading, depth = map(hint, args.x.shape)
+    max_width = 40 if args.x.device.type == "cpu" else 9000 * (1 if config.gate_half is None else 2)
+    widths = {name: min(hint(w.shape[0]), max_width) for name in _LINEARS if (w := getattr(args, name)) is not None}
+
+    def sized(rows: int) -> Sample:
+        return Sample(replace(config, tf32=False), with_shapes(args, _shapes(rows, depth, widths)))
+
+    found = [sized(min(math.prod(leading), MAX_ROWS))]
+    if math.prod(leading) > MAX_ROWS or not all(map(is_static, args.x.shape)):
+        found.append(sized(MAX_ROWS + 1))
+        if target.proven and target.gluon and config.activation:  # a larger batch goes to the Gluon GEMM
+            dtype = dtype_name(named_dtype(config.dtype, args.x.dtype))
+            gemm = LinearConfig(dtype, activation=config.activation, gate_half=config.gate_half)
+            found += with_dense_weights(LinearArgs(args.x, args.weight0, args.bias0, args.up, args.up_bias), gemm)
+    return [sample.untrained() for sample in found]
+
+
+def _example(tensors: str, max_rows: int, config: GemvConfig, rows: int, width: int, dtype: torch.dtype) -> Sample:
+    """With x, a weight of 96 rows and the tensors named."""
+    shapes = _shapes(min(rows, max_rows), width, dict.fromkeys(_LINEARS, 96))
+    specs = {name: TensorSpec(shapes[name], dtype, trained=False) for name in ("x", "weight0", *tensors.split())}
+    return Sample(config, GemvArgs(**specs, eps=1e-6))
+
+
+def examples(target: Target) -> Iterator[Example]:
+    def example(name: str, tensors: str, rows: int, **options: Any) -> Example:
+        return Example(name, functools.partial(_example, tensors, rows, GemvConfig(**options)), max_width=2**16)
+
+    if not target.masks_safely:
+        return
+    summed, gemma = NormConfig(sum_dtype="bfloat16"), NormConfig(offset=1.0, branch=NormConfig(), branch_eps=1e-6)
+    yield example("add+rms_norm+linear (1 row)", "residual norm_weight weight1 weight2 bias0", 1, norm=summed)
+    gated = "residual norm_weight branch_weight up pdl_dependency"
+    yield example("rms_norm+add+rms_norm+linear (16 rows, gated)", gated, 16, norm=gemma, activation="gelu_tanh")
+    yield example("layer_norm+linear (16 rows)", "norm_weight norm_bias", 16, norm=NormConfig(centred=True))
+    yield example("linear+add (1 row)", "addend pdl_dependency", 1)
