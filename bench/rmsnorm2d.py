@@ -4,7 +4,6 @@ Unlike that example, int8 rounds to nearest, fp8 is e4m3fn, and rows of any leng
 """
 
 import argparse
-import itertools
 import json
 import statistics
 import sys
@@ -17,6 +16,7 @@ from torch import Tensor
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).parents[1])
 
+from bench import timing
 from vendorfuse.compiler.options import parse
 from vendorfuse.lowering import availability, targets
 from vendorfuse.lowering.fused_op import dtype_name
@@ -95,7 +95,7 @@ def _problem(flags: argparse.Namespace) -> tuple[dict[str, Tensor], Arguments, R
         uniform(m, flags.x_stride), uniform(m, flags.xr_stride) if flags.fadd else None, weight=uniform(n), eps=flags.e,
         smooth=uniform(n, limit=1, dtype=FLOATS.get(flags.prec_sm, torch.float32)) if flags.fquant == 1 else None,
     )  # fmt: skip
-    points = ["sum"] * bool(flags.fadd) + ["partial"] * flags.s if dtype.itemsize == 2 else []
+    points = [point for point, wanted in (("sum", flags.fadd), ("partial", flags.s)) if wanted and dtype.itemsize == 2]
     variant = RMSNorm(
         dtype_name(FLOATS.get(flags.prec_o, dtype)), roundings=tuple((point, dtype_name(dtype)) for point in points),
         sum_dtype=dtype_name(dtype) if flags.fadd == 1 else None,
@@ -140,12 +140,7 @@ def _time_us(launch: Callable[[], None], flags: argparse.Namespace) -> float:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(flags.repeat):
             launch()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) * 1e3 / flags.repeat
+    return statistics.median(timing.replay_us(graph, replays=1) for _ in range(timing.ROUNDS)) / flags.repeat
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -161,9 +156,12 @@ def main(argv: list[str] | None = None) -> int:
     time_us = _time_us(launch, flags) if args.x.is_cuda and not availability.interpreting() else None
     gb_per_s = time_us and sum(tensor.nbytes for tensor in tensors) / time_us / 1e3
 
-    parts = [f"[{flags.prec_i}] m:{flags.m}, n:{flags.n}", *[f"{variant.kernel} for {flags.target.name}"] * flags.kname]
+    parts = [f"[{flags.prec_i}] m:{flags.m}, n:{flags.n}"]
+    if flags.kname:
+        parts.append(f"{variant.kernel} for {flags.target.name}")
     parts += [f"{time_us:.2f} us, {gb_per_s:.0f} GB/s" if time_us else "not timed under the interpreter"]
-    parts += [] if wrong is None else [f"valid: n ({', '.join(wrong)})" if wrong else "valid: y"]
+    if wrong is not None:
+        parts.append(f"valid: n ({', '.join(wrong)})" if wrong else "valid: y")
     print(", ".join(parts))
     if flags.json:
         results = {"time_us": time_us, "gb_per_s": gb_per_s, "valid": None if wrong is None else not wrong}

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
+from vendorfuse.lowering.tuning import timer
+
 Call = Callable[..., Any]
 
 ROTATED_BYTES = 300e6  # six times an H200's L2
-MOST_INPUT_SETS = 256
+MAX_INPUT_SETS = 256
 ROUNDS = 5
-ROUND_US = 2000  # each contender's turn in a round, at least one replay
+ROUND_US = 2000  # for each contender in a round, at least one replay
 
 
 def input_set_count(bytes_moved: int) -> int:
-    return max(2, min(MOST_INPUT_SETS, int(ROTATED_BYTES // bytes_moved)))
+    return max(2, min(MAX_INPUT_SETS, int(ROTATED_BYTES // bytes_moved)))
 
 
 def _capture(call: Call, input_sets: Sequence[Any]) -> torch.cuda.CUDAGraph:
@@ -30,24 +32,18 @@ def _capture(call: Call, input_sets: Sequence[Any]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay_us(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+def replay_us(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     """Back to back after a first replay, so that the host's launch is hidden."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     graph.replay()
-    start.record()
-    for _ in range(replays):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3 / replays
+    return 1e3 * timer.device_ms(graph.replay, replays, torch.device("cuda", torch.cuda.current_device()))
 
 
 def time_us(calls: Mapping[str, Call], input_sets: Sequence[Any]) -> dict[str, float]:
-    """The median time of one call of each, taking turns. Needs a current stream other than the default."""
+    """The median time of one call of each, over interleaved rounds. Needs a current stream other than the default."""
     input_sets = list(input_sets) * max(1, 6 // len(input_sets))
     graphs = {name: _capture(call, input_sets) for name, call in calls.items()}
-    replays = {name: math.ceil(ROUND_US / _replay_us(graph, 1)) for name, graph in graphs.items()}
-    rounds = [{name: _replay_us(graph, replays[name]) for name, graph in graphs.items()} for _ in range(ROUNDS)]
+    replays = {name: math.ceil(ROUND_US / replay_us(graph, 1)) for name, graph in graphs.items()}
+    rounds = [{name: replay_us(graph, replays[name]) for name, graph in graphs.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) / len(input_sets) for name in graphs}
 
 

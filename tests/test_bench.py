@@ -7,10 +7,10 @@ import torch
 
 import vendorfuse
 from bench import ceiling, rmsnorm2d
-from bench.cases import OPERATORS, Case, parse_shapes, select
-from bench.contenders import ceilings
-from bench.linears import LINEARS
-from bench.tables import render
+from bench.operators.cases import OPERATORS, Case, parse_shapes, select
+from bench.operators.contenders import ceilings
+from bench.operators.linears import LINEARS
+from bench.operators.tables import render
 from compare import BF16, DEVICE
 from observe import launches, lowered, sample
 

@@ -4,8 +4,8 @@ import types
 
 import pytest
 
+from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.cli import main as cli
-from vendorfuse.cli.errors import UsageError
 
 
 @pytest.fixture

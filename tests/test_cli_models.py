@@ -10,8 +10,8 @@ import transformers as hf
 from models import DECODER
 from observe import ROOT
 from vendorfuse import torch_compat as compat
+from vendorfuse.benchmark.models import Request, hugging_face, load
 from vendorfuse.cli.main import main
-from vendorfuse.cli.models import Request, hugging_face, load
 
 FILE = str(ROOT / "tests/named_models.py")
 CPU = torch.device("cpu")
@@ -25,7 +25,7 @@ PARAMETERS = {
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_a_built_in_model_has_its_real_size(name):
-    architecture, config = hugging_face.described(name, None)
+    architecture, config = hugging_face.class_and_config(name, None)
     with torch.device("meta"):
         assert architecture(config).num_parameters() == PARAMETERS[name]
 

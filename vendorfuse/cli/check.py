@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from vendorfuse.cli.errors import UsageError
+from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.compiler.options import parse
 from vendorfuse.lowering import availability, catalogue, self_check, targets
 from vendorfuse.lowering.fused_op import Input, Probe, dtype_name

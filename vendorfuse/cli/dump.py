@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from vendorfuse import torch_compat as compat
-from vendorfuse.cli import arguments, models
-from vendorfuse.cli.errors import UsageError, blaming, fitting, unwrapped
+from vendorfuse.benchmark import models
+from vendorfuse.benchmark.errors import UsageError, as_usage_error, explain_out_of_memory, unwrapped
+from vendorfuse.cli import arguments
 from vendorfuse.compiler import report_text
 from vendorfuse.compiler.dump import CannotWrite, Folder
 from vendorfuse.compiler.explain import dry_run
@@ -48,7 +49,7 @@ class Expectation:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser)
+    arguments.add_model_arguments(parser)
     parser.add_argument("--target", help=f"default: VENDORFUSE_TARGET, this machine's GPU, or else {DEFAULT_TARGET}")
     parser.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
     parser.add_argument(
@@ -66,8 +67,8 @@ def run(args: argparse.Namespace) -> int:
     title = f"{args.model} on {options.target}"
     try:
         folder = Folder(args.out) if args.out else None
-        with fitting(args.model), contextlib.redirect_stdout(sys.stderr):  # the model may print
-            report = _trace(models.requested(args), options, folder)
+        with explain_out_of_memory(args.model), contextlib.redirect_stdout(sys.stderr):  # the model may print
+            report = _trace(arguments.request(args), options, folder)
         if folder:
             folder.summarise(report, title)
             print(f"Wrote {folder.path / 'index.html'}", file=sys.stderr)
@@ -103,7 +104,7 @@ def _trace(request: models.Request, options: Options, folder: Folder | None) -> 
     try:
         with contextlib.nullcontext() if has_data else compat.without_data():
             workload = models.load(request, torch.device("cpu"))
-            with workload.modes(), blaming(f"cannot trace {request.model}"):
+            with workload.modes(), as_usage_error(f"cannot trace {request.model}"):
                 return dry_run(workload.model, workload.args, workload.kwargs, options, request.dynamic, folder)
     except UsageError as error:
         if error.__cause__ and isinstance(cause := unwrapped(error.__cause__), CannotWrite):

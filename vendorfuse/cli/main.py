@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
+from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.cli import bench, check, dump
-from vendorfuse.cli.errors import UsageError
 
 # A module's name is the subcommand's, and its docstring the help. `run(args)` returns the exit code.
 COMMANDS: tuple[ModuleType, ...] = (dump, bench, check)

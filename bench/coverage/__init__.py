@@ -1,0 +1,1 @@
+"""How many of transformers' architectures have their patterns found."""

@@ -1,0 +1,1 @@
+"""Measurements of one design choice each."""

@@ -1,0 +1,1 @@
+"""Single operators, against eager, Inductor, Liger and FlagGems."""
