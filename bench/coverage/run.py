@@ -134,7 +134,9 @@ def summary(rows: dict[str, dict[str, Any]]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m bench.coverage", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        prog="python -m bench.coverage",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("results", type=Path, help="a JSON file, written after each architecture")
     parser.add_argument("names", nargs="*", help="folders of transformers.models, such as llama; all by default")

@@ -1,1 +1,1 @@
-"""Measure a model under eager, Inductor and vendorfuse. `models` loads it, and `trial` compiles, checks and times it."""
+"""Measure a model under eager, Inductor and vendorfuse. `models` loads it, and `trial` measures it."""
