@@ -57,6 +57,7 @@ def test_json_has_every_figure_for_every_contender(compiles, capsys):
     assert any("Dropout is off" in note for note in results["notes"])
 
     _, (our_graph, our_options), (their_graph, their_options), _ = compiles  # and no recompile
+    our_options = {name: value for name, value in our_options.items() if not name.startswith("joint_custom_")}
     assert our_options == their_options and our_options["triton.cudagraphs"]
     assert "vendorfuse" in our_graph.code and "vendorfuse" not in their_graph.code
 

@@ -120,9 +120,13 @@ def _measure(architecture: type, widened: bool) -> dict[str, Any]:
     is_complete = not backend.left and all(found[pattern] >= count for pattern, count in calls.items())
     return {
         "outcome": "wrong" if backend.wrong else "found" if is_complete else "missed",
-        "calls": calls, "found": found, "left": sorted(backend.left), "wrong": backend.wrong, "notes": sorted(backend.notes),
+        "calls": calls,
+        "found": found,
+        "left": sorted(backend.left),
+        "wrong": backend.wrong,
+        "notes": sorted(backend.notes),
         "never_called": [cls.__name__ for cls, count in by_class.items() if not count],
-    }  # fmt: skip
+    }
 
 
 def summary(rows: dict[str, dict[str, Any]]) -> str:

@@ -57,8 +57,8 @@ def _table(rows: list[list[str]], headers: list[str]) -> str:
 def _times(row: Row, how: str) -> str:
     times = {name: found["time_ms"][how] for name, found in row["contenders"].items() if how in found["time_ms"]}
     bases = [name for name in ("eager", "inductor") if name in times]
-    corner = TIMINGS[how] if row["mode"] == "default" or how != "plain" else "as compiled"
-    headers = [corner, "ms", *(f"vs {base}" for base in bases)]
+    heading = TIMINGS[how] if row["mode"] == "default" or how != "plain" else "as compiled"
+    headers = [heading, "ms", *(f"vs {base}" for base in bases)]
     rows = [
         [name, milliseconds(own["median"], spread_percent(own)), *(f"{speedup(times[b], own):.2f}x" for b in bases)]
         for name, own in times.items()
