@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
-from test_measuring import QUICKLY, SMALL, compiles  # noqa: F401
 
 import vendorfuse
 from formulas import add_rms_norm
 from observe import ROOT
+from test_measuring import QUICKLY, SMALL, compiles  # noqa: F401
 from vendorfuse.cli.main import Parser, main
 from vendorfuse.compiler import options, patterns
 from vendorfuse.lowering import targets
