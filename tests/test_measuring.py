@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves
 from compare import BF16, DEVICE, needs_gpu
 from models import DECODER, MODELS
 from observe import ROOT, run_python
+from vendorfuse.benchmark import contenders, profiling, timing
+from vendorfuse.benchmark.accuracy import AccuracyCheck
+from vendorfuse.benchmark.models import Request, Workload, decoding, load
+from vendorfuse.benchmark.step import Step
+from vendorfuse.benchmark.trial import Method, Trial
 from vendorfuse.cli.main import main
-from vendorfuse.cli.measuring import contenders, profiling, timing
-from vendorfuse.cli.measuring.accuracy import Judge
-from vendorfuse.cli.measuring.step import Step
-from vendorfuse.cli.measuring.trial import Method, Trial
-from vendorfuse.cli.models import Request, Workload, decoding, load
+from vendorfuse.lowering.tuning import timer
 
 SMALL = f"{ROOT / 'tests/named_models.py'}:small"
 QUICKLY = "--seconds", "0.02", "--rounds", "2"
@@ -56,6 +57,7 @@ def test_json_has_every_figure_for_every_contender(compiles, capsys):
     assert any("Dropout is off" in note for note in results["notes"])
 
     _, (our_graph, our_options), (their_graph, their_options), _ = compiles  # and no recompile
+    our_options = {name: value for name, value in our_options.items() if not name.startswith("joint_custom_")}
     assert our_options == their_options and our_options["triton.cudagraphs"]
     assert "vendorfuse" in our_graph.code and "vendorfuse" not in their_graph.code
 
@@ -64,13 +66,13 @@ def test_json_has_every_figure_for_every_contender(compiles, capsys):
 def test_autocast_keeps_fp32_weights_and_is_judged_against_a_run_without_it(phase, tmp_path):
     MODELS["llama"]().config.save_pretrained(tmp_path)
     workload = load(Request(str(tmp_path), phase, 1, 8, autocast=True), CPU)
-    step, judge = Step(workload), Judge(workload)
+    step, check = Step(workload), AccuracyCheck(workload)
     assert {weight.dtype for weight in workload.weights} == {torch.float32}
     assert phase == "train" or step()["output 0"].dtype == BF16
-    assert judge.reference == "float32" and 1e-5 < judge(step).error < 0.05 and not judge(step).fault
+    assert check.reference == "float32" and 1e-5 < check(step).error < 0.05 and not check(step).fault
 
 
-def test_a_further_column_that_cannot_be_had_is_left_out_with_a_note(compiles, capsys):
+def test_an_extra_column_that_cannot_be_had_is_left_out_with_a_note(compiles, capsys):
     assert main(["bench", SMALL, "--mode", "max-autotune-no-cudagraphs", "--also", "max-autotune", *QUICKLY]) == 0
     out = capsys.readouterr().out
     assert "max-autotune is left out" in out and "vs inductor" in out and len(compiles) == 3
@@ -126,29 +128,29 @@ def test_on_a_gpu(phase):
 @pytest.mark.parametrize("fault", [lambda t: t * 1.1, lambda t: t * torch.nan, lambda t: t[:1]])
 def test_one_wrong_gradient_among_larger_ones_is_a_fault(fault):
     workload = Workload(nn.Linear(256, 8, dtype=BF16), (100 * torch.randn(4, 256, dtype=BF16),), {}, train=True)
-    judge, step, name = Judge(workload), Step(workload), "the gradient of bias"
-    assert judge.reference == "float32" and 0 < judge(step).error < 1e-2 and not judge(step).fault
-    assert judge(lambda: step() | {name: fault(step()[name])}).fault
+    check, step, name = AccuracyCheck(workload), Step(workload), "the gradient of bias"
+    assert check.reference == "float32" and 0 < check(step).error < 1e-2 and not check(step).fault
+    assert check(lambda: step() | {name: fault(step()[name])}).fault
 
 
 def test_a_model_that_writes_to_its_input_is_checked_from_the_same_start():
     workload = Workload(lambda x: x.add_(1).sin(), (torch.randn(8),), {}, train=False)
-    judge = Judge(workload)
-    assert [judge(Step(workload)).error < 1e-6 for _ in range(2)] == [True, True]
+    check = AccuracyCheck(workload)
+    assert [check(Step(workload)).error < 1e-6 for _ in range(2)] == [True, True]
 
 
 def test_weights_out_of_reach_are_checked_against_eager():
     linear = nn.Linear(8, 8)
     workload = Workload(lambda x: linear(x), (torch.randn(8),), {}, train=False)
-    judge = Judge(workload)
-    assert judge.reference == "eager" and "fails in float64" in judge.notes[0] and not judge(Step(workload)).fault
-    assert judge(lambda: {"output 0": linear(workload.args[0]).detach() * 1.01}).fault
+    check = AccuracyCheck(workload)
+    assert check.reference == "eager" and "fails in float64" in check.notes[0] and not check(Step(workload)).fault
+    assert check(lambda: {"output 0": linear(workload.args[0]).detach() * 1.01}).fault
 
 
 # Timing
 
 
-def test_contenders_take_turns_and_only_the_second_half_of_a_turn_counts(monkeypatch):
+def test_contenders_alternate_and_only_the_second_half_of_a_round_counts(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, queued=0.0, turns=[], since=0.0)
 
     def call(name, seconds):
@@ -161,9 +163,9 @@ def test_contenders_take_turns_and_only_the_second_half_of_a_turn_counts(monkeyp
     def wait():
         clock.now, clock.queued = clock.now + clock.queued, 0.0
 
-    monkeypatch.setattr(timing, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(timer, "perf_counter", lambda: clock.now)
     turns = {name: (lambda name=name, s=s: call(name, s), 2.0) for name, s in (("a", 0.01), ("b", 0.02), ("c", 0.04))}
-    times = timing.in_turns(turns, 2, wait)
+    times = timing.time_interleaved(turns, 2, wait)
     assert "".join(clock.turns) == "abcbca" and 12 < clock.now < 14
     assert [times[name]["median"] for name in "abc"] == pytest.approx([10, 20, 40])
 
@@ -171,31 +173,33 @@ def test_contenders_take_turns_and_only_the_second_half_of_a_turn_counts(monkeyp
 @pytest.mark.parametrize(
     ("a", "b", "rounds"), [([1], [2], 2), ([1], [1.005], 6), ([1.005], [1], 6), ([1, 1.2], [1.2], 6)]
 )
-def test_rivals_that_are_too_close_to_call_get_more_rounds(a, b, rounds, monkeypatch):
-    monkeypatch.setattr(timing, "_seconds_per_call", lambda call, *_: call())
+def test_a_pair_that_is_too_close_to_tell_apart_gets_more_rounds(a, b, rounds, monkeypatch):
+    monkeypatch.setattr(timing, "_steady_ms", lambda call, *_: call())
     calls = {name: mock.Mock(side_effect=times * 6) for name, times in (("a", a), ("b", b), ("c", [1]))}
-    timing.in_turns({name: (call, 1) for name, call in calls.items()}, 2, None, "ab")
+    timing.time_interleaved({name: (call, 1) for name, call in calls.items()}, 2, None, "ab")
     assert [call.call_count for call in calls.values()] == [rounds, rounds, 2]
 
 
 def test_a_host_that_changes_its_speed_does_not_move_the_speedup(monkeypatch):
     """It slows to half in the middle of the sixth round, so the two medians fall on either side."""
-    monkeypatch.setattr(timing, "_seconds_per_call", lambda call, *_: call())
+    monkeypatch.setattr(timing, "_steady_ms", lambda call, *_: call())
     pace = iter([1] * 11 + [2] * 11)
-    times = timing.in_turns({"theirs": (lambda: 1.1 * next(pace), 1), "ours": (lambda: next(pace), 1)}, 11, None)
+    times = timing.time_interleaved(
+        {"theirs": (lambda: 1.1 * next(pace), 1), "ours": (lambda: next(pace), 1)}, 11, None
+    )
     assert times["theirs"]["median"] / times["ours"]["median"] == pytest.approx(2.2)
     assert timing.speedup(times["theirs"], times["ours"]) == pytest.approx(1.1)
     assert timing.speedup({"median": 3}, {"median": 2}) == 1.5  # files need not have the rounds
 
 
-def test_a_rival_is_compared_only_in_the_rounds_that_it_played(monkeypatch):
+def test_a_baseline_is_compared_only_in_the_rounds_that_it_ran(monkeypatch):
     """The host slows to half while the close pair goes on alone."""
-    monkeypatch.setattr(timing, "_seconds_per_call", lambda call, *_: call())
+    monkeypatch.setattr(timing, "_steady_ms", lambda call, *_: call())
     pace = iter([1] * 9 + [2] * 12)
-    turns = {name: (lambda s=s: s * next(pace), 1) for name, s in {"rival": 1.5, "inductor": 1, "ours": 1}.items()}
-    times = timing.in_turns(turns, 3, None, ("inductor", "ours"))
-    assert times["rival"]["median"] / times["ours"]["median"] == pytest.approx(0.75)
-    assert timing.speedup(times["rival"], times["ours"]) == pytest.approx(1.5)
+    turns = {name: (lambda s=s: s * next(pace), 1) for name, s in {"baseline": 1.5, "inductor": 1, "ours": 1}.items()}
+    times = timing.time_interleaved(turns, 3, None, ("inductor", "ours"))
+    assert times["baseline"]["median"] / times["ours"]["median"] == pytest.approx(0.75)
+    assert timing.speedup(times["baseline"], times["ours"]) == pytest.approx(1.5)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +257,7 @@ def graphs(monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "ROOM", 2)
+    monkeypatch.setattr(decoding, "SPARE_POSITIONS", 2)
 
     def save(name):
         config = MODELS[name]().config
