@@ -5,7 +5,8 @@ import shlex
 
 from observe import ROOT
 
-PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
+_PATHS = (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md")))
+PAGES = {path: path.read_text() for path in _PATHS}
 
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 _PROGRAM = re.compile(r"(\w+=\S+ +)*(vendorfuse|python3?|torchrun|pytest|make|pip) ")
