@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import importlib.util
-import json
 import os
 import re
 import shlex
@@ -15,10 +14,8 @@ from unittest import mock
 
 import pytest
 
-from bench import models
 from observe import ROOT
 from pages import PAGES, commands, commands_in, examples
-from test_model_suite import argv, row, stand_in  # noqa: F401
 
 GPU = "it needs a GPU"
 LONG = "it would take too much of CI's time, so CI runs a sample of the same cases"
@@ -26,29 +23,15 @@ INSTALLS = "it would change the environment, or download torch again; test_insta
 
 # The arguments of these are still checked.
 NOT_RUN = {
-    "make bench": GPU,
-    "python -m bench.gemm_steps": GPU,
-    "python -m bench.models --corners --rounds 12 --seconds 0.04 --json corners.json": GPU,
+    "python -m bench.micro.gemm_steps": GPU,
     "python -m bench.models --json models.json": GPU,
-    "python -m bench.operators --json results.json": GPU,
-    "python -m bench.rmsnorm2d -m 3328 -n 4096 -fadd 1 -fquant 2 -prec_o fp8": GPU,
-    "python tests/memcheck.py": GPU,
-    "pytest -m exhaustive tests/test_endurance.py": GPU,
+    "python -m bench.operators --json operators.json": GPU,
     "vendorfuse bench llama-3.2-1b --phase decode": "without a GPU it would compile a billion weights' model to C++",
-    "GENERATED=definitions:200 pytest tests/test_generated.py": LONG,
-    "make test-all": LONG,
     "make test-compilers": LONG,
     "make test-targets": LONG,
-    'pytest tests/test_cdna.py -m ""': LONG,
-    "python -m bench.breadth results.json": LONG,
-    "python tests/sweep_programs.py definitions 0:10000": LONG,
-    "python tests/sweep_programs.py inductor 4:300:9": LONG,
-    "make foreign test test-slow": "CI makes these targets one at a time",
-    "make test-smoke VENV=.venv-2.9 TORCH='torch==2.9.*'": "CI runs it with a temporary folder for VENV",
     "pip install .": INSTALLS,
     'pip install ".[bench]"': INSTALLS,
     'pip install ".[transformers]"': INSTALLS,
-    'pip install ".[triton]"': INSTALLS,
 }
 RUN_BY_CI_ITSELF = set((ROOT / ".ci/run").read_text().splitlines())
 RUN_HERE = [command for command in commands() if command not in NOT_RUN.keys() | RUN_BY_CI_ITSELF]
@@ -135,24 +118,11 @@ def save_the_readers_code(command, folder):
             (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}:{value}\n")
 
 
-def save_made_up_timings(command, folder, request):
-    """For a command that reads what a benchmark on a GPU has written."""
-    if found := re.match(r"python -m bench\.tables (\S+)", command):
-        times = {"ceiling": 1.0, "vendorfuse": 2.0, "eager": 4.0}
-        case = {"operator": "rms_norm", "pass": "forward", "shape": [1, 2], "bytes": 6e7, "time_us": times}
-        rows = [case | {"peak_bytes": {}, "notes": {}}]
-        (folder / found[1]).write_text(json.dumps({"card": "none", "dtype": "bfloat16", "versions": {}, "rows": rows}))
-    if found := re.match(r"python -m bench\.publish (\S+)", command):
-        stand_in(request.getfixturevalue("monkeypatch"), lambda job, _: row(job.request))
-        assert models.main([*request.getfixturevalue("argv"), "--json", str(folder / found[1])]) == 0
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("command", RUN_HERE)
-def test_a_command_runs(command, clone, request):
+def test_a_command_runs(command, clone):
     assert not command.startswith(("make ", "pip ")), "put it in .ci/run, or in NOT_RUN with the reason"
     save_the_readers_code(command, clone)
-    save_made_up_timings(command, clone, request)
     out = shell(command, clone, **(TORCHRUN if command.startswith("torchrun") else {}))
     for start, expected in PRINTS.items():
         if command.startswith(start) and not {"--json", "--help"} & set(command.split()):
