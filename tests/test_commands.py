@@ -141,7 +141,10 @@ class ParsedError(BaseException):
 
 
 def check_python(module, arguments):
-    assert importlib.util.find_spec(module)
+    spec = importlib.util.find_spec(module)
+    assert spec
+    if spec.submodule_search_locations:  # `python -m` runs a package's __main__
+        module += ".__main__"
     if not arguments:
         return
 
