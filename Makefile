@@ -28,10 +28,10 @@ test-smoke: $(READY)
 	$(PYTEST) -m smoke
 
 test-targets: $(READY)
-	$(PYTEST) -m "" tests/test_vendors.py tests/test_targets.py tests/test_check.py
+	$(PYTEST) -m "" tests/targets/test_vendors.py tests/targets/test_targets.py tests/cli/test_check.py
 
 test-compilers: $(READY) foreign
-	$(PYTEST) -m "" tests/test_compilers.py
+	$(PYTEST) -m "" tests/targets/test_compilers.py
 
 foreign: $(FOREIGN)/.ready
 

@@ -18,10 +18,12 @@ if not __package__:  # run as a file
 
 from bench import timing
 from vendorfuse.compiler.options import parse
-from vendorfuse.lowering import availability, targets
-from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.rms_norm import Arguments, RMSNorm, quant
-from vendorfuse.lowering.rms_norm.launch import forward_into
+from vendorfuse.lowering import targets
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.ops.norm import quant
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.lowering.ops.norm.plan import forward_launch
+from vendorfuse.lowering.runtime import availability
 
 SCHEMA_VERSION = 1
 FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -84,19 +86,19 @@ def _device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _problem(flags: argparse.Namespace) -> tuple[dict[str, Tensor], Arguments, RMSNorm]:
-    """The outputs, with their padding, the arguments and the variant."""
+def _problem(flags: argparse.Namespace) -> tuple[dict[str, Tensor], NormArgs, NormConfig]:
+    """The outputs, with their padding, the arguments and the config."""
     dtype, m, n, device = FLOATS[flags.prec_i], flags.m, flags.n, _device()
 
     def uniform(*shape: int, limit: float = 0.5, dtype: torch.dtype = dtype) -> Tensor:
         return ((torch.rand(shape, device=device) * 2 - 1) * limit).to(dtype)[..., :n]
 
-    args = Arguments(
+    args = NormArgs(
         uniform(m, flags.x_stride), uniform(m, flags.xr_stride) if flags.fadd else None, weight=uniform(n), eps=flags.e,
         smooth=uniform(n, limit=1, dtype=FLOATS.get(flags.prec_sm, torch.float32)) if flags.fquant == 1 else None,
     )  # fmt: skip
     points = [point for point, wanted in (("sum", flags.fadd), ("partial", flags.s)) if wanted and dtype.itemsize == 2]
-    variant = RMSNorm(
+    config = NormConfig(
         dtype_name(FLOATS.get(flags.prec_o, dtype)), roundings=tuple((point, dtype_name(dtype)) for point in points),
         sum_dtype=dtype_name(dtype) if flags.fadd == 1 else None,
         scale_dtype=dtype_name(dtype) if flags.save_rms else None,
@@ -104,13 +106,13 @@ def _problem(flags: argparse.Namespace) -> tuple[dict[str, Tensor], Arguments, R
     )  # fmt: skip
     layouts = {
         "y": (flags.y_stride, FLOATS.get(flags.prec_o, dtype)), "sum": (flags.yr_stride, dtype), "scale": (1, dtype),
-        "codes": (flags.y_stride, torch.int8), "code_scale": (1, FLOATS.get(flags.prec_sy, torch.float32)),
+        "quantized": (flags.y_stride, torch.int8), "quant_scale": (1, FLOATS.get(flags.prec_sy, torch.float32)),
     }  # fmt: skip
-    outputs = {k: torch.full((m, layouts[k][0]), PADDING, dtype=layouts[k][1], device=device) for k in variant.results}
-    return outputs, args, variant
+    outputs = {k: torch.full((m, layouts[k][0]), PADDING, dtype=layouts[k][1], device=device) for k in config.results}
+    return outputs, args, config
 
 
-def _wrong(outputs: dict[str, Tensor], args: Arguments, flags: argparse.Namespace) -> list[str]:
+def _wrong(outputs: dict[str, Tensor], args: NormArgs, flags: argparse.Namespace) -> list[str]:
     """The outputs that miss float64 by more than their roundings explain, or whose padding was written."""
     dtype, h = args.x.dtype, args.x.double()
     h = (h + args.residual).to(dtype).double() if flags.fadd else h
@@ -120,11 +122,11 @@ def _wrong(outputs: dict[str, Tensor], args: Arguments, flags: argparse.Namespac
     relative = 1e-5 + flags.s * torch.finfo(dtype).eps / 2
     if flags.fquant:
         smoothed, codes = y if args.smooth is None else y * args.smooth, CODES[flags.prec_o]
-        exact["code_scale"] = smoothed.abs().amax(-1, keepdim=True) / quant.saturation(codes)[1][1]
-        exact["codes"] = smoothed / exact["code_scale"]
+        exact["quant_scale"] = smoothed.abs().amax(-1, keepdim=True) / quant.saturation(codes)[1][1]
+        exact["quantized"] = smoothed / exact["quant_scale"]
 
     def is_right(name: str, output: Tensor) -> bool:
-        got = output[:, : flags.n].view(codes if name == "codes" else output.dtype)
+        got = output[:, : flags.n].view(codes if name == "quantized" else output.dtype)
         info = torch.finfo(got.dtype) if got.is_floating_point() else None
         ulp = info.eps * exact[name].abs().clamp(min=info.tiny) if info else 1
         allowed = 0.51 * ulp + 2 * relative * exact[name].abs() + flags.s * torch.finfo(dtype).tiny
@@ -145,10 +147,10 @@ def _time_us(launch: Callable[[], None], flags: argparse.Namespace) -> float:
 
 def main(argv: list[str] | None = None) -> int:
     flags = _parse(argv)
-    outputs, args, variant = _problem(flags)
+    outputs, args, config = _problem(flags)
 
     def launch() -> None:
-        forward_into(outputs, args, variant, flags.target, flags.y_stride, flags.yr_stride)
+        eager.launch(forward_launch(args, config, outputs, flags.target, flags.y_stride, flags.yr_stride))
 
     launch()
     wrong = _wrong(outputs, args, flags) if flags.v else None
@@ -158,7 +160,7 @@ def main(argv: list[str] | None = None) -> int:
 
     parts = [f"[{flags.prec_i}] m:{flags.m}, n:{flags.n}"]
     if flags.kname:
-        parts.append(f"{variant.kernel} for {flags.target.name}")
+        parts.append(f"{config.kernel} for {flags.target.name}")
     parts += [f"{time_us:.2f} us, {gb_per_s:.0f} GB/s" if time_us else "not timed under the interpreter"]
     if wrong is not None:
         parts.append(f"valid: n ({', '.join(wrong)})" if wrong else "valid: y")

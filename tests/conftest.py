@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 import pytest
 
 import vendorfuse
-from compare import DEVICE, fresh_compiler  # noqa: F401
+from tests.support.compare import DEVICE, fresh_compiler  # noqa: F401
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def unforced(monkeypatch):
 @pytest.fixture
 def as_users_run(request, monkeypatch):
     """Unforced on a GPU. The kernel of every lowered site must run, and a test marked `fuses` must have such a site."""
-    from observe import launches
+    from tests.support.observe import launches
 
     if DEVICE == "cuda":
         monkeypatch.delenv("VENDORFUSE_FORCE")

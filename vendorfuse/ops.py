@@ -1,6 +1,7 @@
 """The functional API: the fused ops, differentiable, eager or compiled under any backend.
 
 They honour VENDORFUSE_TARGET, and use their plain PyTorch references where no kernel applies.
+A compiled call recompiles for a new eps. Rows are read in place if two strides describe them, and else copied.
 """
 
 import operator
@@ -13,14 +14,15 @@ from torch import Tensor
 from vendorfuse import env
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops import quick_gelu as _quick_gelu
+from vendorfuse.lowering.ops.activations import activated
 from vendorfuse.lowering.ops.linear import reference as _linear
 from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
 from vendorfuse.lowering.ops.norm import quant as _quant
 from vendorfuse.lowering.ops.norm import reference as _norm_reference
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
-from vendorfuse.lowering.ops.activations import activated
 from vendorfuse.lowering.tag import compile_tag
-from vendorfuse.torch_compat import allows_tf32, constant_when_compiled, inside_transform
+from vendorfuse.torch_compat.inductor import allows_tf32
+from vendorfuse.torch_compat.tensors import constant_when_compiled, inside_transform
 
 __all__ = ["gemma_rms_norm", "linear_quick_gelu", "quick_gelu", "rms_norm", "rms_norm_quant", "vector_norm"]
 
@@ -202,7 +204,11 @@ def quick_gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
         raise ValueError(f"out has strides {out.stride()}: several of its elements share one address")
     if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
         return out.copy_(quick_gelu(x.clone()))  # the backward needs x, which `out` may overwrite
-    if torch.compiler.is_compiling() or inside_transform() or not _quick_gelu.write_into(x, out, compile_tag(env.target())):
+    if (
+        torch.compiler.is_compiling()
+        or inside_transform()
+        or not _quick_gelu.write_into(x, out, compile_tag(env.target()))
+    ):
         out.copy_(quick_gelu(x))
     return out
 

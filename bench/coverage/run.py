@@ -21,9 +21,9 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from bench.coverage import architectures
 from vendorfuse.benchmark.errors import one_line
-from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options
-from vendorfuse.lowering import availability
+from vendorfuse.compiler.pipeline import fuse
+from vendorfuse.lowering.runtime import availability
 
 SCHEMA_VERSION = 1
 TOLERANCE = 0.05  # of a bf16 tensor's length, after a few layers

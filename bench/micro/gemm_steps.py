@@ -19,12 +19,16 @@ from bench.operators.contenders import compiled
 from bench.operators.linears import linear_quick_gelu, swiglu
 from vendorfuse import ops, targets
 from vendorfuse.benchmark.timing import time_interleaved
-from vendorfuse.kernels.epilogue import activate, tile_origin
+from vendorfuse.kernels.common.activations import activate
 from vendorfuse.kernels.gluon.compat import barrier, descriptor, tma_load
 from vendorfuse.kernels.gluon.hopper import HALF, HALF_BYTES, SIDE, _halves, _multiply, _produce, _store, _with_bias
-from vendorfuse.lowering.fused_op import build_tag
-from vendorfuse.lowering.linear import hopper, launch  # noqa: F401  # which registers linear_gemm
-from vendorfuse.lowering.linear.variant import Epilogue
+from vendorfuse.kernels.linear.epilogue import tile_origin
+from vendorfuse.lowering.ops.linear import hopper
+from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
+from vendorfuse.lowering.ops.linear.op import LINEAR
+from vendorfuse.lowering.ops.linear.plan import GEMM
+from vendorfuse.lowering.runtime import dispatch
+from vendorfuse.lowering.tag import compile_tag
 
 GATED_SHAPES = [(8192, 6912, 1152), (8192, 8192, 2048), (32768, 8192, 2048), (8192, 14336, 4096)]
 
@@ -108,8 +112,8 @@ def steps(cores: int) -> dict[str, timing.Call]:
 
 
 def _gated(tall: bool, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    settings = Epilogue("silu", tall=tall).encode()
-    return torch.ops.vendorfuse.linear_gemm(x, gate, up, None, None, None, None, settings, build_tag("sm90"))[0]
+    dispatch.load_kernels(LINEAR)
+    return GEMM(GemmArgs(x, gate, up), GemmConfig("silu", block_m_256=tall), compile_tag("sm90"))[0]
 
 
 def _check(calls: dict[str, timing.Call], definition: timing.Call, args: list[Tensor]) -> None:

@@ -15,9 +15,9 @@ import transformers
 from tabulate import tabulate
 from torch.fx import GraphModule
 
-from vendorfuse.compiler.fuse import fuse
 from vendorfuse.compiler.options import Options
-from vendorfuse.lowering import availability
+from vendorfuse.compiler.pipeline import fuse
+from vendorfuse.lowering.runtime import availability
 
 
 def measure(layers: int) -> dict[str, float]:

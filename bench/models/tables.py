@@ -15,7 +15,7 @@ from vendorfuse.benchmark.profiling import KINDS
 from vendorfuse.benchmark.render import TIMINGS, Row
 from vendorfuse.benchmark.timing import speedup as speedup_over
 from vendorfuse.benchmark.trial import SCHEMA_VERSION
-from vendorfuse.compiler.report_text import size
+from vendorfuse.compiler.report.text import size
 
 MIN_SPEEDUP = 0.99  # of Inductor
 _PAIR = "vendorfuse", "inductor"

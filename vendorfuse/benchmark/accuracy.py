@@ -9,7 +9,7 @@ from torch import Tensor
 from vendorfuse.benchmark.errors import is_out_of_memory, one_line
 from vendorfuse.benchmark.models import Workload
 from vendorfuse.benchmark.step import Call, Results, Step, copied
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.config import dtype_name
 
 # This catches a wrong result. The tests hold the kernels to a stricter rule.
 EAGER_ERROR_FACTOR = 3

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.benchmark.models import Workload
 from vendorfuse.benchmark.step import Call, Results, Step, copied
 from vendorfuse.compiler.backend import backend
+from vendorfuse.torch_compat.inductor import inductor_wrapper, mode_options
 
 EAGER = ("eager", "liger")  # the contenders that compile nothing
 EXTRAS = ("max-autotune", "coordinate-descent", "liger", "liger+inductor")
@@ -37,16 +37,14 @@ def make(name: str, workload: Workload, mode: str, dynamic: bool) -> Call:
             return model
         own: dict[str, dict[str, Any]] = {
             "vendorfuse": {"vendorfuse.strict": True},  # or a failure would time Inductor under our name
-            "max-autotune": compat.mode_options("max-autotune-no-cudagraphs"),
+            "max-autotune": mode_options("max-autotune-no-cudagraphs"),
             "coordinate-descent": {"coordinate_descent_tuning": True},
         }
-        options = compat.mode_options(mode) | own.get(name, {})
-        if name in own and options == compat.mode_options(mode):
+        options = mode_options(mode) | own.get(name, {})
+        if name in own and options == mode_options(mode):
             raise UsageError(f"{name} is left out: in the mode {mode} it is the same as inductor")
         if name == "liger+inductor":  # a backend of its own, or Dynamo would give its graph breaks to inductor too
-            return torch.compile(
-                model, backend=functools.partial(compat.inductor_wrapper(None, options)), dynamic=dynamic
-            )
+            return torch.compile(model, backend=functools.partial(inductor_wrapper(None, options)), dynamic=dynamic)
         compiler: Any = backend if name == "vendorfuse" else "inductor"
         return torch.compile(model, backend=compiler, options=options, dynamic=dynamic)
 

@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from vendorfuse.benchmark.profiling import KINDS
 from vendorfuse.benchmark.timing import speedup
-from vendorfuse.compiler.report_text import size
+from vendorfuse.compiler.report.text import size
 
 Row = dict[str, Any]
 

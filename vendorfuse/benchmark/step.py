@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.benchmark.models import Workload
-from vendorfuse.torch_compat import tree_leaves
+from vendorfuse.torch_compat.tensors import tree_leaves
 
 Results = dict[str, Tensor]
 Call = Callable[[], Results]

@@ -14,16 +14,17 @@ from typing import Any
 
 import torch
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.benchmark import contenders, models, profiling, timing
 from vendorfuse.benchmark.accuracy import AccuracyCheck
 from vendorfuse.benchmark.errors import UsageError, as_usage_error, is_out_of_memory, one_line
 from vendorfuse.benchmark.step import Call, Step, switch_off_dropout
-from vendorfuse.compiler.report import Report, collecting
-from vendorfuse.lowering.availability import interpreting
-from vendorfuse.lowering.fused_op import build_tag, dtype_name
-from vendorfuse.lowering.launches import kernel_names
+from vendorfuse.compiler.report.model import Report, collecting
+from vendorfuse.lowering import tag
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.runtime.availability import interpreting
+from vendorfuse.lowering.runtime.recording import kernel_names
 from vendorfuse.lowering.tuning import timer
+from vendorfuse.torch_compat.inductor import caches_in, mode_options, room_for_backends
 
 SCHEMA_VERSION = 1
 EAGER_SHARE = 0.25  # of the others' time: eager is far from the compilers, and needs no fine figure
@@ -52,7 +53,7 @@ def environment(device: torch.device) -> dict[str, Any]:
     for package in ("torch", "triton", "transformers", "liger-kernel", "vendorfuse"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"schema_version": SCHEMA_VERSION, "card": card, "versions": versions, "source": build_tag("").lstrip("@")}
+    return {"schema_version": SCHEMA_VERSION, "card": card, "versions": versions, "source": tag.version()}
 
 
 class Trial:
@@ -134,7 +135,7 @@ class Trial:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            with compat.room_for_backends(len(self._found)):
+            with room_for_backends(len(self._found)):
                 yield
             self._wait()
 
@@ -153,7 +154,7 @@ class Trial:
 
     @property
     def _compiles_graphs(self) -> bool:
-        return bool(compat.mode_options(self.method.mode).get("triton.cudagraphs"))
+        return bool(mode_options(self.method.mode).get("triton.cudagraphs"))
 
     @property
     def _captures_graphs(self) -> bool:
@@ -169,7 +170,7 @@ class Trial:
 
     def _compile(self, name: str, call: Call) -> float:
         """The seconds that the first call takes."""
-        with compat.caches_in(os.path.join(self._caches, name)), collecting(in_detail=False) as report:
+        with caches_in(os.path.join(self._caches, name)), collecting(in_detail=False) as report:
             seconds = timer.host_ms(call, repeats=1, wait=self._wait) / 1e3
         if name == "vendorfuse":
             self._report = report

@@ -5,6 +5,7 @@ Without a device the kernels run under Triton's interpreter. Exits with 1 if a r
 
 import argparse
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import math
@@ -14,7 +15,6 @@ import re
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,9 +24,14 @@ from tabulate import tabulate
 
 from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.compiler.options import parse
-from vendorfuse.lowering import availability, catalogue, self_check, targets
-from vendorfuse.lowering.fused_op import Input, Probe, dtype_name
+from vendorfuse.lowering import targets
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.op import call
+from vendorfuse.lowering.ops import examples
+from vendorfuse.lowering.runtime import availability, self_check
+from vendorfuse.lowering.samples import Example, Sample
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.tuning import autotune, timer
 
 INTERPRETED_TARGET = "sm90"  # without a device or a name
 ELEMENTS = 2**22  # of a timed call: enough for every target's programs to loop, and quick for the reference on the CPU
@@ -53,9 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device = _device()
     target = _target(args.target, device)
-    entries = [entry for entry in catalogue.entries(target) if _folded(args.only) in _folded(entry.name)]
-    if not entries:
-        names = ", ".join(entry.name for entry in catalogue.entries(target))
+    chosen = [example for example in examples(target) if _folded(args.only) in _folded(example.name)]
+    if not chosen:
+        names = ", ".join(example.name for example in examples(target))
         raise UsageError(f"no pattern's name contains {args.only!r}; the names: {names}")
     if device.type == "cpu" and not availability.interpreting() and not availability.triton_problem():
         return _under_the_interpreter(args)
@@ -65,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     about = _about(device, target)
     if not args.json:
         print(tabulate(about.items(), tablefmt="plain", disable_numparse=True), end="\n\n", flush=True)
-    results = [result for entry in entries for result in _check(entry, target, device)]
+    results = [result for example in chosen for result in _check(example, target, device)]
     wrong = sum(result.fault is not None for result in results)
     if args.json:
         print(json.dumps(about | {"ok": not wrong, "results": list(map(dataclasses.asdict, results))}, indent=2))
@@ -119,52 +124,31 @@ def _about(device: torch.device, target: Target) -> dict[str, str]:
     return {"device": name, "detected": targets.detect(device).name, "target": target.name, "mode": mode} | versions
 
 
-def _check(entry: catalogue.Entry, target: Target, device: torch.device) -> Iterator[Result]:
+def _check(example: Example, target: Target, device: torch.device) -> Iterator[Result]:
     """Each dtype in another size class. On a device, the usual size is timed."""
     is_real = device.type != "cpu"
-    usual = (ELEMENTS // entry.width if is_real else 4, entry.width)
+    usual = (ELEMENTS // example.width if is_real else 4, example.width)
     for (rows, width), dtype in ((usual, torch.bfloat16), (RAGGED, torch.float16), (WIDE, torch.float32)):
-        probe = entry.probe(rows, min(width, entry.widest), dtype)
-        if _is_too_large(probe, target):  # its definition would be compared with itself
-            probe = entry.probe(rows, target.widest_row, dtype)
-        fault = self_check.compare(probe, target.name, device, backward=True)
+        sample = example.sample(rows, min(width, example.max_width), dtype)
+        args = sample.tensors(lambda spec: torch.empty(spec.shape, dtype=spec.dtype, device="meta"), backward=False)
+        if availability.why_unsupported(args, sample.config, target):  # its reference would be compared with itself
+            sample = example.sample(rows, target.widest_row, dtype)
+        fault = self_check.compare(sample, target.name, device, backward=True)
         is_timed = is_real and (rows, width) == usual and not fault
-        times = [_time_us(probe, name, device) for name in (target.name, "cpu")] if is_timed else []
-        yield Result(entry.name, _shape(probe), dtype_name(dtype), fault, *times)
+        times = [_time_us(sample, name, device) for name in (target.name, "cpu")] if is_timed else []
+        *leading, last = sample.args[0].shape  # an op for a few rows takes fewer than it was offered
+        yield Result(example.name, (math.prod(leading), last), dtype_name(dtype), fault, *times)
 
 
-def _is_too_large(probe: Probe, target: Target) -> bool:
-    args = probe.tensors(lambda wanted: torch.empty(wanted.shape, dtype=wanted.dtype, device="meta"), backward=False)
-    tensors = [arg if torch.is_tensor(arg) else None for arg in args]
-    return probe.variant.why_too_large(target, tensors) is not None
-
-
-def _shape(probe: Probe) -> tuple[int, int]:
-    """The rows and the width of its first input. An op for a few rows takes fewer than it was offered."""
-    *leading, width = next(arg for arg in probe.arguments if isinstance(arg, Input)).shape
-    return math.prod(leading), width
-
-
-def _time_us(probe: Probe, target: str, device: torch.device) -> float | None:
-    """By the host's clock, which every vendor has. The `cpu` target runs the op's definition on the device."""
-    args = self_check.arguments(probe, device, backward=True)
-    leaves = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
-
-    def calls(count: int) -> float:
-        torch.get_device_module(device).synchronize(device)
-        start = time.perf_counter()
-        for _ in range(count):
-            if results := [result for result in probe.call(target, *args) if result.requires_grad]:
-                torch.autograd.grad(results, leaves, [result.detach() for result in results], allow_unused=True)
-        torch.get_device_module(device).synchronize(device)
-        return (time.perf_counter() - start) * 1e6 / count
-
-    with self_check.switched_off():
-        try:
-            calls(1)
-        except RuntimeError:  # the device's PyTorch lacks an op of the definition, such as a cast to fp8
-            return None
-        return round(statistics.median(calls(10) for _ in range(3)), 1)
+def _time_us(sample: Sample, target: str, device: torch.device) -> float | None:
+    """By the host's clock, which every vendor has. The `cpu` target runs the op's reference on the device."""
+    step = autotune.forward_and_backward(call, self_check.arguments(sample, device, backward=True), sample, target)
+    wait = functools.partial(torch.get_device_module(device).synchronize, device)
+    try:
+        timer.host_ms(step, 1, wait)
+    except RuntimeError:  # the device's PyTorch lacks an op of the reference, such as a cast to fp8
+        return None
+    return round(1e3 * statistics.median(timer.host_ms(step, 10, wait) for _ in range(3)), 1)
 
 
 def _table(results: list[Result]) -> str:

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import torch
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.benchmark import models
 from vendorfuse.benchmark.errors import UsageError, as_usage_error, explain_out_of_memory, unwrapped
 from vendorfuse.cli import arguments
-from vendorfuse.compiler import report_text
-from vendorfuse.compiler.dump import CannotWrite, Folder
 from vendorfuse.compiler.explain import dry_run
 from vendorfuse.compiler.options import Options, parse, pattern_name
-from vendorfuse.compiler.report import Report, Site
+from vendorfuse.compiler.report import text as report_text
+from vendorfuse.compiler.report.dump import CannotWrite, Folder
+from vendorfuse.compiler.report.model import Report, Site
 from vendorfuse.lowering import targets
+from vendorfuse.torch_compat.tensors import needs_data, without_data
 
 DEFAULT_TARGET = "sm90"  # where there is no GPU to ask
 
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report.to_dict(), indent=1))
     else:
-        print(title, report_text.text(report, detailed=True), sep="\n")
+        print(title, report_text.text(report.to_dict(), detailed=True), sep="\n")
 
     unmet = list(_unmet(report, args.expect, args.expect_lowered))
     for line in unmet:
@@ -102,14 +102,14 @@ def _options(target: str | None) -> Options:
 def _trace(request: models.Request, options: Options, folder: Folder | None) -> Report:
     has_data = request.weights or models.names_a_function(request.model)
     try:
-        with contextlib.nullcontext() if has_data else compat.without_data():
+        with contextlib.nullcontext() if has_data else without_data():
             workload = models.load(request, torch.device("cpu"))
             with workload.modes(), as_usage_error(f"cannot trace {request.model}"):
                 return dry_run(workload.model, workload.args, workload.kwargs, options, request.dynamic, folder)
     except UsageError as error:
         if error.__cause__ and isinstance(cause := unwrapped(error.__cause__), CannotWrite):
             raise UsageError(cause) from cause
-        if error.__cause__ and compat.needs_data(error.__cause__):
+        if error.__cause__ and needs_data(error.__cause__):
             raise UsageError(f"{request.model} reads its tensors' values as it runs; add --weights random") from None
         raise
 

@@ -1,16 +1,13 @@
 """`torch.compile(backend="vendorfuse")`: our pass, then Inductor."""
 
-import contextlib
 import dataclasses
 import functools
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from vendorfuse import torch_compat as compat
 from vendorfuse import env
 from vendorfuse.compiler.options import Options, parse
 from vendorfuse.compiler.pipeline import fuse
@@ -22,7 +19,13 @@ from vendorfuse.lowering.op import OPS
 from vendorfuse.lowering.runtime import availability, backward_fallback, dispatch, fallback
 from vendorfuse.lowering.runtime.recording import kernel_names
 from vendorfuse.lowering.tag import CompileTag
+from vendorfuse.torch_compat.ahead_of_time import is_ahead_of_time, saveable
+from vendorfuse.torch_compat.attention_patterns import reviewing_attention
+from vendorfuse.torch_compat.dynamo import forget_specialised_floats, is_dynamo_signal, snapshot
+from vendorfuse.torch_compat.inductor import aot_eager, inductor_through, inductor_wrapper, mode_options, uncached
 from vendorfuse.torch_compat.patches import extern_call
+from vendorfuse.torch_compat.patches.kernel_ir_cache import caching_kernel_ir
+from vendorfuse.torch_compat.patches.static_launch import launching_statically
 
 
 class Backend:
@@ -42,21 +45,21 @@ class Backend:
         ours = parse(options)
         why_eager = _why_eager(inputs, ours)
         wrap = saved_tensors.checked if _trains(inputs) else None
-        if not compat.is_ahead_of_time():
+        if not is_ahead_of_time():
             compiled = self._compile(gm, inputs, mode, ours, why_eager)
             return wrap(compiled) if wrap else compiled
         if why_eager:
             raise RuntimeError(f"aot_compile can save only what Inductor builds. {why_eager}.")
         compiled = self._compile(gm, inputs, mode, ours, why_eager)
         version = tag.version() if _fused_ops(gm) else None
-        return compat.saveable(compiled, gm, wrap, before_loading=functools.partial(_load_kernels, version))
+        return saveable(compiled, gm, wrap, before_loading=functools.partial(_load_kernels, version))
 
     def _compile(
         self, gm: GraphModule, inputs: Sequence[Any], mode: str | None, ours: Options, why_eager: str | None
     ) -> Callable[..., Any]:
-        inductor = compat.aot_eager if why_eager else self._inductor(mode, ours)
+        inductor = aot_eager if why_eager else self._inductor(mode, ours)
 
-        restore = compat.snapshot(gm)
+        restore = snapshot(gm)
         change = dump.Change(gm) if ours.dump else None
         report, untouched = Report(), False
         try:
@@ -67,7 +70,7 @@ class Backend:
             build = inductor if untouched else _with_patches(inductor, inputs, ours.strict)
             compiled = build(gm, inputs)
         except Exception as error:
-            if ours.strict or untouched or compat.is_dynamo_signal(error):
+            if ours.strict or untouched or is_dynamo_signal(error):
                 raise
             restore()
             _retag(gm, target="cpu")  # calls of the functional API then trace to their references
@@ -78,7 +81,7 @@ class Backend:
         if why_eager:
             report.faults.append(why_eager)
             fallback.warn_once(f"{why_eager}.")
-        compat.forget_specialised_floats()
+        forget_specialised_floats()
         publish(report)
         if change:
             dump.write(change, report, ours)
@@ -86,8 +89,8 @@ class Backend:
 
     def _inductor(self, mode: str | None, ours: Options) -> Callable[..., Any]:
         """What compiles the rest of the graph."""
-        options = compat.reviewing_attention(ours.inductor, attention.review, version=tag.version())
-        inductor = compat.inductor_wrapper(mode, options)
+        options = reviewing_attention(ours.inductor, attention.review, version=tag.version())
+        inductor = inductor_wrapper(mode, options)
         if inductor not in self._inductors:
             self._inductors.append(inductor)
         return inductor
@@ -125,7 +128,7 @@ def _load_kernels(saved_by: str | None) -> None:
 
 def _with_mode(ours: Options, mode: str | None) -> Options:
     """The pass reads Inductor's options, and a mode stands for some."""
-    return dataclasses.replace(ours, inductor=compat.mode_options(mode) | ours.inductor) if mode else ours
+    return dataclasses.replace(ours, inductor=mode_options(mode) | ours.inductor) if mode else ours
 
 
 def _trains(inputs: Sequence[Any]) -> bool:
@@ -156,32 +159,32 @@ def _retag(gm: GraphModule, **fields: Any) -> None:
 
 def _with_patches(inductor: Callable[..., Any], inputs: Sequence[Any], strict: bool) -> Callable[..., Any]:
     """For a graph with fused ops. Inductor builds a backward at its first use, long after the backend has returned."""
-    if inductor is compat.aot_eager:
+    if inductor is aot_eager:
         return inductor
     is_proven = any(targets.detect(device).proven for device in _devices(inputs))
 
     def each_graph(build: Callable[[], Any], gm: GraphModule, is_backward: bool) -> Any:
         extern_call.install()
-        with compat.caching_kernel_ir(), compat.launching_statically(kernel_names() if is_proven else ()):
+        with caching_kernel_ir(), launching_statically(kernel_names() if is_proven else ()):
             return _build_backward(build, gm) if is_backward and not strict else build()
 
-    return compat.caching_kernel_ir()(compat.inductor_through(inductor, each_graph))
+    return caching_kernel_ir()(inductor_through(inductor, each_graph))
 
 
 def _build_backward(build: Callable[[], Any], gm: GraphModule) -> Any:
     if not any(backward_fallback.has_launches(module.graph) for module in _graphs(gm)):
         return build()
-    restore = compat.snapshot(gm)
+    restore = snapshot(gm)
     try:
         return build()
     except Exception as error:
-        if compat.is_dynamo_signal(error):
+        if is_dynamo_signal(error):
             raise
         restore()
         for module in _graphs(gm):
             backward_fallback.replace_launches(module.graph)
             module.recompile()
-        with compat.uncached():  # or later runs would be slow, with no warning
+        with uncached():  # or later runs would be slow, with no warning
             compiled = build()  # if this raises too, the fault was not ours
         fallback.tell(fallback.reason("building a backward", error), "PyTorch references run in place of its kernels")
         return compiled

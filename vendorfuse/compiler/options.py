@@ -8,7 +8,7 @@ from typing import Any
 from vendorfuse import env
 from vendorfuse.compiler import patterns
 from vendorfuse.lowering import targets
-from vendorfuse.fx_nodes import spelled_as
+from vendorfuse.names import spelled_as
 
 _PREFIX = "vendorfuse."
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from torch.fx import GraphModule
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.passes import matching, pdl, rewrite, rope_tables, workarounds
 from vendorfuse.compiler.passes.state import Declined, GraphState
 from vendorfuse.compiler.report import build
 from vendorfuse.compiler.report.dump import Change
 from vendorfuse.compiler.report.model import Report, is_collected, merge
+from vendorfuse.torch_compat.dynamo import break_after, checkpointed_region, transforms_floats, unseen_subclass
 
 
 def fuse(gm: GraphModule, options: Options, change: Change | None = None) -> Report:
@@ -18,7 +18,7 @@ def fuse(gm: GraphModule, options: Options, change: Change | None = None) -> Rep
     edits = change is not None or not options.dry_run
     state = GraphState(gm, options, edits, in_detail=change is not None or options.dry_run or is_collected())
     _run(state)
-    state.report.graph_breaks = [build.graph_break(*found) for found in compat.break_after(gm)]
+    state.report.graph_breaks = [build.graph_break(*found) for found in break_after(gm)]
     if change:
         change.finish(gm, [*state.region_decisions, *state.decisions])
     return state.report
@@ -34,9 +34,9 @@ def _run(state: GraphState) -> None:
 
 def _decline_unsupported(state: GraphState) -> None:
     graph = state.gm.graph
-    if compat.transforms_floats(graph.nodes):
+    if transforms_floats(graph.nodes):
         raise Declined("it takes derivatives or applies a torch.func transform")
-    if subclass := next(filter(None, map(compat.unseen_subclass, graph.find_nodes(op="placeholder"))), None):
+    if subclass := next(filter(None, map(unseen_subclass, graph.find_nodes(op="placeholder"))), None):
         raise Declined(f"one of its inputs is a {subclass.__name__}, a subclass of Tensor")
 
 
@@ -47,7 +47,7 @@ def _report_sites(state: GraphState) -> None:
 
 def _fuse_regions(state: GraphState) -> None:
     for node, autocasts in state.view.autocasts.items():
-        if gm := compat.checkpointed_region(node):
+        if gm := checkpointed_region(node):
             region = GraphState(gm, state.options, state.edits, state.in_detail, autocasts, is_region=True)
             _run(region)
             merge(region.report, state.report)

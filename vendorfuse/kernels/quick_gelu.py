@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.rows import aligned, load, row_offsets, store, tile_columns, tile_of, tile_rows, tiles_per_program
+from vendorfuse.kernels.common.rows import (
+    aligned,
+    load,
+    row_offsets,
+    store,
+    tile_columns,
+    tile_of,
+    tile_rows,
+    tiles_per_program,
+)
 
 SLOPE = tl.constexpr(1.702)
 SLOPE_IN_BASE_2 = tl.constexpr(1.702 * 1.4426950408889634)

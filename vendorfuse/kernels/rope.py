@@ -9,10 +9,19 @@ where the tables' second halves start SECOND columns after their first: 0 if the
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.norm_steps import AT_RESULT, AT_ROTATED, AT_SQUARE, inverse_rms, load_columns, normalise
-from vendorfuse.kernels.rms_norm_backward import load_gain
-from vendorfuse.kernels.rounding import rounded, rounded_term
-from vendorfuse.kernels.rows import aligned, load, masked, store, tile_columns, tile_of, tile_rows, tiles_per_program
+from vendorfuse.kernels.common.rounding import rounded, rounded_term
+from vendorfuse.kernels.common.rows import (
+    aligned,
+    load,
+    masked,
+    store,
+    tile_columns,
+    tile_of,
+    tile_rows,
+    tiles_per_program,
+)
+from vendorfuse.kernels.norm.backward import load_gain
+from vendorfuse.kernels.norm.steps import AT_RESULT, AT_ROTATED, AT_SQUARE, inverse_rms, load_columns, normalise
 
 
 @triton.jit

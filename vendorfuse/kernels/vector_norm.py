@@ -7,9 +7,9 @@ each may be two dims of the tensor. The order is P, or EXTREME * inf if EXTREME 
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.powers import power
-from vendorfuse.kernels.rounding import point, rounded, widen
-from vendorfuse.kernels.rows import aligned, store, tile_of, tiles_per_program
+from vendorfuse.kernels.common.powers import power
+from vendorfuse.kernels.common.rounding import point, rounded, widen
+from vendorfuse.kernels.common.rows import aligned, store, tile_of, tiles_per_program
 
 POINTS = ("term", "sum")
 AT_TERM, AT_SUM = map(point, range(2))

@@ -4,7 +4,6 @@ The same tuple holds tensors when the op runs, the graph's values in a match, an
 """
 
 import enum
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -52,7 +51,6 @@ def dtypes_of(role: Role) -> tuple[torch.dtype, ...]:
     return _DTYPES.get(role, KERNEL_FLOATS)
 
 
-@functools.cache
 def roles(args_type: type) -> dict[str, Role]:
     return {name: annotation.__metadata__[0] for name, annotation in args_type.__annotations__.items()}
 

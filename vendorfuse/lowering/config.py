@@ -36,7 +36,9 @@ class OpConfig:
             return tuple(map(frozen, value)) if isinstance(value, list) else value
 
         def rebuilt(fields: dict[str, Any]) -> Any:
-            return _CLASSES.get(fields.pop("class"), OpConfig)(**{name: frozen(value) for name, value in fields.items()})
+            return _CLASSES.get(fields.pop("class"), OpConfig)(
+                **{name: frozen(value) for name, value in fields.items()}
+            )
 
         return json.loads(text, object_hook=rebuilt)
 

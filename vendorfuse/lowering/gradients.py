@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from vendorfuse.torch_compat import is_plain
+from vendorfuse.torch_compat.tensors import is_plain
 
 
 def need_reference(*grads: Tensor | None) -> bool:

@@ -7,7 +7,8 @@ from typing import TypeVar, cast
 
 import torch
 
-from vendorfuse.torch_compat import Size, hint, is_static, is_traced, known
+from vendorfuse.torch_compat.sizes import Size, hint, is_static, statically_known_true
+from vendorfuse.torch_compat.tensors import is_traced
 
 S = TypeVar("S", bound=Size)
 T = TypeVar("T")
@@ -28,7 +29,7 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
     a, b = tuple(a), tuple(b)
-    return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b))
+    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b))
 
 
 def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -38,8 +39,11 @@ def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
 def with_equal_strides(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Broadcast against each other, with a last stride of 1. Copies only if it must."""
     a, b = torch.broadcast_tensors(a, b)
-    is_equal = all(known(n == 1) or known(x == y) for n, x, y in zip(a.shape, a.stride(), b.stride()))
-    return (a, b) if is_equal and known(a.stride(-1) == 1) else (a.contiguous(), b.contiguous())
+    is_equal = all(
+        statically_known_true(n == 1) or statically_known_true(x == y)
+        for n, x, y in zip(a.shape, a.stride(), b.stride())
+    )
+    return (a, b) if is_equal and statically_known_true(a.stride(-1) == 1) else (a.contiguous(), b.contiguous())
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -79,7 +83,7 @@ class Rows:
 
     @property
     def is_strided(self) -> bool:
-        return not all(known(step == 1) for *_, step in self.strides)
+        return not all(statically_known_true(step == 1) for *_, step in self.strides)
 
     @property
     def align(self) -> int:
@@ -89,7 +93,7 @@ class Rows:
 
 def alignment(*sizes: Size) -> int:
     """The largest vector length that divides them all."""
-    return next(n for n in (_VECTOR, 4, 2, 1) if all(known(size % n == 0) for size in sizes))
+    return next(n for n in (_VECTOR, 4, 2, 1) if all(statically_known_true(size % n == 0) for size in sizes))
 
 
 def merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Size, list[Size]]]:
@@ -98,9 +102,9 @@ def merged_dims(tensors: Sequence[torch.Tensor], dims: range) -> list[tuple[Size
     for dim in dims:
         size: Size = tensors[0].shape[dim]
         strides: list[Size] = [tensor.stride(dim) for tensor in tensors]
-        if known(size == 1):
+        if statically_known_true(size == 1):
             continue
-        if merged and all(known(outer == inner * size) for outer, inner in zip(merged[-1][1], strides)):
+        if merged and all(statically_known_true(outer == inner * size) for outer, inner in zip(merged[-1][1], strides)):
             size = size * merged.pop()[0]
         merged.append((size, strides))
     return merged

@@ -20,7 +20,7 @@ Implementation = Callable[[Any, Any, CompileTag], list[Tensor]]
 
 @dataclass(frozen=True)
 class Autotuning:
-    """For an op that replaces a library's call, or other ops of ours. It is used only where it is known to be faster."""
+    """For an op that replaces a library's call, or other ops of ours. It is used only where it is known to win."""
 
     baseline: Implementation  # the least work that would be done in its place. The values do not matter
     as_compiled: Implementation | None = None  # its own work, if Inductor would leave out some of the op's

@@ -11,7 +11,7 @@ from torch import Tensor
 from vendorfuse.lowering.args import Role, names_with
 from vendorfuse.lowering.config import OpConfig
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 
 class TensorSpec(NamedTuple):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.torch_compat import Size, dtensors, is_dtensor, is_plain, known, local_part
+from vendorfuse.torch_compat.sizes import Size, statically_known_true
+from vendorfuse.torch_compat.tensors import dtensors, is_dtensor, is_plain, local_part
 
 
 class Split(NamedTuple):
@@ -24,7 +25,7 @@ class Split(NamedTuple):
         def cut(tensor: Any, dim: int | None) -> int | None:
             if dim is None or not isinstance(tensor, Tensor) or not -tensor.dim() <= dim < tensor.dim():
                 return None
-            return None if known(tensor.shape[dim] == 1) else dim % tensor.dim()
+            return None if statically_known_true(tensor.shape[dim] == 1) else dim % tensor.dim()
 
         return list(map(cut, args, self.args))
 

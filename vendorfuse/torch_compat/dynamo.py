@@ -1,11 +1,8 @@
 """Dynamo's graphs, state and logs."""
 
-import collections
-import contextlib
 import copy
-import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.benchmark.models.workload import Workload
+from vendorfuse.torch_compat.tensors import copy_all, tree_leaves
 
 SPARE_POSITIONS = 128  # positions in the cache after the prompt
 
@@ -30,7 +30,7 @@ def workload(model: Any, prompt: torch.Tensor) -> Workload:
         tokens = "decoder_input_ids"
     model(**{tokens: prompt}, **kwargs)
     kwargs[tokens] = prompt[:, :1].clone(memory_format=torch.contiguous_format)
-    held = [leaf for layer in layers for leaf in compat.tree_leaves(vars(layer)) if torch.is_tensor(leaf)]
+    held = [leaf for layer in layers for leaf in tree_leaves(vars(layer)) if torch.is_tensor(leaf)]
     return Workload(model, (), kwargs, train=False, batch=batch, seq=seq, cache=held, rewind=_rewinder(cache.layers))
 
 
@@ -46,7 +46,7 @@ def _rewinder(layers: Sequence[Any]) -> Callable[[], None]:
 
     def rewind() -> None:
         if on_device:
-            compat.copy_all(on_device, starts)
+            copy_all(on_device, starts)
         for layer, name, start in on_host:
             setattr(layer, name, start)
 

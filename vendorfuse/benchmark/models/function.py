@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.benchmark.errors import UsageError, as_usage_error
 from vendorfuse.benchmark.models.workload import Request, Workload
+from vendorfuse.torch_compat.dynamo import uncompiled
+from vendorfuse.torch_compat.tensors import tree_map_only
 
 
 def load(request: Request, device: torch.device) -> Workload:
@@ -26,7 +27,7 @@ def load(request: Request, device: torch.device) -> Workload:
         made = function(**_settings(function, request))
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and callable(made[0])):
         raise UsageError(f"{request.model} must return (model, args), not {type(made).__name__}")
-    model, given = compat.uncompiled(made[0]), made[1]
+    model, given = uncompiled(made[0]), made[1]
     if not isinstance(given, (tuple, list, Mapping)):
         raise UsageError(f"the args from {request.model} must be a tuple or a dict, not {type(given).__name__}")
 
@@ -42,7 +43,7 @@ def load(request: Request, device: torch.device) -> Workload:
         if isinstance(model, torch.nn.Module):
             model.to(device=place, dtype=dtype).train(train)
         args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
-        args, kwargs = compat.tree_map_only(torch.Tensor, converted, (args, kwargs))
+        args, kwargs = tree_map_only(torch.Tensor, converted, (args, kwargs))
     return Workload(model, args, kwargs, train=train, batch=request.batch, seq=request.seq)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vendorfuse.torch_compat import tree_leaves
+from vendorfuse.torch_compat.tensors import tree_leaves
 
 PHASES = ("prefill", "decode", "train")
 

@@ -14,8 +14,8 @@ from typing import Any
 import sympy
 import torch
 
-from vendorfuse import torch_compat as compat
-from vendorfuse.compiler.values import FLOATS, Value
+from vendorfuse.compiler.ir.value import FLOATS, Value
+from vendorfuse.torch_compat.sizes import expression, hint, statically_known_true
 
 MAX_DEPTH = 10  # steps followed back from a value
 MAX_REGION = 40  # values followed forward from an anchor
@@ -190,8 +190,8 @@ class Algebra:
                 self.forms[value] = self._expand(value, depth)
             except NoFormError:
                 # A lone number may be an eps kept in a tensor, which then gets as far as a near miss.
-                sign = {"positive": True} if compat.known(value.tensor.numel() == 1) else {"real": True}
-                self.forms[value] = symbol = sympy.Symbol(f"t{len(self.foreign)}", **sign)
+                sign = {"positive": True} if statically_known_true(value.tensor.numel() == 1) else {"real": True}
+                self.forms[value] = symbol = sympy.Symbol(f"t{len(self.free_inputs)}", **sign)
                 self.free_inputs[symbol] = value
         return self.forms[value]
 
@@ -238,9 +238,9 @@ class Algebra:
 def number(constant: Any) -> Any:
     """A symbolic float stands at its present value; the rewrite guards on it. Sizes stay symbolic."""
     if isinstance(constant, torch.SymInt):
-        return compat.expression(constant)
+        return expression(constant)
     if isinstance(constant, torch.SymFloat):
-        constant = compat.hint(constant)
+        constant = hint(constant)
     if constant is None or isinstance(constant, str):
         return constant
     if isinstance(constant, complex) or not math.isfinite(constant):

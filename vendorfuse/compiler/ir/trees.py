@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from vendorfuse.torch_compat import tree_map_only
+from vendorfuse.torch_compat.tensors import tree_map_only
 
 _CONTAINERS = (tuple, list, dict)
 

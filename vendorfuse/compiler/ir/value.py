@@ -1,15 +1,16 @@
 """A tensor value at one moment, and what kind of op made it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from vendorfuse.compiler.trees import leaves
+from vendorfuse.compiler.ir.trees import leaves
 from vendorfuse.lowering.layout import same_shape as same_shape
-from vendorfuse.torch_compat import Size, hint, is_plain, known, local_part
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
+from vendorfuse.torch_compat.tensors import is_plain, local_part
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
@@ -98,7 +99,7 @@ class Value:
     def is_reshape(self) -> bool:
         """The same elements in the same order."""
         if self.op in ("slice", "expand"):
-            return known(self.tensor.numel() == self.operands[0].tensor.numel())
+            return statically_known_true(self.tensor.numel() == self.operands[0].tensor.numel())
         return self.op in _RESHAPES and self.dtype == self.operands[0].dtype
 
 
@@ -116,12 +117,14 @@ def signature(args: Iterable[Any]) -> str | None:
 
 
 def same_size(a: Value, b: Value) -> bool:
-    return known(a.tensor.numel() == b.tensor.numel())
+    return statically_known_true(a.tensor.numel() == b.tensor.numel())
 
 
 def spans_columns(columns: Value, whole: Value) -> bool:
     """Whether broadcasting repeats `columns` as one stretch along `whole`."""
-    first = next((dim for dim, size in enumerate(columns.shape) if not known(size == 1)), len(columns.shape))
+    first = next(
+        (dim for dim, size in enumerate(columns.shape) if not statically_known_true(size == 1)), len(columns.shape)
+    )
     shape = columns.shape[first:]
     return same_shape(shape, whole.shape[len(whole.shape) - len(shape) :])
 

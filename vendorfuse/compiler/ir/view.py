@@ -16,10 +16,22 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from vendorfuse import torch_compat as compat
-from vendorfuse.compiler.trees import leaves, mapped
-from vendorfuse.compiler.values import Value, same_shape
+from vendorfuse.compiler.ir.trees import leaves, mapped
+from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.lowering.layout import is_dense
+from vendorfuse.torch_compat.dynamo import ENTER_AUTOCAST, EXIT_AUTOCAST, converts_dtensor, is_dynamo_signal
+from vendorfuse.torch_compat.tensors import (
+    OpOverload,
+    TorchDispatchMode,
+    decomposition,
+    fake_mode_of,
+    inner_tensors,
+    is_functional_op,
+    is_plain,
+    is_traced,
+    schema,
+    storage_id,
+)
 
 _TENSOR_API = {
     "_operator", "torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch._ops.aten",
@@ -45,7 +57,7 @@ def storages(node: Node) -> list[int]:
 def _storages(tensors: Any) -> list[int]:
     """A subclass's are those of the tensors inside it, which plain tensors may share."""
     found = filter(torch.is_tensor, leaves(tensors))
-    return [compat.storage_id(inner) for leaf in found for inner in compat.inner_tensors(leaf) if _is_plain(inner)]
+    return [storage_id(inner) for leaf in found for inner in inner_tensors(leaf) if _is_plain(inner)]
 
 
 def is_shape_query(node: Node) -> bool:
@@ -58,13 +70,13 @@ def _gives_numbers(node: Node) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and compat.is_traced(value) and compat.is_plain(value)
+    return isinstance(value, torch.Tensor) and is_traced(value) and is_plain(value)
 
 
 def _has_stand_in(value: Any) -> bool:
     if not isinstance(value, torch.Tensor) or value.is_nested or value.layout != torch.strided:
         return False
-    inner = compat.inner_tensors(value)
+    inner = inner_tensors(value)
     return bool(inner) and inner[0] is not value and all(map(_is_plain, inner))
 
 
@@ -72,12 +84,12 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-class _Recorder(compat.TorchDispatchMode):
+class _Recorder(TorchDispatchMode):
     """Notes each ATen call as (op, arguments by name, results). It performs no mutation."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[compat.OpOverload, dict[str, Any], Any]] = []
+        self.calls: list[tuple[OpOverload, dict[str, Any], Any]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -85,15 +97,15 @@ class _Recorder(compat.TorchDispatchMode):
             return func(*args, **kwargs)
         with self:
             if func.overloadpacket is torch.ops.aten._fused_rms_norm:
-                return compat.decomposition(func)(*args, **kwargs)
+                return decomposition(func)(*args, **kwargs)
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        schema = compat.schema(func)
-        if schema.is_mutable and not schema.name.endswith("_"):
+        declared = schema(func)
+        if declared.is_mutable and not declared.name.endswith("_"):
             raise NotImplementedError(f"{func} writes to an argument other than its first")
-        result = args[0] if schema.is_mutable else func(*args, **kwargs)
-        named = {a.name: a.default_value for a in schema.arguments} | kwargs
-        self.calls.append((func, named | {a.name: arg for a, arg in zip(schema.arguments, args)}, result))
+        result = args[0] if declared.is_mutable else func(*args, **kwargs)
+        named = {a.name: a.default_value for a in declared.arguments} | kwargs
+        self.calls.append((func, named | {a.name: arg for a, arg in zip(declared.arguments, args)}, result))
         return result
 
 
@@ -115,9 +127,9 @@ class AtenView:
         self._recordings: dict[Any, _Recording] = {}
         self._count = itertools.count()
         for node in graph.nodes:
-            if node.target is compat.ENTER_AUTOCAST:
+            if node.target is ENTER_AUTOCAST:
                 autocasts = (*autocasts, node.args)
-            elif node.target is compat.EXIT_AUTOCAST:
+            elif node.target is EXIT_AUTOCAST:
                 autocasts = autocasts[:-1]
             else:
                 self.autocasts[node] = autocasts
@@ -129,7 +141,12 @@ class AtenView:
                     operand.users.remove(value)
 
     def writes_after(self, value: Value) -> list[Node]:
-        return [node for storage in storages(value.fx_nodes[0]) for node in self.writes[storage] if node > value.available_after]
+        return [
+            node
+            for storage in storages(value.fx_nodes[0])
+            for node in self.writes[storage]
+            if node > value.available_after
+        ]
 
     def pins_any(self, nodes: Iterable[Node]) -> bool:
         return bool(self.pinned) and any(self.pinned.intersection(storages(node)) for node in nodes)
@@ -144,7 +161,7 @@ class AtenView:
         inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
         if node.target is operator.getitem and isinstance(args[0], (tuple, list)) and not is_number:
             result = args[0][args[1]]
-        elif compat.converts_dtensor(node):
+        elif converts_dtensor(node):
             result = self._converted(node, inputs[0])
         elif (
             is_number or not self._is_expandable(node, inputs) or (result := self._expand(node, args, kwargs)) is False
@@ -205,16 +222,16 @@ class AtenView:
             with contextlib.ExitStack() as stack:
                 for settings in self.autocasts[node]:
                     stack.enter_context(torch.autocast(*settings))
-                stack.enter_context(compat.fake_mode_of(inputs[0].tensor))
+                stack.enter_context(fake_mode_of(inputs[0].tensor))
                 given = [value.tensor.detach() for value in inputs]
                 args, kwargs = mapped(Value, lambda value: given[places[value]], (args, kwargs))
                 recorder = stack.enter_context(_Recorder())
                 result = callable_of(node)(*args, **kwargs)
         except Exception as error:
-            if compat.is_dynamo_signal(error):
+            if is_dynamo_signal(error):
                 raise
             return None
-        if not any(compat.schema(op).is_mutable for op, _, _ in recorder.calls):
+        if not any(schema(op).is_mutable for op, _, _ in recorder.calls):
             self._recordings[signature] = given, recorder, result
         return given, recorder, result
 
@@ -229,9 +246,7 @@ class AtenView:
             self.pinned.update(_storages([value.as_traced for value in inputs]))
             return False
         stand_ins = _storages([value.tensor for value in inputs if value.subclass is not None])
-        if stand_ins and any(
-            compat.schema(op).is_mutable and _storages(to)[0] in stand_ins for op, _, to in recorder.calls
-        ):
+        if stand_ins and any(schema(op).is_mutable and _storages(to)[0] in stand_ins for op, _, to in recorder.calls):
             return False  # a stand-in has none of the subclass's aliases
         examples = leaves(example(node))
         if not all(map(_agrees, leaves(result), examples)):
@@ -242,16 +257,16 @@ class AtenView:
                 values[id(tensor)] = self._new(node, tensor)
             return values[id(tensor)]
 
-        visible = {compat.storage_id(value.tensor) for value in inputs}
+        visible = {storage_id(value.tensor) for value in inputs}
         for op, named, outputs in recorder.calls:
             named = mapped(torch.Tensor, value_of, named)
-            mutates, name = compat.schema(op).is_mutable, op.overloadpacket.__name__
+            mutates, name = schema(op).is_mutable, op.overloadpacket.__name__
             for output, tensor in enumerate(filter(torch.is_tensor, leaves(outputs))):
                 value = values[id(tensor)] = self._new(
                     node, tensor, op=name[:-1] if mutates else name, args=named, output=output,
                     is_view=op.is_view or name == "_unsafe_view", is_pointwise=torch.Tag.pointwise in op.tags,
                 )  # fmt: skip
-                if mutates and compat.storage_id(tensor) in visible:
+                if mutates and storage_id(tensor) in visible:
                     self._overwrite(value.operands[0], value)
         result = mapped(torch.Tensor, value_of, result)
         for value, tensor in zip(leaves(result), examples):
@@ -269,7 +284,7 @@ class AtenView:
         return self._new(node, plain, subclass=subclass, **fields)
 
     def _overwrite(self, old: Value, new: Value) -> None:
-        storage = compat.storage_id(new.tensor)
+        storage = storage_id(new.tensor)
         new.overwrites_visible = not is_dense(new.tensor)  # its gaps show in the strides of the result
         # Those that nothing reads any more are dropped, or a long run of updates would take quadratic time.
         holders = self._holders[storage]
@@ -290,7 +305,7 @@ class AtenView:
     def _opaque(self, node: Node, inputs: Iterable[Value], has_effects: bool) -> Any:
         """A call we cannot see into reads its inputs and, unless its schema denies it, may write them."""
         call = self._new(node, None, args={"inputs": list(inputs)})
-        if has_effects and node.op.startswith("call") and not compat.is_functional_op(node.target):
+        if has_effects and node.op.startswith("call") and not is_functional_op(node.target):
             for storage in _storages([operand.as_traced for operand in call.operands]):
                 self._note_write(storage, call)
             if not any(map(torch.is_tensor, leaves(example(node)))):
@@ -308,7 +323,7 @@ def callable_of(node: Node) -> Callable[..., Any]:
 def _seen(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A Value's `tensor` and `subclass`, for one of Dynamo's tensors."""
     if _has_stand_in(tensor):
-        with compat.fake_mode_of(compat.inner_tensors(tensor)):
+        with fake_mode_of(inner_tensors(tensor)):
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device), tensor
     return tensor, None
 

@@ -17,7 +17,7 @@ from vendorfuse.compiler.passes.state import GraphState
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.select import placement
 from vendorfuse.lowering.args import Role, names_with, with_role
-from vendorfuse.torch_compat import is_static, known
+from vendorfuse.torch_compat.sizes import is_static, statically_known_true
 
 
 def chain_launches(state: GraphState) -> None:
@@ -52,6 +52,6 @@ def _is_constant(view: AtenView, weight: Value, match: Match) -> bool:
     """An input that is no parameter may be copied on its way in, if it is misaligned. So is one that is broadcast."""
     node = walk_back(weight, lambda v: v.is_view)[-1].node
     is_parameter = node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter)
-    is_whole = bool(weight.shape) and known(weight.shape[-1] == match.args[0].shape[-1])
+    is_whole = bool(weight.shape) and statically_known_true(weight.shape[-1] == match.args[0].shape[-1])
     is_written = any(view.writes[storage] for storage in storages(node))
-    return is_parameter and is_whole and known(weight.tensor.stride(-1) == 1) and not is_written
+    return is_parameter and is_whole and statically_known_true(weight.tensor.stride(-1) == 1) and not is_written

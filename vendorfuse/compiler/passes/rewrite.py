@@ -6,22 +6,22 @@ nodes are erased only once nothing reads them, so whatever else depends on them 
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import placement
-from vendorfuse.compiler.aten_view import AtenView, callable_of, example, is_shape_query
-from vendorfuse.compiler.selection import Decision
-from vendorfuse.compiler.values import Value, same_shape, signature
+from vendorfuse.compiler.ir.value import Value, same_shape, signature
+from vendorfuse.compiler.ir.view import AtenView, callable_of, example, is_shape_query
 from vendorfuse.compiler.passes.state import GraphState
+from vendorfuse.compiler.select import placement
+from vendorfuse.compiler.select.choose import Decision
 from vendorfuse.lowering.args import Role, with_role
-from vendorfuse.lowering.tag import compile_tag
 from vendorfuse.lowering.layout import dim_order
+from vendorfuse.lowering.tag import compile_tag
+from vendorfuse.torch_compat.sizes import guard
+from vendorfuse.torch_compat.tensors import fake_mode_of
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -79,7 +79,7 @@ class _Insertion:
         """Insert the op, and return the nodes that now stand for each result."""
         match = self.match
         for number in match.assumptions:
-            compat.guard(number)
+            guard(number)
         with self.graph.inserting_before(self.position.next):
             args = [self._input(arg) if isinstance(arg, Value) else arg for arg in match.args]
             call = self._call(match.op.overload, *args, match.config.to_json(), compile_tag(self.target.name).to_json())
@@ -137,7 +137,7 @@ class _Insertion:
         args, kwargs = map_arg((args, kwargs), example)
         key = signature(args) if getattr(target, "namespace", None) == "vendorfuse" else None
         if key is None or (target, key) not in self.examples:
-            with compat.fake_mode_of(self.match.result.tensor):
+            with fake_mode_of(self.match.result.tensor):
                 self.examples[target, key] = callable_of(node)(*args, **kwargs)
         node.meta["example_value"] = self.examples[target, key]
         return node

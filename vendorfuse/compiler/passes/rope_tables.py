@@ -10,16 +10,19 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import Graph
 
-from vendorfuse import torch_compat as compat
-from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.ir.value import FLOATS, Value
+from vendorfuse.compiler.ir.view import AtenView
+from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.passes.state import GraphState
 from vendorfuse.compiler.patterns import rope
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import FLOATS, Value, walk_back
-from vendorfuse.compiler.passes.state import GraphState
 from vendorfuse.compiler.report import build
 from vendorfuse.lowering.args import Role, with_role
 from vendorfuse.lowering.ops.materialize import MATERIALIZE, MaterializeConfig
 from vendorfuse.lowering.tag import compile_tag
+from vendorfuse.torch_compat.dynamo import checkpointed_region
+from vendorfuse.torch_compat.sizes import hint
+from vendorfuse.torch_compat.tensors import fake_mode_of
 
 MIN_REPEATS = 4  # of an element by one reader
 MIN_WORK = 2**23  # elements of all readers. Their sines take an H200 longer than the host takes for a launch
@@ -69,20 +72,22 @@ def _store(graph: Graph, table: Value, target: str) -> None:
     """All later uses go to the copy, so its views and updates in place keep their meaning."""
     node, users = table.node, list(table.node.users)
     with graph.inserting_after(node):
-        call = graph.call_function(MATERIALIZE.overload, (node, MaterializeConfig().to_json(), compile_tag(target).to_json()))
-    with compat.fake_mode_of(table.tensor):
+        call = graph.call_function(
+            MATERIALIZE.overload, (node, MaterializeConfig().to_json(), compile_tag(target).to_json())
+        )
+    with fake_mode_of(table.tensor):
         call.meta = node.meta | {"example_value": torch.empty_like(table.tensor)}
     for user in users:
         user.replace_input_with(node, call)
 
 
 def _size(value: Value) -> int:
-    return 0 if value.tensor is None else compat.hint(value.tensor.numel())
+    return 0 if value.tensor is None else hint(value.tensor.numel())
 
 
 def _work(user: Value) -> int:
     """A checkpointed region is not looked into, and is taken to work on its largest input."""
-    if compat.checkpointed_region(user.node):
+    if checkpointed_region(user.node):
         return max(map(_size, user.operands))
     return _size(user) if user.is_pointwise else 0
 

@@ -3,9 +3,9 @@
 import torch
 from torch.fx import Graph
 
-from vendorfuse.compiler.aten_view import AtenView
+from vendorfuse.compiler.ir.value import Value, reduced_dims
+from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.passes.state import Declined, GraphState
-from vendorfuse.compiler.values import Value, reduced_dims
 
 
 def respell_misshapen_norms(state: GraphState) -> None:

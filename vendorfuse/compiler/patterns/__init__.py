@@ -51,7 +51,9 @@ def find(view: AtenView, disabled: Collection[str]) -> tuple[list[Match], list[M
     at_anchors = tuple(matches)
     for pattern in PATTERNS:
         if pattern.name not in disabled:
-            matches += (match for match in pattern.combine(view, at_anchors) if set(match.patterns).isdisjoint(disabled))
+            matches += (
+                match for match in pattern.combine(view, at_anchors) if set(match.patterns).isdisjoint(disabled)
+            )
     return matches, misses
 
 

@@ -1,15 +1,15 @@
 """The activations of a GEMM's epilogue besides QuickGELU: torch's own calls, and whatever has their forms."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from vendorfuse.compiler.algebra import Algebra, is_arithmetic, is_close, nearby_operands
+from vendorfuse.compiler.ir.algebra import Algebra, is_arithmetic, is_close, nearby_operands
+from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.walk import subgraph, uncast
 from vendorfuse.compiler.patterns import quick_gelu
 from vendorfuse.compiler.patterns.match import last_complete
 from vendorfuse.compiler.patterns.quick_gelu import X, as_gate
 from vendorfuse.lowering.ops.activations import ACTIVATIONS
-from vendorfuse.compiler.values import Value, subgraph, same_shape, uncast
 
 ANCHORS = (*quick_gelu.ANCHORS, *(function.aten_op for function in ACTIVATIONS.values() if function.aten_op))
 
@@ -30,7 +30,7 @@ def match(anchor: Value, is_wanted: Callable[[Value], bool]) -> Activation | Non
     if x is None or anchor.op not in quick_gelu.ANCHORS:
         return None
     algebra = Algebra({x: X})
-    names = {result: name for result in algebra.grow(anchor) if (name := _name(algebra.form(result)))}
+    names = {result: found for result in algebra.grow(anchor) if (found := _name(algebra.form(result)))}
     if not names:
         return None
     result = last_complete(list(names), anchor)

@@ -12,7 +12,7 @@ from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import downstream, subgraph, walk_forward
 from vendorfuse.lowering.config import OpConfig, Roundings, dtype_name
 from vendorfuse.lowering.op import FusedOp, op_of
-from vendorfuse.torch_compat import storage_id
+from vendorfuse.torch_compat.tensors import storage_id
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ class Match:
     @functools.cached_property
     def interior(self) -> set[Value]:
         """Every value that the op computes."""
-        return set().union(*(subgraph([*self.inputs, *self.input_aliases], end) for end in (*self.results, *self.writes)))
+        return set().union(
+            *(subgraph([*self.inputs, *self.input_aliases], end) for end in (*self.results, *self.writes))
+        )
 
     @functools.cached_property
     def own_values(self) -> set[Value]:

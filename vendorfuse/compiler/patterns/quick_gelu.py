@@ -4,23 +4,24 @@ from typing import Any
 
 import sympy
 
-from vendorfuse.compiler.patterns.pattern import Pattern
-from vendorfuse.lowering.ops.quick_gelu import QuickGeluArgs
-from vendorfuse.compiler.algebra import (
+from vendorfuse.compiler.ir.algebra import (
     EXP,
     SIGMOID,
     TANH,
     Algebra,
+    form_lru_cache,
     is_arithmetic,
     is_close,
     nearby_operands,
-    form_lru_cache,
 )
+from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.walk import subgraph, uncast, walk_back
 from vendorfuse.compiler.patterns.match import Match, Miss, last_complete
-from vendorfuse.compiler.values import Value, subgraph, walk_back, same_shape, uncast
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.compiler.patterns.pattern import Pattern
+from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.quick_gelu import QUICK_GELU_SLOPE, QuickGeluConfig
+from vendorfuse.lowering.ops.activations import QUICK_GELU_SLOPE
+from vendorfuse.lowering.ops.quick_gelu import QuickGeluArgs, QuickGeluConfig
 
 NAME = "quick_gelu"
 ANCHORS = ("sigmoid", "silu", "exp", "exp2", "tanh")

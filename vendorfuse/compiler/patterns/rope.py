@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, same_shape
+from vendorfuse.compiler.ir.walk import downstream, narrowed, subgraph, uncast, walk_forward
+from vendorfuse.compiler.patterns.match import Match, roundings_at
+from vendorfuse.compiler.patterns.norm import rms as rms_norm
+from vendorfuse.compiler.patterns.norm.match import NormMatch, of_norms
 from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
-from vendorfuse.compiler.patterns.norm.match import of_norms
-from vendorfuse.lowering.ops.rope.config import RopeArgs
-from vendorfuse.compiler.patterns import rms_norm
-from vendorfuse.compiler.patterns.match import Match, NormMatch, roundings_at
-from vendorfuse.compiler.patterns.steps import constant
-from vendorfuse.compiler.values import FLOATS, Value, subgraph, downstream, narrowed, walk_forward, same_shape, uncast
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rope import MAX_HEAD_WIDTH, RopeConfig
-from vendorfuse.torch_compat import hint, is_static, tree_leaves
+from vendorfuse.lowering.ops.rope.config import MAX_HEAD_WIDTH, RopeArgs, RopeConfig
+from vendorfuse.torch_compat.sizes import hint, is_static
+from vendorfuse.torch_compat.tensors import tree_leaves
 
 NAME = "rope"
 MAX_REGION = 24  # values followed from the norm
@@ -47,7 +47,9 @@ def extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
         return
     last = len(norm.result.shape) - 1
     reshaped = [v for v in walk_forward(norm.result, lambda v: v.is_reshape) if same_shape(v.shape, norm.result.shape)]
-    _, *transposes = steps = walk_forward(reshaped[-1], lambda v: v.permutation is not None and v.permutation[-1] == last)
+    _, *transposes = steps = walk_forward(
+        reshaped[-1], lambda v: v.permutation is not None and v.permutation[-1] == last
+    )
     permutation = tuple(range(last + 1))
     for transpose in transposes:
         permutation = tuple(permutation[dim] for dim in transpose.permutation or ())
@@ -56,7 +58,11 @@ def extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
     waiting = sorted((user.index, user) for user in steps[-1].users)
     while waiting and len(columns_of) < MAX_REGION:
         _, value = heapq.heappop(waiting)
-        if value in columns_of or not _keeps_leading_dims(value, steps[-1]) or not (columns := _columns(value, columns_of)):
+        if (
+            value in columns_of
+            or not _keeps_leading_dims(value, steps[-1])
+            or not (columns := _columns(value, columns_of))
+        ):
             continue
         columns_of[value] = columns
         if len(columns) == width and (rotation := _as_rotation(columns)):

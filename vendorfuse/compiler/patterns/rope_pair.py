@@ -13,7 +13,7 @@ from vendorfuse.compiler.patterns.rope import NAME, is_same_view
 from vendorfuse.lowering.ops.gemv.config import MAX_ROWS
 from vendorfuse.lowering.ops.rope.config import RopeConfig
 from vendorfuse.lowering.ops.rope.pair import RopePairArgs, RopePairConfig
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 MAX_HEADS = 128 * MAX_ROWS  # up to here a launch costs more than its work
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from vendorfuse.compiler.patterns.pattern import Pattern
-from vendorfuse.lowering.ops.vector_norm.config import VectorNormArgs
+from vendorfuse.compiler.ir.value import FLOATS, Value, reduced_dims
+from vendorfuse.compiler.ir.walk import narrowed, source_of, subgraph, uncast, walk_back, walk_forward
 from vendorfuse.compiler.patterns.match import Match, roundings_at
-from vendorfuse.compiler.values import FLOATS, Value, subgraph, walk_back, narrowed, walk_forward, source_of, reduced_dims, uncast
-from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.vector_norm import VectorNormConfig
-from vendorfuse.torch_compat import hint, known
+from vendorfuse.compiler.patterns.pattern import Pattern
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.ops.vector_norm.config import VectorNormArgs, VectorNormConfig
+from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
 NAME = "vector_norm"
 
@@ -26,7 +26,7 @@ def match(reduction: Value) -> Match | None:
     operand = reduction.operands[0]
     if operand.dtype not in FLOATS or reduction.dtype not in FLOATS:
         return None
-    if all(known(operand.shape[dim] == 1) for dim in reduced_dims(reduction)):
+    if all(statically_known_true(operand.shape[dim] == 1) for dim in reduced_dims(reduction)):
         return None  # nothing is reduced
     if reduction.op == "linalg_vector_norm":
         p = float(hint(reduction.args["ord"]))

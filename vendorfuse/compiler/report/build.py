@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from vendorfuse import torch_compat as compat
+from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.patterns.match import Match, Miss
-from vendorfuse.compiler.report import GraphBreak, NearMiss, Site
-from vendorfuse.compiler.selection import Decision
-from vendorfuse.compiler.values import Value
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.compiler.report.model import GraphBreak, NearMiss, Site
+from vendorfuse.compiler.select.choose import Decision
+from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.op import call
+from vendorfuse.lowering.runtime.recording import launches_of
 from vendorfuse.lowering.tag import compile_tag
-from vendorfuse.lowering.launches import launches_of
+from vendorfuse.torch_compat.sizes import hint, is_static
+from vendorfuse.torch_compat.tensors import fake_run, storage_id, tree_map_only
 
 _STEP = re.compile(r"""((['"])(?:\\.|(?!\2).)*\2)|\.([^.\[,]+)|\[(\d+)\]""")  # ['key'], .name or [0]
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -35,7 +36,7 @@ def site(decision: Decision) -> Site:
         module=module(match.anchor.node),
         source=source(match.anchor.node),
         target=decision.target.name,
-        shape=tuple(int(size) if compat.is_static(size) else str(size) for size in match.result.shape),
+        shape=tuple(int(size) if is_static(size) else str(size) for size in match.result.shape),
         dtype=dtype_name(match.result.dtype),
         variant=json.loads(match.config.to_json(), object_hook=_without_class),
     )
@@ -58,9 +59,9 @@ def site_in_detail(decision: Decision) -> Site:
     def leaf(value: Value) -> torch.Tensor:
         return value.tensor.detach().requires_grad_(match.trains and value.requires_grad)
 
-    with compat.rehearsing(match.result.tensor):
-        launches = launches_of(op, *compat.tree_map_only(Value, leaf, match.args))
-    written = {compat.storage_id(tensor): tensor for tensor in outputs}.values()  # a result may be returned twice
+    with fake_run(match.result.tensor):
+        launches = launches_of(op, *tree_map_only(Value, leaf, match.args))
+    written = {storage_id(tensor): tensor for tensor in outputs}.values()  # a result may be returned twice
     moved = _bytes(value.tensor for value in set(match.inputs)) + _bytes(written)
     return replace(site(decision), launches=tuple(launches), bytes_saved=_moved_by_eager(match) - moved)
 
@@ -75,8 +76,7 @@ def _moved_by_eager(match: Match) -> int:
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:
     """At the example's sizes. A broadcast dim is read once."""
     return sum(
-        tensor.itemsize
-        * math.prod(compat.hint(n) for n, step in zip(tensor.shape, tensor.stride()) if compat.hint(step))
+        tensor.itemsize * math.prod(hint(n) for n, step in zip(tensor.shape, tensor.stride()) if hint(step))
         for tensor in tensors
     )
 

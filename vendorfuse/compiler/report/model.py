@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import report_text
-from vendorfuse.lowering import faults
-from vendorfuse.lowering.launches import LaunchRecord
+from vendorfuse.compiler.report import text as report_text
+from vendorfuse.lowering.runtime import fallback
+from vendorfuse.lowering.runtime.recording import LaunchRecord
+from vendorfuse.torch_compat.dynamo import is_tracing_to_file, trace_artifact
 
 SCHEMA_VERSION = 1
 
@@ -112,7 +112,7 @@ def merge(report: Report, into: Report) -> None:
 
 def is_collected() -> bool:
     """Whether anyone would see a site's launches and traffic, which take time to work out."""
-    return any(in_detail for _, in_detail in list(_recording)) or compat.is_tracing_to_file()
+    return any(in_detail for _, in_detail in list(_recording)) or is_tracing_to_file()
 
 
 def publish(report: Report) -> None:
@@ -120,8 +120,8 @@ def publish(report: Report) -> None:
         merge(report, recording)
     has_news = report.sites or report.near_misses or report.fallbacks or report.faults
     _log.log(logging.INFO if has_news else logging.DEBUG, "%s", report)
-    compat.trace_artifact("vendorfuse_report", "json", lambda: json.dumps(report.to_dict()))
-    compat.trace_artifact("vendorfuse_table", "string", lambda: report_text.text(report.to_dict(), detailed=True))
+    trace_artifact("vendorfuse_report", "json", lambda: json.dumps(report.to_dict()))
+    trace_artifact("vendorfuse_table", "string", lambda: report_text.text(report.to_dict(), detailed=True))
 
 
-faults.listeners.append(lambda fault: publish(Report(faults=[fault])))
+fallback.listeners.append(lambda fault: publish(Report(faults=[fault])))

@@ -22,16 +22,16 @@ class Table(NamedTuple):
 def text(report: Json, detailed: bool = False) -> str:
     parts = [f"vendorfuse: {summary(report)}"]
     parts += [tabulate(table.rows, table.headers, disable_numparse=True) for table in tables_of(report, detailed)]
-    if places := [os.path.basename(source) for source in report['stored_tables']]:
+    if places := [os.path.basename(source) for source in report["stored_tables"]]:
         parts.append(f"{len(places)} tables of sines or cosines are stored once: {', '.join(dict.fromkeys(places))}")
-    parts += [f"A graph went to Inductor whole: {reason}" for reason in report['fallbacks']]
-    parts += [f"A fault: {fault}" for fault in report['faults']]
+    parts += [f"A graph went to Inductor whole: {reason}" for reason in report["fallbacks"]]
+    parts += [f"A fault: {fault}" for fault in report["faults"]]
     return "\n\n".join(parts)
 
 
 def summary(report: Json) -> str:
-    lowered = sum(site['kernel'] is not None for site in report['sites'])
-    breaks = f", {len(report['graph_breaks'])} graph breaks" if report['graph_breaks'] else ""
+    lowered = sum(site["kernel"] is not None for site in report["sites"])
+    breaks = f", {len(report['graph_breaks'])} graph breaks" if report["graph_breaks"] else ""
     return f"{len(report['sites'])} found, {lowered} lowered, {len(report['near_misses'])} near misses{breaks}"
 
 
@@ -41,10 +41,10 @@ def tables_of(report: Json, detailed: bool) -> list[Table]:
         headers = ["module\nsource", "patterns\nvariant", "result\ntraffic saved", "kernel\nlaunches"]
     else:
         headers = ["module", "source", "patterns", "result", "kernel"]
-    misses = ((m['module'], os.path.basename(m['source']), m['pattern'], m['reason']) for m in report['near_misses'])
-    breaks = [(os.path.basename(found['source']), found['reason']) for found in report['graph_breaks']]
+    misses = ((m["module"], os.path.basename(m["source"]), m["pattern"], m["reason"]) for m in report["near_misses"])
+    breaks = [(os.path.basename(found["source"]), found["reason"]) for found in report["graph_breaks"]]
     tables = [
-        Table("Sites", ["count", *headers], _counted(map(_in_detail if detailed else _in_brief, report['sites']))),
+        Table("Sites", ["count", *headers], _counted(map(_in_detail if detailed else _in_brief, report["sites"]))),
         Table("Near misses", ["count", "module", "source", "near miss of", "reason"], _counted(misses)),
         Table("Graph breaks", ["graph break at", "reason"], list(breaks)),
     ]
@@ -58,8 +58,8 @@ def size(count: float) -> str:
 
 
 def settings(launch: Json) -> str:
-    tiling = {name: value for name, value in launch['constants'].items() if value and any(t in name for t in _TILING)}
-    named = {"grid": "x".join(map(str, launch['grid'])), **launch['options'], **tiling}
+    tiling = {name: value for name, value in launch["constants"].items() if value and any(t in name for t in _TILING)}
+    named = {"grid": "x".join(map(str, launch["grid"])), **launch["options"], **tiling}
     return " ".join(f"{name}={value}" for name, value in named.items())
 
 
@@ -73,19 +73,22 @@ def _counted(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
 
 def _in_brief(site: Json) -> tuple[str, ...]:
     result = f"{site['dtype']}[{', '.join(map(str, site['shape']))}]"
-    kernel = site['kernel'] or f"Inductor: {site['reason']}"
-    return site['module'], os.path.basename(site['source']), "+".join(site['patterns']), result, kernel
+    kernel = site["kernel"] or f"Inductor: {site['reason']}"
+    return site["module"], os.path.basename(site["source"]), "+".join(site["patterns"]), result, kernel
 
 
 def _in_detail(site: Json) -> tuple[str, ...]:
     module, source, patterns, result, kernel = _in_brief(site)
     # The result's dtype is in the next column, and its layout is eager's.
-    config = [line for item in site['variant'].items() if item[0] not in ("dtype", "order") for line in _setting(*item)]
-    saved = [f"{size(site['bytes_saved'])} each, against eager"] if site['kernel'] else []
+    config = [line for item in site["variant"].items() if item[0] not in ("dtype", "order") for line in _setting(*item)]
+    saved = [f"{size(site['bytes_saved'])} each, against eager"] if site["kernel"] else []
     launches = [
         line
-        for launch in site['launches']
-        for line in (f"backward: {launch['kernel']}" if launch['backward'] else launch['kernel'], f"  {settings(launch)}")
+        for launch in site["launches"]
+        for line in (
+            f"backward: {launch['kernel']}" if launch["backward"] else launch["kernel"],
+            f"  {settings(launch)}",
+        )
     ]
     cells = [module, source], [patterns, *config], [result, *saved], launches or [kernel]
     return tuple("\n".join(filter(None, lines)) for lines in cells)

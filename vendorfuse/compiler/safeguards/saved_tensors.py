@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vendorfuse import torch_compat as compat
+from vendorfuse.torch_compat.autograd import (
+    before_unpacking,
+    compiled_backward,
+    has_saved_tensors_hooks,
+    next_autograd_node,
+    versions,
+)
+from vendorfuse.torch_compat.tensors import inner_tensors, is_plain, storage_id
 
 
 def checked(compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
@@ -21,18 +28,18 @@ def checked(compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[An
     @functools.wraps(compiled)
     def call(*args: Any) -> Sequence[Any]:
         nonlocal saved_places
-        start = compat.next_autograd_node()
+        start = next_autograd_node()
         outputs = compiled(*args)
         # With a user's hooks, as in checkpointing, eager checks nothing either.
-        if saved_places == [] or compat.has_saved_tensors_hooks():
+        if saved_places == [] or has_saved_tensors_hooks():
             return outputs
-        backward, values = compat.compiled_backward(outputs, start), (*args, *outputs)
+        backward, values = compiled_backward(outputs, start), (*args, *outputs)
         if saved_places is None:
             saved_places = _places_among(backward.saved_tensors, values) if backward else []
         if saved_places and backward:
             # An output is detached, or the backward would keep it alive and it the backward.
             watched = [values[place] if place < len(args) else values[place].detach() for place in saved_places]
-            compat.before_unpacking(backward, functools.partial(_check, watched, compat.versions(watched)))
+            before_unpacking(backward, functools.partial(_check, watched, versions(watched)))
         return outputs
 
     return call
@@ -40,17 +47,17 @@ def checked(compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[An
 
 def _places_among(saved: Sequence[Tensor | None], values: Sequence[Any]) -> list[int]:
     def storages(value: Any) -> set[int]:
-        inner = compat.inner_tensors(value) if isinstance(value, Tensor) else []
-        return {compat.storage_id(tensor) for tensor in inner if compat.is_plain(tensor) and not tensor.is_inference()}
+        inner = inner_tensors(value) if isinstance(value, Tensor) else []
+        return {storage_id(tensor) for tensor in inner if is_plain(tensor) and not tensor.is_inference()}
 
     kept = set().union(*map(storages, saved))
     return [place for place, value in enumerate(values) if kept & storages(value)]
 
 
-def _check(watched: list[Tensor], versions: list[int]) -> None:
+def _check(watched: list[Tensor], earlier: list[int]) -> None:
     if torch.compiler.is_compiling():  # compiled autograd cannot trace the counters
         return
-    for tensor, now, before in zip(watched, compat.versions(watched), versions):
+    for tensor, now, before in zip(watched, versions(watched), earlier):
         if now != before:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "

@@ -54,7 +54,11 @@ def _rank(view: AtenView, candidate: Decision, estimator: Estimator) -> tuple[fl
         tier, speed_up = (1, 0.0) if isinstance(estimate, str) else (-match.priority, estimate)
     if candidate.reason is None:
         return tier, 0, -len(match.interior), -speed_up
-    return (tier, 2, len(match.interior)) if placement.why_not_replaceable(view, match) else (tier, 1, -len(match.interior))
+    return (
+        (tier, 2, len(match.interior))
+        if placement.why_not_replaceable(view, match)
+        else (tier, 1, -len(match.interior))
+    )
 
 
 def _without_overlaps(ranked: Sequence[Decision]) -> list[Decision]:
@@ -68,7 +72,9 @@ def _without_overlaps(ranked: Sequence[Decision]) -> list[Decision]:
         match = candidate.match
         # Casts, views and squares may serve two matches; an add and what follows an anchor may not.
         own = match.own_values | {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
-        reads = {s for value in match.inputs for node in value.fx_nodes for s in storages(node)} if any_writes else set()
+        reads = (
+            {s for value in match.inputs for node in value.fx_nodes for s in storages(node)} if any_writes else set()
+        )
         if taken.isdisjoint(own) and written.isdisjoint(reads) and read.isdisjoint(match.written_storages):
             taken |= own
             read |= reads

@@ -7,13 +7,14 @@ trip through memory, for a neighbour that Inductor would have fused, loses. When
 import math
 from collections.abc import Collection, Iterator
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.compiler.ir.value import Value, feeds_matmul
 from vendorfuse.compiler.ir.walk import subgraph, walk_back
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.lowering.args import Role, with_role
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.dynamo import saves_only_matmuls
+from vendorfuse.torch_compat.inductor import fuses_into_matmuls
+from vendorfuse.torch_compat.sizes import depends_on_data, hint, statically_known_true
 
 _LOOKUPS = ("embedding", "index", "index_select", "gather")
 _FUSED_BY_INDUCTOR = (
@@ -25,7 +26,7 @@ _FUSED_BY_INDUCTOR = (
 
 def why_slower(match: Match, stored: Collection[Value], options: Options) -> str | None:
     """`stored` holds the values that earlier fused ops leave in memory."""
-    if match.op.autotuning and any(map(compat.depends_on_data, match.result.shape)):
+    if match.op.autotuning and any(map(depends_on_data, match.result.shape)):
         return "its size depends on data"
     return (
         _why_weights_cost_more(match, options)
@@ -38,12 +39,13 @@ def why_slower(match: Match, stored: Collection[Value], options: Options) -> str
 def _why_weights_cost_more(match: Match, options: Options) -> str | None:
     if not (weights := with_role(match.args, Role.WEIGHT)):
         return None
-    if match.trains and compat.saves_only_matmuls(match.anchor.node.graph):
+    if match.trains and saves_only_matmuls(match.anchor.node.graph):
         return "selective checkpointing would save a matmul's result, but compute ours again"
     # Llama-8B's decode with int8 weights that are cast, under coordinate_descent_tuning: 2.4 times slower on an H200.
-    if compat.fuses_into_matmuls(options.inductor, one_row=compat.known(math.prod(match.args[0].shape[:-1]) == 1)):
-        if computed := [source for source in map(_producer, weights) if _is_fusible(source)]:
-            return f"Inductor would fuse the `{computed[0].op}` that computes its weight, and never store the weight"
+    computed = [source for source in map(_producer, weights) if _is_fusible(source)]
+    is_one_row = statically_known_true(math.prod(match.args[0].shape[:-1]) == 1)
+    if computed and fuses_into_matmuls(options.inductor, is_one_row):
+        return f"Inductor would fuse the `{computed[0].op}` that computes its weight, and never store the weight"
     return None
 
 

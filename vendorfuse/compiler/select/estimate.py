@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.compiler.ir.value import Value, signature
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
@@ -15,6 +14,9 @@ from vendorfuse.lowering.runtime import availability, fallback
 from vendorfuse.lowering.samples import Sample, TensorSpec
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.tuning import autotune
+from vendorfuse.torch_compat.inductor import autotunes_gemms
+from vendorfuse.torch_compat.sizes import hint, is_static
+from vendorfuse.torch_compat.tensors import fake_run, tree_map_only
 
 
 def can_time() -> bool:
@@ -40,7 +42,7 @@ class Estimator:
         return estimate if isinstance(estimate, str) else self._why_faulty(match, target) or estimate
 
     def as_chosen(self, match: Match, target: Target) -> Match:
-        was_timed = self._is_timed(match, target) and all(map(compat.is_static, match.result.shape))
+        was_timed = self._is_timed(match, target) and all(map(is_static, match.result.shape))
         if match.op.autotuning is None or self._options.force or was_timed or not target.proven:
             return match
         return replace(match, config=match.op.autotuning.for_any_size(match.config))
@@ -56,7 +58,7 @@ class Estimator:
         autotuning, options = match.op.autotuning, self._options
         if autotuning is None or (target.proven and not autotuning.on_proven_targets):
             return False
-        return compat.autotunes_gemms(options.inductor) and not options.dry_run and can_time()
+        return autotunes_gemms(options.inductor) and not options.dry_run and can_time()
 
     def _why_faulty(self, match: Match, target: Target) -> str | None:
         if self._options.dry_run or not match.op.implementation:
@@ -70,8 +72,8 @@ class Estimator:
             return problem
         key = signature(match.fake_args), match.config, match.trains, target.name
         if key[0] is None or key not in self._estimates:
-            with compat.fake_run(match.result.tensor):
-                args = compat.tree_map_only(torch.Tensor, torch.Tensor.detach, match.fake_args)
+            with fake_run(match.result.tensor):
+                args = tree_map_only(torch.Tensor, torch.Tensor.detach, match.fake_args)
                 self._estimates[key] = match.op.estimate(args, match.config, target, match.trains)
         return self._estimates[key]
 
@@ -80,8 +82,8 @@ class Estimator:
 
         def described(arg: Any) -> Any:
             if not isinstance(arg, Value):
-                return compat.hint(arg)
-            return TensorSpec(tuple(map(compat.hint, arg.shape)), arg.dtype, match.trains and arg.requires_grad)
+                return hint(arg)
+            return TensorSpec(tuple(map(hint, arg.shape)), arg.dtype, match.trains and arg.requires_grad)
 
         sample = Sample(match.config, match.args._make(map(described, match.args)))
         try:

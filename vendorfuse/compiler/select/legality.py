@@ -2,13 +2,14 @@
 
 import torch
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.select import placement, subclasses
 from vendorfuse.lowering.runtime import availability
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat.dynamo import is_recompiling_often
+from vendorfuse.torch_compat.inductor import emulates_precision_casts
 
 
 def why_not(view: AtenView, match: Match, target: Target, options: Options) -> str | None:
@@ -16,9 +17,9 @@ def why_not(view: AtenView, match: Match, target: Target, options: Options) -> s
         return f"the pattern {disabled[0]} is disabled"
     if match.op.implementation and (reason := _why_no_kernel(match, target, options)):
         return reason
-    if not match.rounds_like_eager and compat.emulates_precision_casts(options.inductor):
+    if not match.rounds_like_eager and emulates_precision_casts(options.inductor):
         return "emulate_precision_casts is on, and the kernel keeps more precision than the graph"
-    if match.assumptions and compat.is_recompiling_often():
+    if match.assumptions and is_recompiling_often():
         return "it would tie the graph to the value of a symbolic number, and this code keeps recompiling"
     return placement.why_not_replaceable(view, match) or subclasses.why_not(match)
 

@@ -4,16 +4,20 @@ import bisect
 
 from torch.fx import Node
 
-from vendorfuse.compiler.algebra import repeats
-from vendorfuse.compiler.aten_view import AtenView, is_shape_query, storages
+from vendorfuse.compiler.ir.algebra import repeats
+from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.view import AtenView, is_shape_query, storages
+from vendorfuse.compiler.ir.walk import walk_back
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, walk_back
-from vendorfuse.torch_compat import Size, hint, is_static, known, storage_id
+from vendorfuse.torch_compat.sizes import Size, hint, is_static, statically_known_true
+from vendorfuse.torch_compat.tensors import storage_id
 
 
 def position(match: Match) -> Node:
     """The node after which the op stands: as early as its first result is needed."""
-    return max(min(value.available_after for value in match.results), *(value.available_after for value in match.inputs))
+    return max(
+        min(value.available_after for value in match.results), *(value.available_after for value in match.inputs)
+    )
 
 
 def why_not_replaceable(view: AtenView, match: Match) -> str | None:
@@ -68,9 +72,9 @@ def shape_sources(result: Value, match: Match) -> list[int | tuple[Value, int] |
     given = [(value, dim) for value in values for dim in range(len(value.shape))]
 
     def source(size: Size) -> int | tuple[Value, int] | None:
-        if is_static(size) or any(known(size == assumed) for assumed in match.assumed_sizes):
+        if is_static(size) or any(statically_known_true(size == assumed) for assumed in match.assumed_sizes):
             return hint(size)
-        return next(((value, dim) for value, dim in given if known(value.shape[dim] == size)), None)
+        return next(((value, dim) for value, dim in given if statically_known_true(value.shape[dim] == size)), None)
 
     return list(map(source, result.shape))
 

@@ -6,11 +6,12 @@ part first, and where the parts cancel, nothing but that rounding would be left.
 
 from torch import Tensor
 
-from vendorfuse.compiler.algebra import repeats
-from vendorfuse.compiler.aten_view import example
+from vendorfuse.compiler.ir.algebra import repeats
+from vendorfuse.compiler.ir.trees import leaves
+from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.view import example
+from vendorfuse.compiler.ir.walk import downstream
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.trees import leaves
-from vendorfuse.compiler.values import Value, downstream
 
 
 def inside(match: Match) -> list[Value]:

@@ -1,11 +1,12 @@
 """Which matches on tensor subclasses a fused op can take: those on DTensors that its sharding rule covers."""
 
-from vendorfuse.compiler.aten_view import CONVERSION
+from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.view import CONVERSION
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, same_shape
 from vendorfuse.lowering import sharding
 from vendorfuse.lowering.layout import dim_order, permuted
-from vendorfuse.torch_compat import is_dtensor, known
+from vendorfuse.torch_compat.sizes import statically_known_true
+from vendorfuse.torch_compat.tensors import is_dtensor
 
 
 def why_not(match: Match) -> str | None:
@@ -32,7 +33,9 @@ def _lies_as(result: Value, plan: sharding.Plan, views: tuple[Value, ...]) -> bo
         return False
     for placed, cut in zip(result.subclass.placements, plan.cuts):
         dim = cut and _dim_after(views, cut.dim)
-        if not sharding.is_placed(placed, dim) or (cut and (dim is None or not known(result.shape[dim] == cut.size))):
+        if not sharding.is_placed(placed, dim) or (
+            cut and (dim is None or not statically_known_true(result.shape[dim] == cut.size))
+        ):
             return False
     order = dim_order(permuted(result.local, dim_order(result.tensor)))
     return list(order) == sorted(order)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.rounding import narrow, widen
+from vendorfuse.kernels.common.rounding import narrow, widen
 
 
 @triton.jit

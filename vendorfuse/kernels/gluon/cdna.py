@@ -10,9 +10,9 @@ from triton.experimental.gluon.language.amd import AMDMFMALayout
 from triton.experimental.gluon.language.amd.cdna3 import buffer_load, buffer_store, mfma
 from triton.experimental.gluon.language.amd.cdna4 import async_copy
 
-from vendorfuse.kernels.epilogue import as_stored, finish, tile_origin
+from vendorfuse.kernels.common.rounding import narrow, widen
 from vendorfuse.kernels.gluon.compat import barrier, keep_order
-from vendorfuse.kernels.rounding import narrow, widen
+from vendorfuse.kernels.linear.epilogue import as_stored, finish, tile_origin
 
 SIDE = gl.constexpr(128)  # of the accumulator, which takes 64 of a thread's 256 registers
 HALF = gl.constexpr(64)  # 128 bytes, a cache line: the depth of a step, and the width of a store

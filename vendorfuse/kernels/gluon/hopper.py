@@ -3,6 +3,7 @@
 One warp fills a ring of operand tiles. Two teams of four warps take turns on the tensor cores, so that
 one's epilogue runs during the other's products. In a deep product they share a tile of twice the height instead,
 and with it each tile of B. TMA pads loads with zeros and clips stores, so nothing is masked.
+An epilogue can make ptxas wait for every wgmma, which costs 40%, so a test reads its log.
 """
 
 from triton.experimental import gluon
@@ -15,8 +16,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from vendorfuse.kernels.epilogue import finish, tile_origin
 from vendorfuse.kernels.gluon.compat import barrier, tma_load, tma_store
+from vendorfuse.kernels.linear.epilogue import finish, tile_origin
 
 SIDE = gl.constexpr(128)  # of the accumulator, which takes 128 of a thread's 232 registers
 HALF = gl.constexpr(64)  # 128 bytes, the widest swizzle: the depth of a step, and the width of a store
@@ -207,6 +208,7 @@ def linear_hopper(
     )  # fmt: skip
 
     # Until this, the memory of a barrier that no role uses would count as free, and the card may write it at any time.
+    # compute-sanitizer's racecheck does not see that hazard.
     for slot in gl.static_range(STAGES):
         mbarrier.invalidate(full.index(slot))
         mbarrier.invalidate(free.index(slot))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from vendorfuse.kernels.common.activations import activate
-from vendorfuse.kernels.rounding import narrow, widen
+from vendorfuse.kernels.common.rounding import narrow, widen
 
 GROUP = tl.constexpr(8)  # rows of tiles. With large weights, 16 gain 1% on an H200 and lose 5% to 20% on an H100
 

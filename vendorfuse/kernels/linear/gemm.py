@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from vendorfuse.kernels.common.rounding import widen
+from vendorfuse.kernels.common.rows import load, store, tile_of, tiles_per_program
 from vendorfuse.kernels.compat import INTERPRETED
-from vendorfuse.kernels.epilogue import as_stored, finish, tile_origin
-from vendorfuse.kernels.rounding import widen
-from vendorfuse.kernels.rows import load, store, tile_of, tiles_per_program
+from vendorfuse.kernels.linear.epilogue import as_stored, finish, tile_origin
 
 
 @triton.jit

@@ -7,10 +7,12 @@ A program owns BLOCK columns of one result. Rows of x are a tile's first axis, a
 import triton
 import triton.language as tl
 
+from vendorfuse.kernels.common.rounding import narrow, rounded, rounded_term, widen
+from vendorfuse.kernels.common.rows import masked, store, tile_columns, tile_of, tiles_per_program
 from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
-from vendorfuse.kernels.epilogue import as_stored, finish
-from vendorfuse.kernels.linear import dot
-from vendorfuse.kernels.norm_steps import (
+from vendorfuse.kernels.linear.epilogue import as_stored, finish
+from vendorfuse.kernels.linear.gemm import dot
+from vendorfuse.kernels.norm.steps import (
     AT_BRANCH,
     AT_CENTRE,
     AT_CENTRED,
@@ -23,8 +25,6 @@ from vendorfuse.kernels.norm_steps import (
     inverse_rms,
     normalise,
 )
-from vendorfuse.kernels.rounding import narrow, rounded, rounded_term, widen
-from vendorfuse.kernels.rows import masked, store, tile_columns, tile_of, tiles_per_program
 
 # PASSES has a bit for each: the branch's squares, the mean, what is left of it, and the squares.
 BRANCH_PASS, SQUARES_PASS = tl.constexpr(0), tl.constexpr(3)
@@ -72,8 +72,8 @@ def _centred(h, mean, CENTRED: tl.constexpr, ROUNDS: tl.constexpr):
 
 @triton.jit
 def _load_weights(
-    W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
-    dtype: tl.constexpr,
+    W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    ZERO_MASKED: tl.constexpr, dtype: tl.constexpr,
 ):  # fmt: skip
     """Rounded here if autocast would have, so that no copy is made."""
     k, col = tile_columns(start, DEPTH_BLOCK // SPLITS), cols.to(tl.int64)[:, None]
@@ -261,5 +261,6 @@ def linear_decode(
                     UP, UP_BIAS, ADDEND, Y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
                     tile, rows, eps, x_row, residual_row, w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row,
                     width, AT == 0, K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET,
-                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, ZERO_MASKED, BROADCAST_WEIGHT,
+                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, ZERO_MASKED,
+                    BROADCAST_WEIGHT,
                 )  # fmt: skip

@@ -9,10 +9,10 @@ summed in a fixed order, so two runs give the same bits.
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.norm_steps import activate_gate
-from vendorfuse.kernels.powers import power
-from vendorfuse.kernels.rounding import widen
-from vendorfuse.kernels.rows import (
+from vendorfuse.kernels.common.activations import activate_gate
+from vendorfuse.kernels.common.powers import power
+from vendorfuse.kernels.common.rounding import widen
+from vendorfuse.kernels.common.rows import (
     aligned,
     load,
     load_per_row,

@@ -8,8 +8,23 @@ at a time and from the cache; the compiler drops whatever follows the statistic 
 import triton
 import triton.language as tl
 
+from vendorfuse.kernels.common.activations import activate_gate
+from vendorfuse.kernels.common.powers import power
+from vendorfuse.kernels.common.rounding import rounded, rounded_term, widen
+from vendorfuse.kernels.common.rows import (
+    aligned,
+    load,
+    masked,
+    row_offsets,
+    store,
+    tile_columns,
+    tile_of,
+    tile_rows,
+    tiles_per_program,
+)
 from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
-from vendorfuse.kernels.norm_steps import (
+from vendorfuse.kernels.norm.quantize import amax_of, as_bytes, magnitude_bits, quantize, run_steps
+from vendorfuse.kernels.norm.steps import (
     AT_ACTIVATION,
     AT_BRANCH,
     AT_CENTRE,
@@ -24,24 +39,9 @@ from vendorfuse.kernels.norm_steps import (
     AT_SMOOTHED,
     AT_SQUARE,
     AT_SUM,
-    activate_gate,
     inverse_rms,
     load_columns,
     normalise,
-)
-from vendorfuse.kernels.powers import power
-from vendorfuse.kernels.quantize import as_bytes, magnitude_bits, amax_of, quantize, run_steps
-from vendorfuse.kernels.rounding import rounded, rounded_term, widen
-from vendorfuse.kernels.rows import (
-    aligned,
-    load,
-    masked,
-    row_offsets,
-    store,
-    tile_columns,
-    tile_of,
-    tile_rows,
-    tiles_per_program,
 )
 
 PASS_NAMES = ("branch", "mean", "squares", "amax", "write")  # PASSES has a bit for each
@@ -89,7 +89,8 @@ def rms_norm_forward(
     Y, SUM, QUANTIZED, QUANT_SCALE, SCALE, MEAN, ROOT, BRANCH_SCALE,
     rows, width, eps, inner_rows, x_outer, x_inner, x_step, other_outer, other_inner, other_step, y_stride, sum_stride,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    PASSES: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr, REREAD_SUM: tl.constexpr, BROADCAST_WEIGHT: tl.constexpr,
+    PASSES: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr, REREAD_SUM: tl.constexpr,
+    BROADCAST_WEIGHT: tl.constexpr,
     OFFSET: tl.constexpr, CENTRED: tl.constexpr, REFINES: tl.constexpr, DIVISOR: tl.constexpr, POWER: tl.constexpr,
     ROUNDS: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
@@ -266,7 +267,9 @@ def _load_for_pass(
 @triton.jit
 def _store_quantized(QUANTIZED, starts, cols, quantized, mask):
     """Eight to a thread, as they were loaded: sixteen would take a trip through shared memory."""
-    tl.store(QUANTIZED + tl.max_contiguous(starts + cols, [1, 8 if cols.shape[1] > 8 else cols.shape[1]]), quantized, mask)
+    tl.store(
+        QUANTIZED + tl.max_contiguous(starts + cols, [1, 8 if cols.shape[1] > 8 else cols.shape[1]]), quantized, mask
+    )
 
 
 @triton.jit

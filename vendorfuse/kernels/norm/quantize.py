@@ -10,9 +10,9 @@ from collections.abc import Iterable
 import triton
 import triton.language as tl
 
+from vendorfuse.kernels.common.rounding import narrow, widen
+from vendorfuse.kernels.common.rows import masked
 from vendorfuse.kernels.compat import INTERPRETED
-from vendorfuse.kernels.rounding import narrow, widen
-from vendorfuse.kernels.rows import masked
 
 _STEPS = (
     "mul", "div", "add", "clamp_min", "clamp_max", "nan_above", "reciprocal", "round", "floor", "trunc",
@@ -117,7 +117,7 @@ def _fp8_by_hand(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, UNSIGNED_ZERO: t
 
 @triton.jit
 def _encode(x, FORMAT: tl.constexpr, NATIVE: tl.constexpr):
-    """The quantized values' bits, as integers: not every target has fp8 types, and the interpreter rounds them wrongly."""
+    """The values' bits, as integers: not every target has fp8 types, and the interpreter rounds them wrongly."""
     if FORMAT == "int8":
         quantized = x.to(tl.int32)
     elif NATIVE and not INTERPRETED:

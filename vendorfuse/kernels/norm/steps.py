@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.rounding import point, rounded, widen
+from vendorfuse.kernels.common.rounding import point, rounded, widen
 
 POINTS = (
     "branch", "sum", "activation", "input", "centre", "centred", "square", "mean", "variance", "root", "divisor",
@@ -14,7 +14,6 @@ POINTS = (
     AT_DIVISOR, AT_SCALE, AT_WEIGHT, AT_GAIN, AT_WEIGHTED, AT_PARTIAL, AT_PRODUCT, AT_NORMED, AT_RESULT, AT_SMOOTHED,
     AT_ROTATED,
 ) = map(point, range(len(POINTS)))  # fmt: skip
-
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from vendorfuse.lowering.args import Table
 from vendorfuse.lowering.config import OpConfig
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.runtime.dispatch import register
-from vendorfuse.torch_compat import in_memory
+from vendorfuse.torch_compat.inductor import in_memory
 
 
 class MaterializeArgs(NamedTuple):

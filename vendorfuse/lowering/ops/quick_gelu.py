@@ -20,7 +20,7 @@ from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem
-from vendorfuse.torch_compat import is_plain
+from vendorfuse.torch_compat.tensors import is_plain
 
 
 class QuickGeluArgs(NamedTuple):

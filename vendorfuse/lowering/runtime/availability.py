@@ -12,7 +12,9 @@ from vendorfuse.lowering.config import OpConfig, dtype_name
 from vendorfuse.lowering.op import op_of
 from vendorfuse.lowering.runtime import fallback, self_check
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint, inductor_knows, is_plain
+from vendorfuse.torch_compat.inductor import inductor_knows
+from vendorfuse.torch_compat.sizes import hint
+from vendorfuse.torch_compat.tensors import is_plain
 
 PROVEN_TRITON = (3, 6)  # Gluon changes between releases, and so does the launcher that a replay calls
 
@@ -95,4 +97,6 @@ def why_self_check_fails(args: Any, config: OpConfig, target: Target, backward: 
     if is_proven or not env.self_check():
         return None
     samples = op.self_check_samples(args, config, target)
-    return next(filter(None, (self_check.fault(sample, target.name, args[0].device, backward) for sample in samples)), None)
+    return next(
+        filter(None, (self_check.fault(sample, target.name, args[0].device, backward) for sample in samples)), None
+    )

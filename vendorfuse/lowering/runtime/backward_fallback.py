@@ -7,14 +7,15 @@ backward with the forward would need none of this, but torch then refuses `retai
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from vendorfuse import torch_compat as compat
+from vendorfuse.torch_compat.aot_autograd import graph_behind, is_traced_launch, node_of
+from vendorfuse.torch_compat.tensors import tree_leaves, tree_map_only
 
 _NOTE = "vendorfuse_call"
 _UNPLACED = (Node, torch.Tensor, torch.SymInt, torch.SymFloat)  # these mean nothing in another graph
@@ -37,23 +38,23 @@ class _Call:
 
 def annotated(launch: Callable[..., Any], fallback: Callable[[], Any], args: tuple[Any, ...]) -> Any:
     """`launch(*args)`, with a note on each launch that this adds to the graph. The graph is otherwise the same."""
-    graph = compat.graph_behind(args[0])
+    graph = graph_behind(args[0])
     if graph is None:
         return launch(*args)
-    inputs = compat.tree_map_only(torch.Tensor, compat.node_of, args)
+    inputs = tree_map_only(torch.Tensor, node_of, args)
     last = next(iter(reversed(graph.nodes)))
     results = launch(*args)
 
     launches = []
     while (last := last.next).op != "root":
-        if compat.is_traced_launch(last):
+        if is_traced_launch(last):
             launches.append(last)
     call = _Call(
         fallback,
-        compat.tree_map_only(Node, lambda node: _read_at(node, launches), inputs),
-        compat.tree_map_only(torch.Tensor, lambda result: _written_at(compat.node_of(result), launches), results),
+        tree_map_only(Node, lambda node: _read_at(node, launches), inputs),
+        tree_map_only(torch.Tensor, lambda result: _written_at(node_of(result), launches), results),
     )
-    if not any(isinstance(leaf, _UNPLACED) for leaf in compat.tree_leaves((call.args, call.results))):
+    if not any(isinstance(leaf, _UNPLACED) for leaf in tree_leaves((call.args, call.results))):
         for index, node in enumerate(launches):
             node.meta[_NOTE] = call, index
     return results
@@ -92,7 +93,7 @@ def replace_launches(graph: Graph) -> None:
             call, index = node.meta[_NOTE]
             calls[call][index] = node
     for call, launches in calls.items():
-        readers = {leaf.launch for leaf in compat.tree_leaves(call.args) if isinstance(leaf, _Slot)}
+        readers = {leaf.launch for leaf in tree_leaves(call.args) if isinstance(leaf, _Slot)}
         if readers <= launches.keys():  # else this is the end of a forward call, computed again: it has been built
             with graph.inserting_before(launches[max(readers)]):
                 _replace(graph, call, launches)
@@ -100,7 +101,7 @@ def replace_launches(graph: Graph) -> None:
 
 
 def _replace(graph: Graph, call: _Call, launches: dict[int, Node]) -> None:
-    args = compat.tree_map_only(_Slot, lambda slot: _arguments(launches[slot.launch])[slot.parameter], call.args)
+    args = tree_map_only(_Slot, lambda slot: _arguments(launches[slot.launch])[slot.parameter], call.args)
     whole = graph.call_function(call.fallback(), args)
     written = {
         (slot.launch, slot.parameter): graph.call_function(operator.getitem, (whole, index))

@@ -17,7 +17,7 @@ from vendorfuse.lowering.op import OPS, FusedOp
 from vendorfuse.lowering.runtime import availability, recording
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.torch_compat import is_dtensor, viewable, without_autocast, without_dynamo
+from vendorfuse.torch_compat.tensors import is_dtensor, viewable, without_autocast, without_dynamo
 
 _LIBRARY = torch.library.Library("vendorfuse", "FRAGMENT")
 _registering = threading.Lock()

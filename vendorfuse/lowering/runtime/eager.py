@@ -9,7 +9,7 @@ from vendorfuse.kernels.compat import INTERPRETED, accepted_options, interpreted
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.padding import padded_behind
 from vendorfuse.lowering.runtime.plan import Launch
-from vendorfuse.torch_compat import plain_alias
+from vendorfuse.torch_compat.tensors import plain_alias
 
 
 def run(op: KernelOp, *inputs: Any) -> list[Tensor]:

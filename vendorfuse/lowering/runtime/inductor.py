@@ -15,7 +15,8 @@ from vendorfuse.kernels.compat import INTERPRETED, accepted_options
 from vendorfuse.lowering.runtime import backward_fallback, eager, fallback
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch
-from vendorfuse.torch_compat import cache_kernels_with_backwards, is_functional, is_traced
+from vendorfuse.torch_compat.patches.kernel_table import cache_kernels_with_backwards
+from vendorfuse.torch_compat.tensors import is_functional, is_traced
 
 
 def register(op: KernelOp) -> None:

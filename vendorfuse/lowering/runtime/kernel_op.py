@@ -14,7 +14,7 @@ from vendorfuse.lowering.runtime import recording
 from vendorfuse.lowering.runtime.plan import Plan
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import without_autocast
+from vendorfuse.torch_compat.tensors import without_autocast
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vendorfuse.lowering.launches import Descriptor, Dynamic, LaunchRecord, Pointer
+from vendorfuse.lowering.runtime.recording import Descriptor, Dynamic, LaunchRecord, Pointer
 from vendorfuse.lowering.targets.base import TritonTarget
 
 _DIVISIBLE = ["tt.divisibility", 16]

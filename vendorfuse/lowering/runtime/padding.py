@@ -1,4 +1,7 @@
-"""Memory behind a launch's tensors, for a device on which a masked-off address may fault."""
+"""Memory behind a launch's tensors, for a device on which a masked-off address may fault.
+
+It is added when an op runs by itself, as under our backend there, and not where another compiler traces into it.
+"""
 
 import contextlib
 import math

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering.targets.plans import Tile
-from vendorfuse.torch_compat import Size, known
+from vendorfuse.torch_compat.sizes import Size, statically_known_true
 
 
 class Tiled(NamedTuple):
@@ -51,6 +51,6 @@ def launch(
 
 def launch_tiles(kernel: Any, tiles: Size, tile: Tile, *args: Any, **constants: Any) -> Launch:
     """With a program for each tile or, if the target has fewer, with programs that loop over them."""
-    is_persistent = tile.programs is not None and not known(tiles <= tile.programs)
+    is_persistent = tile.programs is not None and not statically_known_true(tiles <= tile.programs)
     programs = torch.sym_min(tiles, tile.programs) if is_persistent else tiles
     return launch(kernel, (programs,), tile, *args, PERSISTENT=is_persistent, **constants)

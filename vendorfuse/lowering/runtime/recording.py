@@ -3,14 +3,15 @@
 import contextvars
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from vendorfuse.lowering.runtime.plan import Launch, Plan, Tiled
-from vendorfuse.torch_compat import Size, hint, is_static, known, rehearsing, tree_leaves, tree_map_only
+from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
+from vendorfuse.torch_compat.tensors import fake_run, tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def launches_of(op: Callable[..., Any], *args: Any) -> list[LaunchRecord]:
     try:
         # On this thread, because autograd's own threads do not see the recording.
         with (
-            rehearsing(args),
+            fake_run(args),
             torch.enable_grad(),
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.set_detect_anomaly(False),  # it would look for NaN in tensors that have no values
@@ -97,7 +98,9 @@ def record(plan: Plan) -> None:
         if isinstance(step, Launch):
             function, grid = step.kernel.fn, tuple(map(hint, step.grid))
             arguments = dict(zip(inspect.signature(function).parameters, map(_described, step.args)))
-            recorded.append(LaunchRecord(function.__module__, function.__name__, grid, step.options, arguments, step.constants))
+            recorded.append(
+                LaunchRecord(function.__module__, function.__name__, grid, step.options, arguments, step.constants)
+            )
 
 
 def _differentiable(values: Any) -> list[torch.Tensor]:
@@ -109,7 +112,11 @@ def _described(value: Any) -> Any:
         return Descriptor(value.tensor.dtype, value.block)
     if isinstance(value, torch.Tensor):
         start, span = value.storage_offset(), sum((n - 1) * step for n, step in zip(value.shape, value.stride()))
-        return Pointer(value.dtype, known(start * value.itemsize % 16 == 0), known(span * value.itemsize < 2**31))
+        return Pointer(
+            value.dtype,
+            statically_known_true(start * value.itemsize % 16 == 0),
+            statically_known_true(span * value.itemsize < 2**31),
+        )
     if isinstance(value, torch.SymInt) and not is_static(value):
         return Dynamic(hint(value))
     return hint(value)

@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vendorfuse import torch_compat as compat
 from vendorfuse.kernels.compat import INTERPRETED, accepted_options, first_launch
 from vendorfuse.lowering.runtime import fallback
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, Tiled, TorchCall
+from vendorfuse.torch_compat.patches.extern_call import register_extern_call
+from vendorfuse.torch_compat.tensors import allocator, current_device_index, plain_alias, without_dynamo
 
 MAX_REPLAYS = 4096  # of one op; each dynamic size has its own
 
@@ -39,7 +40,7 @@ def register(op: KernelOp) -> None:
         key = layout_key if is_known else _signature(inputs)
         if replay := replays.get(key):
             return replay(inputs) or None
-        inputs = tuple(map(compat.plain_alias, inputs))  # two may be one tensor, this time only
+        inputs = tuple(map(plain_alias, inputs))  # two may be one tensor, this time only
         results = op.results_for(inputs)
         if len(replays) >= MAX_REPLAYS:
             replays.clear()
@@ -49,12 +50,12 @@ def register(op: KernelOp) -> None:
 
     @functools.cache
     def for_layout(layout_key: str) -> Callable[..., Any]:
-        return compat.without_dynamo(fallback.guarded(op, functools.partial(run, layout_key)))
+        return without_dynamo(fallback.guarded(op, functools.partial(run, layout_key)))
 
     _LIBRARY.define(op.name + op.schema(), tags=[torch.Tag.needs_exact_strides])
     _LIBRARY.impl(op.name, for_layout(""), "CompositeExplicitAutograd")
     torch.library.register_fake(f"vendorfuse::{op.name}", op.declared(op.fake), lib=_LIBRARY)
-    compat.register_extern_call(getattr(torch.ops.vendorfuse, op.name).default, for_layout)
+    register_extern_call(getattr(torch.ops.vendorfuse, op.name).default, for_layout)
 
 
 def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -70,7 +71,7 @@ class _Replay:
 
     def __init__(self, plan: Plan, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
         self._device, self._count = inputs[0].device, len(results)
-        self._empty = compat.allocator(self._device)
+        self._empty = allocator(self._device)
         self._uses_tma = self._device.type == "cuda" and any(isinstance(a, Tiled) for s in plan for a in s.args)
         places = {id(value): place for place, value in enumerate((*inputs, *results))}
         scratch = {id(t): t for step in plan for t in _tensors(step) if id(t) not in places}
@@ -90,7 +91,7 @@ class _Replay:
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         """Triton uses the current one."""
         index = self._device.index
-        if index is not None and index != compat.current_device_index():
+        if index is not None and index != current_device_index():
             return torch.accelerator.device_index(index)
         if self._uses_tma and getattr(_thread, "index", None) != index:
             # Triton makes descriptors before it makes sure of a context, and autograd's threads start without one.
@@ -116,7 +117,7 @@ def _run(step: Launch | TorchCall) -> Callable[..., Any]:
 
 def _on_plain_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a step that runs torch's ops on its tensors. A compiled kernel takes only their addresses."""
-    return lambda *tensors: function(*[t if type(t) in _PLAIN else compat.plain_alias(t) for t in tensors])
+    return lambda *tensors: function(*[t if type(t) in _PLAIN else plain_alias(t) for t in tensors])
 
 
 def _described(argument: Any) -> Any:

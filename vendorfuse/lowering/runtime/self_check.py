@@ -90,7 +90,9 @@ def run(sample: Sample, target: str, args: Any, seed: int = 1) -> dict[str, Tens
     """The results, the arguments that it writes, and the gradients."""
     results = call(args, sample.config, unguarded(target))
     found = {f"result {index}": result.detach() for index, result in enumerate(results)}
-    found |= {name: getattr(args, name) for name in names_with(type(args), Role.WRITTEN) if getattr(args, name) is not None}
+    found |= {
+        name: getattr(args, name) for name in names_with(type(args), Role.WRITTEN) if getattr(args, name) is not None
+    }
     leaves = {name: arg for name, arg in args._asdict().items() if torch.is_tensor(arg) and arg.requires_grad}
     if results := [result for result in results if result.requires_grad]:
         generator = torch.Generator().manual_seed(seed)

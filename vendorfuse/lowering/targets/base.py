@@ -8,16 +8,16 @@ import torch
 
 from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
-    Problem,
-    GemmShape,
     GemmPlan,
+    GemmShape,
+    Problem,
     ReductionPlan,
     Tile,
     power_of_two,
     reduction_plan,
     reduction_tile,
 )
-from vendorfuse.torch_compat import Size
+from vendorfuse.torch_compat.sizes import Size
 
 
 class TritonTarget(NamedTuple):

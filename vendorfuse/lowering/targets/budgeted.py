@@ -7,9 +7,9 @@ from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
-    Problem,
-    GemmShape,
     GemmPlan,
+    GemmShape,
+    Problem,
     ReductionPlan,
     Tile,
     power_of_two,

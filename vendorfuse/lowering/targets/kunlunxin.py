@@ -17,11 +17,11 @@ from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.budgeted import Budgeted, Work
 from vendorfuse.lowering.targets.plans import BackwardPlan, Problem, ReductionPlan, Tile, power_of_two
-from vendorfuse.torch_compat import Size, may_hold
+from vendorfuse.torch_compat.sizes import Size, guard_or_true
 
 OPTIONS = (
     ("buffer_size_limit", 2048),  # what FlagGems gives its reductions and its pointwise kernels
-    ("isOpenCmpNan", True),  # the kernels find a NaN by comparing
+    ("isOpenCmpNan", True),  # the kernels find a NaN by comparing. Older builds lack the option
 )
 
 
@@ -59,9 +59,9 @@ class Kunlunxin(Budgeted):
 
     def why_too_many(self, rows: Size, groups: int = 1, held: Size = 1) -> str | None:
         """Unlike the settings, this guards dynamic sizes. A tile that holds `held` columns is over half full."""
-        if may_hold(held > self.widest_row):
+        if guard_or_true(held > self.widest_row):
             return f"a row wider than {self.widest_row} would be reduced inside a loop"
-        if may_hold(rows * held > self.most_programs // groups * self.widest_row // 2):
+        if guard_or_true(rows * held > self.most_programs // groups * self.widest_row // 2):
             return f"its rows may need more than {self.most_programs} programs, which would reduce inside a loop"
         return None
 

@@ -11,9 +11,9 @@ import torch
 from vendorfuse.lowering.targets.base import Target, TritonTarget
 from vendorfuse.lowering.targets.plans import (
     BackwardPlan,
-    Problem,
-    GemmShape,
     GemmPlan,
+    GemmShape,
+    Problem,
     ReductionPlan,
     Tile,
     power_of_two,
@@ -59,7 +59,7 @@ class Nvidia(Target):
         return family is not None and self.name == family.name and not _is_imitation(device)
 
     def fitted_to(self, device: torch.device) -> Target:
-        """At 8192x14336x4096, tall tiles save 7% on an H100 and cost 6% on an H200."""
+        """At 8192x14336x4096, tall tiles save 7% on an H100 and cost 6% on an H200. A GH200 is taken for one."""
         is_h200 = device.type == "cuda" and torch.cuda.is_available() and "H200" in torch.cuda.get_device_name(device)
         return Target.fitted_to(dataclasses.replace(self, tall_tiles=not is_h200), device)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vendorfuse.lowering.layout import Rows
-from vendorfuse.torch_compat import Size, hint, is_static
+from vendorfuse.torch_compat.sizes import Size, hint, is_static
 
 
 @dataclass(frozen=True)

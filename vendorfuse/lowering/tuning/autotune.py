@@ -1,4 +1,4 @@
-"""Time an op against its baseline on the user's card."""
+"""Time an op against its baseline on the user's card. Inductor's own GEMM templates do not take part."""
 
 import functools
 import statistics

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vendorfuse.lowering.samples import Sample
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.torch_compat import cache_folder
+from vendorfuse.torch_compat.inductor import cache_folder
 
 
 class Key(NamedTuple):

@@ -4,16 +4,12 @@ Why: the dispatcher costs half a launch, and without CUDA graphs a small model w
 Versions: 2.9 to 2.14. It can go when Inductor can launch Gluon kernels and dependent launches itself.
 """
 
-import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Collection, Iterator
-from types import FunctionType
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch._ops import OpOverload
-from torch.autograd import profiler
 from torch.utils._pytree import tree_leaves
 
 _PENDING: list[OpOverload] = []

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.walk import narrowed, subgraph, walk_back, walk_forward
 from vendorfuse.compiler.patterns import activation, quick_gelu
 from vendorfuse.compiler.patterns.activation import Activation
-from vendorfuse.compiler.patterns.norm.residual import NAME as ADD
 from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls, is_sum
-from vendorfuse.compiler.patterns.match import Match, Miss
-from vendorfuse.compiler.values import Value, subgraph, walk_back, narrowed, walk_forward, same_shape
-from vendorfuse.torch_compat import known
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.norm.residual import NAME as ADD
+from vendorfuse.torch_compat.sizes import statically_known_true
 
 NAME = "linear"
 
@@ -65,7 +66,9 @@ def find(values: Sequence[Value], matmuls: Matmuls, others: Sequence[Match]) -> 
                 found = activation.match(value, lambda x: bool(matmuls.behind(x) or _half(x, matmuls)))
             if found:
                 layers = _with_activation(found, matmuls)
-                yield from (layer for layer in layers if layer.result.dtype == layer.first.dtype and layer.result.fx_nodes)
+                yield from (
+                    layer for layer in layers if layer.result.dtype == layer.first.dtype and layer.result.fx_nodes
+                )
 
 
 def _with_residual(total: Value, matmuls: Matmuls) -> Iterator[LinearWithEpilogue]:
@@ -89,7 +92,7 @@ def _with_activation(found: Activation, matmuls: Matmuls) -> Iterator[LinearWith
     if not same_shape(other.shape, gate.shape):
         return
     up = matmuls.behind(other)
-    if matmul and up and up is not matmul and up.is_beside(matmul) and known(up.width == matmul.width):
+    if matmul and up and up is not matmul and up.is_beside(matmul) and statically_known_true(up.width == matmul.width):
         yield LinearWithEpilogue(matmul, narrowed(gated), found.name, up)
     elif half and _half(other, matmuls) == (half[0], 1 - half[1]):
         yield LinearWithEpilogue(half[0], narrowed(gated), found.name, gate_half=half[1])
@@ -101,8 +104,12 @@ def _half(value: Value, matmuls: Matmuls) -> tuple[Matmul, int] | None:
     if part.op not in ("slice", "split", "split_with_sizes") or not (matmul := matmuls.behind(part.operands[0])):
         return None
     whole, width = part.operands[0].tensor, part.shape[-1]
-    is_half = same_shape(whole.shape, (*part.shape[:-1], 2 * width)) and known(matmul.width == 2 * width)
-    if not is_half or not known(part.tensor.stride(-1) == whole.stride(-1)):
+    is_half = same_shape(whole.shape, (*part.shape[:-1], 2 * width)) and statically_known_true(
+        matmul.width == 2 * width
+    )
+    if not is_half or not statically_known_true(part.tensor.stride(-1) == whole.stride(-1)):
         return None
     start = part.tensor.storage_offset() - whole.storage_offset()
-    return next(((matmul, half) for half in (0, 1) if known(start == half * width * whole.stride(-1))), None)
+    return next(
+        ((matmul, half) for half in (0, 1) if statically_known_true(start == half * width * whole.stride(-1))), None
+    )

@@ -5,13 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from vendorfuse.compiler.patterns.linear.layer import LinearWithEpilogue
+from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.patterns.linear.epilogue import LinearWithEpilogue
 from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.compiler.values import Value, walk_back, same_shape
-from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.linear import AccumulateConfig, LinearArgs, LinearConfig
-from vendorfuse.torch_compat import allows_tf32, known
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.ops.linear.accumulate import AccumulateConfig
+from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
+from vendorfuse.torch_compat.inductor import allows_tf32
+from vendorfuse.torch_compat.sizes import statically_known_true
 
 
 def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls) -> Iterator[Match]:
@@ -37,14 +40,16 @@ def _input(layer: LinearWithEpilogue) -> Value:
 
 def _follows(down: Matmul, layer: LinearWithEpilogue) -> bool:
     width = layer.first.width // (1 if layer.gate_half is None else 2)
-    return down.dtype == layer.first.dtype and known(down.x.shape[-1] == width)
+    return down.dtype == layer.first.dtype and statically_known_true(down.x.shape[-1] == width)
 
 
 def _dies(residual: Value, layer: LinearWithEpilogue) -> bool:
     """Whether its memory is free once the add has read it. If not, the op would start with a copy."""
     copies = walk_back(residual, lambda v: v.op == "clone")  # which Inductor drops
     source = copies[-1]
-    is_borrowed = source.is_view and (source.fx_nodes == [source.node] or source.node not in source.fx_nodes)  # or a chunk
+    is_borrowed = source.is_view and (
+        source.fx_nodes == [source.node] or source.node not in source.fx_nodes
+    )  # or a chunk
     is_own = source.node.op.startswith("call") and not is_borrowed
     users = [user for copy in copies for user in copy.users if user not in (*copies, layer.result)]
     return is_own and all(r.index < layer.first.anchor.index and not r.is_view and r.op != "clone" for r in users)

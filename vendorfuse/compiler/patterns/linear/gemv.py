@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from vendorfuse.compiler.patterns.linear.layer import NAME, LinearWithEpilogue
+from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.walk import subgraph, walk_back
+from vendorfuse.compiler.patterns.linear.epilogue import NAME, LinearWithEpilogue
 from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls
-from vendorfuse.compiler.patterns.match import Match, NormMatch
-from vendorfuse.compiler.values import Value, subgraph, walk_back, same_shape
-from vendorfuse.lowering.decode import MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig
-from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.torch_compat import allows_tf32, hint, known
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.norm.match import NormMatch
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.ops.gemv.config import MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig
+from vendorfuse.torch_compat.inductor import allows_tf32
+from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
 
 def takes(matmul: Matmul) -> bool:
@@ -41,7 +44,7 @@ def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls, norms: Seque
         own = [
             p
             for p in users[norm.result]
-            if known(p.x.shape[-1] == norm.span) and p.is_beside(users[norm.result][0])
+            if statically_known_true(p.x.shape[-1] == norm.span) and p.is_beside(users[norm.result][0])
         ]
         for lead in (*(layer for matmul in own for layer in activated[matmul.anchor]), None):
             plain = [LinearWithEpilogue(p, p.result) for p in own if not lead or p not in lead.matmuls]
@@ -55,7 +58,11 @@ def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls, norms: Seque
 
 def _is_ready(layer: LinearWithEpilogue, lead: LinearWithEpilogue) -> bool:
     """Whether its weight and bias are there by the time that the first result is needed."""
-    return all(value.available_after <= lead.result.available_after for value in (layer.first.weight, layer.first.bias) if value)
+    return all(
+        value.available_after <= lead.result.available_after
+        for value in (layer.first.weight, layer.first.bias)
+        if value
+    )
 
 
 def _fits_prologue(norm: NormMatch) -> bool:
@@ -84,7 +91,8 @@ def _match(layers: Sequence[LinearWithEpilogue], norm: NormMatch | None = None) 
     match = Match(
         lead.patterns, config, args, first.anchor, lead.result,
         side_results=tuple(layer.result for layer in layers[1:]),
-        merged_anchors=tuple(matmul.anchor for matmul in matmuls[1:]), input_aliases=tuple(matmul.x for matmul in matmuls[1:]),
+        merged_anchors=tuple(matmul.anchor for matmul in matmuls[1:]),
+        input_aliases=tuple(matmul.x for matmul in matmuls[1:]),
         rounds_like_eager=all(layer.rounds_like_eager for layer in layers), **lead.selection,
     )  # fmt: skip
     return _behind(norm, match, matmuls) if norm else match

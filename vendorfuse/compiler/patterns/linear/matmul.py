@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from vendorfuse.compiler.patterns.steps import constant
-from vendorfuse.compiler.values import FLOATS, Value, walk_back, walk_forward, source_of, same_shape, spans_columns
-from vendorfuse.torch_compat import Size, hint, known
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, same_shape, spans_columns
+from vendorfuse.compiler.ir.walk import source_of, walk_back, walk_forward
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,12 @@ class Matmul:
         """What x is a reshape of."""
         return source_of(self.x, lambda v: v.is_reshape)
 
-    def is_beside(self, other: "Product") -> bool:
+    def is_beside(self, other: "Matmul") -> bool:
         """Whether the two multiply the same rows."""
         return (
-            self.source is other.source and self.dtype == other.dtype and known(self.x.shape[-1] == other.x.shape[-1])
+            self.source is other.source
+            and self.dtype == other.dtype
+            and statically_known_true(self.x.shape[-1] == other.x.shape[-1])
         )
 
 
@@ -73,7 +75,7 @@ def _read(mm: Value) -> Matmul | None:
     if mm.dtype not in FLOATS or mm.dtype != a.dtype or mm.args.get("out") or not hint(mm.tensor.numel() * a.shape[-1]):
         return None
     x, weight = _given(a), _weight(b)
-    if not (x and weight and x.shape and known(x.shape[-1] == a.shape[-1])):
+    if not (x and weight and x.shape and statically_known_true(x.shape[-1] == a.shape[-1])):
         return None
     result = _named(mm)
     bias = _given(biases[0]) if biases else None
@@ -115,7 +117,9 @@ def _weight(b: Value) -> tuple[Value, bool] | None:
 
 def _is_bias(bias: Value, y: Value) -> bool:
     return (
-        spans_columns(bias, y) and known(bias.tensor.numel() == y.shape[-1]) and bias.tensor.device == y.tensor.device
+        spans_columns(bias, y)
+        and statically_known_true(bias.tensor.numel() == y.shape[-1])
+        and bias.tensor.device == y.tensor.device
     )
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import sympy
 
-from vendorfuse.compiler.algebra import CLAMPED, Algebra, is_close, form_lru_cache
-from vendorfuse.compiler.values import Value, subgraph, same_shape, same_size, spans_columns
-from vendorfuse.torch_compat import Size, hint, known
+from vendorfuse.compiler.ir.algebra import CLAMPED, Algebra, form_lru_cache, is_close
+from vendorfuse.compiler.ir.value import Value, same_shape, same_size, spans_columns
+from vendorfuse.compiler.ir.walk import subgraph
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 X = sympy.Symbol("x", real=True)
 MEAN = sympy.Symbol("mean", positive=True)  # of the squares
@@ -93,7 +94,9 @@ def groups_of(formula: Formula, x: Value, width: Size) -> int:
     groups = hint(columns[0].tensor.numel()) // hint(width)
     # One of x's own shape is no weight, but a second tensor.
     repeats = groups == 1 or not all(same_size(v, x) and len(v.shape) >= len(x.shape) for v in columns)
-    if not (groups and repeats and all(known(value.tensor.numel() == groups * width) for value in columns)):
+    if not (
+        groups and repeats and all(statically_known_true(value.tensor.numel() == groups * width) for value in columns)
+    ):
         raise LookalikeError("the weight does not have one value a column")
     return groups
 
@@ -133,7 +136,9 @@ def rounding_points(algebra: Algebra, formula: Formula, values: set[Value], widt
         "weight": weight, "gain": gain, "bias": bias, "product": x * scale * gain, "partial": x * scale,
         "weighted": x * gain, "normed": x * scale * gain + bias,
     }  # fmt: skip
-    sample = {X: x, MEAN: mean / count} | {t: bias if v is formula.bias else weight for t, v in algebra.free_inputs.items()}
+    sample = {X: x, MEAN: mean / count} | {
+        t: bias if v is formula.bias else weight for t, v in algebra.free_inputs.items()
+    }
     sample |= {} if sympy.sympify(formula.count).is_Number else {formula.count: count}
     results = {value: _evaluated(algebra.form(value), tuple(sample.items())) for value in values}
     return {value: next((n for n, v in samples.items() if is_close(at, v)), "") for value, at in results.items()}

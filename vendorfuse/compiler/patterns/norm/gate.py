@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Iterator
 
+from vendorfuse.compiler.ir.algebra import nearby_operands
+from vendorfuse.compiler.ir.value import FLOATS, Value, same_shape
+from vendorfuse.compiler.ir.walk import narrowed, uncast, walk_back, walk_forward
+from vendorfuse.compiler.patterns.match import roundings_at
+from vendorfuse.compiler.patterns.norm.match import NormMatch, of_norms
 from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
-from vendorfuse.compiler.patterns.norm.match import of_norms
-from vendorfuse.compiler.algebra import nearby_operands
-from vendorfuse.compiler.patterns.match import NormMatch, roundings_at
-from vendorfuse.compiler.values import FLOATS, Value, walk_back, narrowed, walk_forward, same_shape, uncast
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.config import dtype_name
 
 NAME = "gate"
 

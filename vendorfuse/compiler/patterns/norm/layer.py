@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import torch
 
+from vendorfuse.compiler.ir.algebra import is_arithmetic
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, reduced_dims, same_shape
+from vendorfuse.compiler.ir.walk import narrowed, uncast, walk_back
+from vendorfuse.compiler.patterns.match import roundings_at
+from vendorfuse.compiler.patterns.norm.match import NormMatch
 from vendorfuse.compiler.patterns.pattern import Pattern
-from vendorfuse.compiler.algebra import is_arithmetic
-from vendorfuse.compiler.patterns.match import NormMatch, roundings_at
-from vendorfuse.compiler.patterns.steps import constant
-from vendorfuse.compiler.values import FLOATS, Value, walk_back, narrowed, reduced_dims, same_shape, uncast
-from vendorfuse.lowering.fused_op import Roundings, dtype_name
+from vendorfuse.lowering.config import Roundings, dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rms_norm import NormArgs, NormConfig
-from vendorfuse.torch_compat import Size, hint, known
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 NAME = "layer_norm"
 
@@ -51,7 +52,7 @@ def centring(differences: list[Value], row: tuple[Size, ...]) -> Centring:
     steps = [step for steps in means for step in steps]
     # A sum's divisor was compared with the width at their present values. Symbolic floats are guarded anyway.
     divisors = [step.args["other"] for step in steps if _is_scaling(step)]
-    unsure = [n for n in divisors if isinstance(n, torch.SymFloat) or not known(n == width)]
+    unsure = [n for n in divisors if isinstance(n, torch.SymFloat) or not statically_known_true(n == width)]
     roundings = {roundings_at("centre", *steps) for steps in means}
     return Centring(
         max(roundings, default=()) + roundings_at("centred", *differences[:1]),

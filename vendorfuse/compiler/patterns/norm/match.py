@@ -14,7 +14,7 @@ from vendorfuse.compiler.patterns.pattern import Earlier
 from vendorfuse.lowering.config import Roundings, dtype_name
 from vendorfuse.lowering.layout import dim_order
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
-from vendorfuse.torch_compat import Size
+from vendorfuse.torch_compat.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -55,4 +55,6 @@ class NormMatch(Match):
 
 def of_norms(extend: Callable[[NormMatch, Earlier], Iterable[Match]]) -> Callable[[Match, Earlier], Iterable[Match]]:
     """An extension for norms over the last dims only."""
-    return lambda match, earlier: extend(match, earlier) if isinstance(match, NormMatch) and not match.config.axes else ()
+    return lambda match, earlier: (
+        extend(match, earlier) if isinstance(match, NormMatch) and not match.config.axes else ()
+    )

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator
 
-from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
+from vendorfuse.compiler.ir.value import Value, is_normal, same_shape
+from vendorfuse.compiler.ir.walk import narrowed, uncast, walk_forward
 from vendorfuse.compiler.patterns import vector_norm
-from vendorfuse.compiler.patterns.match import Match, NormMatch, roundings_at
-from vendorfuse.compiler.patterns.steps import is_normal, is_step, steps_along
-from vendorfuse.compiler.values import Value, narrowed, walk_forward, same_shape, uncast
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.compiler.patterns.match import Match, roundings_at
+from vendorfuse.compiler.patterns.norm.match import NormMatch
+from vendorfuse.compiler.patterns.norm.steps import is_step, steps_along
+from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
+from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rms_norm import NormArgs, NormConfig
-from vendorfuse.lowering.vector_norm import VectorNormConfig
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.lowering.ops.vector_norm.config import VectorNormConfig
 
 _POINTS = {"term": "square", "sum": "mean"}  # a vector norm's names for those of the row kernel
 _DIVISORS = {"clamp_min": "floored", "add": "shifted"}

@@ -1,4 +1,4 @@
-"""Quantization after a norm: a smoothing, a scale from the largest magnitude of a row or a group or given, a cast to 8 bits."""
+"""Quantization after a norm: a smoothing, a scale that is given or is a row's or group's amax, and a cast to 8 bits."""
 
 import dataclasses
 import math
@@ -7,23 +7,15 @@ from typing import Any
 
 import torch
 
+from vendorfuse.compiler.ir.value import FLOATS, Value, reduced_dims, same_shape, spans_columns
+from vendorfuse.compiler.ir.walk import subgraph, uncast, walk_back
+from vendorfuse.compiler.patterns.match import kept_for_others, roundings_at
+from vendorfuse.compiler.patterns.norm.match import NormMatch, of_norms
+from vendorfuse.compiler.patterns.norm.steps import is_step, steps_along, steps_of
 from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
-from vendorfuse.compiler.patterns.norm.match import of_norms
-from vendorfuse.compiler.patterns.match import NormMatch, kept_for_others, roundings_at
-from vendorfuse.compiler.patterns.steps import is_step, steps_along, steps_of
-from vendorfuse.compiler.values import (
-    FLOATS,
-    Value,
-    subgraph,
-    walk_back,
-    reduced_dims,
-    same_shape,
-    spans_columns,
-    uncast,
-)
-from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.rms_norm.quant import DTYPES, GROUP_SIZES, MAX_STEPS, QuantConfig
-from vendorfuse.torch_compat import hint, is_static, known
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.ops.norm.quant import DTYPES, GROUP_SIZES, MAX_STEPS, QuantConfig
+from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
 
 NAME = "quant"
 MAX_SEARCH = 40  # values looked at after the norm
@@ -73,7 +65,9 @@ class _Reader:
             self._read_scaling(scaled)
 
     def match(self) -> NormMatch:
-        interior = subgraph([*(arg for arg in self.args if isinstance(arg, Value)), *self.norm.input_aliases], self.quantized)
+        interior = subgraph(
+            [*(arg for arg in self.args if isinstance(arg, Value)), *self.norm.input_aliases], self.quantized
+        )
         scale = next(filter(None, (kept_for_others(value, interior, is_step) for value in self.scales)), None)
         if scale:
             steps = steps_along(walk_back(scale, lambda v: v is not self.scales[0])[-2::-1])
@@ -111,7 +105,9 @@ class _Reader:
         if product is self.y:
             return self._source(value) is self.y
         for a, smooth in self._operands(product):
-            is_per_column = spans_columns(smooth, product) and known(smooth.tensor.numel() == self.norm.span)
+            is_per_column = spans_columns(smooth, product) and statically_known_true(
+                smooth.tensor.numel() == self.norm.span
+            )
             if self._source(a) is self.y and is_per_column:
                 self.args = self.args._replace(smooth=uncast(smooth))
                 self.roundings += roundings_at("smoothed", product, *casts)
@@ -138,16 +134,18 @@ class _Reader:
         path = walk_back(factor, is_step)[::-1]
         if (measured := self._measured(path[0])) and self._source(measured) is self._source(tensor):
             width = measured.shape[-1]
-            _require(known(tensor.shape[-1] == width) and same_shape(factor.shape, (*tensor.shape[:-1], 1)))
-            if not known(width == self.norm.span):
+            _require(
+                statically_known_true(tensor.shape[-1] == width) and same_shape(factor.shape, (*tensor.shape[:-1], 1))
+            )
+            if not statically_known_true(width == self.norm.span):
                 group = hint(width)
                 _require(group in GROUP_SIZES and hint(self.norm.span) % group == 0)
                 self.assumed += () if is_static(width) else (width,)
-                self.assumed += () if known(self.norm.span % group == 0) else (self.norm.span % group,)
+                self.assumed += () if statically_known_true(self.norm.span % group == 0) else (self.norm.span % group,)
                 self._set(group=group)
             self.scales = path
         else:
-            _require(known(factor.tensor.numel() == 1))
+            _require(statically_known_true(factor.tensor.numel() == 1))
             self.args = self.args._replace(static_scale=path[0])
         self._set(dynamic=bool(self.scales), shares_ties=path[0].op != "max", factor_steps=steps_along(path[1:]))
 

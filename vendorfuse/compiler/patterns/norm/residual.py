@@ -7,25 +7,27 @@ One of its terms may be a branch: scaled by a number or a weight, or with a norm
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, is_normal, same_shape, spans_columns
+from vendorfuse.compiler.ir.walk import downstream, uncast, walk_back
+from vendorfuse.compiler.patterns.match import roundings_at
+from vendorfuse.compiler.patterns.norm import rms as rms_norm
+from vendorfuse.compiler.patterns.norm.match import NormMatch, of_norms
 from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
-from vendorfuse.compiler.patterns.norm.match import of_norms
-from vendorfuse.compiler.patterns import rms_norm
-from vendorfuse.compiler.patterns.match import Match, NormMatch, roundings_at
-from vendorfuse.compiler.patterns.steps import constant, is_normal
-from vendorfuse.compiler.values import FLOATS, Value, walk_back, downstream, same_shape, spans_columns, uncast
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.torch_compat import known
+from vendorfuse.torch_compat.sizes import statically_known_true
 
 NAME = "add"
 
 
 def extend(norm: NormMatch, earlier: Earlier) -> Iterator[NormMatch]:
     dims = norm.config.dims
-    *steps, read = walk_back(norm.args.x, lambda v: v.is_exact_cast or rms_norm.keeps_rows(v, dims) or _moves_rows(v, dims))
+    *steps, read = walk_back(
+        norm.args.x, lambda v: v.is_exact_cast or rms_norm.keeps_rows(v, dims) or _moves_rows(v, dims)
+    )
     added = read.operands[0] if read.is_cast and read.operands[0].dtype.itemsize == 4 else read
     views = tuple(step for step in reversed(steps) if not step.is_cast)
     only_reshapes = norm.config.quant or norm.side_results  # their results have no views to repeat
@@ -104,7 +106,8 @@ def _with_branch(norm: NormMatch, term: Value, residual: Value, earlier: Earlier
         yield dataclasses.replace(
             both, patterns=branch.patterns + both.patterns, merged_anchors=(branch.anchor,),
             rounds_like_eager=both.rounds_like_eager and branch.rounds_like_eager,
-            assumed_sizes=both.assumed_sizes + branch.assumed_sizes, input_aliases=both.input_aliases + branch.input_aliases,
+            assumed_sizes=both.assumed_sizes + branch.assumed_sizes,
+            input_aliases=both.input_aliases + branch.input_aliases,
         )  # fmt: skip
 
 
@@ -112,7 +115,9 @@ def _tensor_and_weight(product: Value, norm: NormMatch) -> tuple[Value, Value] |
     """If one operand has a value for each column, or one for all."""
     weight, x = sorted(product.operands, key=lambda v: (same_shape(v.shape, product.shape), len(v.shape)))
     count = weight.tensor.numel()
-    fits = spans_columns(weight, product) and (known(count == 1) or known(count == norm.span))
+    fits = spans_columns(weight, product) and (
+        statically_known_true(count == 1) or statically_known_true(count == norm.span)
+    )
     is_usable = all(v.dtype in FLOATS and v.tensor.device == product.tensor.device for v in (weight, x))
     return (x, weight) if fits and is_usable and same_shape(x.shape, product.shape) else None
 

@@ -12,27 +12,20 @@ from typing import Any
 
 import sympy
 
+from vendorfuse.compiler.ir.algebra import Algebra, form_lru_cache, nearby_operands, number, repeats
+from vendorfuse.compiler.ir.value import FLOATS, Value, is_normal, reduced_dims, same_shape, same_size
+from vendorfuse.compiler.ir.walk import source_of, subgraph, uncast, walk_back
+from vendorfuse.compiler.patterns import vector_norm
+from vendorfuse.compiler.patterns.match import Miss, kept_for_others, last_complete
+from vendorfuse.compiler.patterns.norm import formula as norm_formula
+from vendorfuse.compiler.patterns.norm import layer as layer_norm
+from vendorfuse.compiler.patterns.norm.formula import MEAN, Formula, LookalikeError, X
+from vendorfuse.compiler.patterns.norm.match import NormMatch
 from vendorfuse.compiler.patterns.pattern import Pattern
-from vendorfuse.compiler.algebra import Algebra, nearby_operands, number, form_lru_cache, repeats
-from vendorfuse.compiler.patterns import layer_norm, norm_formula, vector_norm
-from vendorfuse.compiler.patterns.match import Miss, NormMatch, kept_for_others, last_complete
-from vendorfuse.compiler.patterns.norm_formula import MEAN, Formula, LookalikeError, X
-from vendorfuse.compiler.patterns.steps import is_normal
-from vendorfuse.compiler.values import (
-    FLOATS,
-    Value,
-    subgraph,
-    walk_back,
-    source_of,
-    reduced_dims,
-    same_shape,
-    same_size,
-    uncast,
-)
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.layout import dim_order
-from vendorfuse.lowering.rms_norm import NormArgs, NormConfig
-from vendorfuse.torch_compat import Size, hint, is_static, known
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.torch_compat.sizes import Size, hint, is_static, statically_known_true
 
 NAME = "rms_norm"
 _VARIANCES = {"var": 1, "var_mean": 1, "std": sympy.S.Half, "std_mean": sympy.S.Half}  # by the power of each
@@ -84,7 +77,9 @@ def in_its_own_shape(norm: NormMatch) -> NormMatch:
         return norm
     x = norm.args.x
     of_x = [
-        view for view in norm.views if walk_back(view, lambda v: v is not x and (v.is_exact_cast or v.is_reshape))[-1] is x
+        view
+        for view in norm.views
+        if walk_back(view, lambda v: v is not x and (v.is_exact_cast or v.is_reshape))[-1] is x
     ]
     if not of_x or not same_shape(of_x[-1].shape, norm.views[-1].shape):  # later ones may only copy
         return norm
@@ -194,7 +189,7 @@ def _input_and_dims(subject: _Subject, groups: int) -> tuple[Value, int]:
         return subject.x, len(subject.row)
     for x in reversed(walk_back(subject.x, lambda v: v.is_exact_cast or v.is_reshape)):
         for dims in range(1, len(x.shape) + 1):
-            if x.fx_nodes and known(math.prod(x.shape[-dims:]) == groups * subject.width):
+            if x.fx_nodes and statically_known_true(math.prod(x.shape[-dims:]) == groups * subject.width):
                 return x, dims
     raise LookalikeError("the weight does not have one value a column")
 

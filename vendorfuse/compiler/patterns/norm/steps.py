@@ -2,12 +2,9 @@
 
 from typing import Any
 
-import torch
-
-from vendorfuse.compiler.values import FLOATS, Value, constant
-from vendorfuse.lowering.fused_op import dtype_name
-from vendorfuse.lowering.rms_norm.quant import Steps
-from vendorfuse.torch_compat import hint
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.ops.norm.quant import Steps
 
 
 def steps_of(value: Value) -> Steps | None:

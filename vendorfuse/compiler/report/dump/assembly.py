@@ -6,10 +6,11 @@ import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vendorfuse.compiler import report_text
-from vendorfuse.compiler.report import Site
-from vendorfuse.lowering import offline, targets
-from vendorfuse.lowering.launches import LaunchRecord
+from vendorfuse.compiler.report import text as report_text
+from vendorfuse.compiler.report.model import Site
+from vendorfuse.lowering import targets
+from vendorfuse.lowering.runtime import offline
+from vendorfuse.lowering.runtime.recording import LaunchRecord
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from vendorfuse import torch_compat as compat
-from vendorfuse.compiler import describe
-from vendorfuse.compiler.aten_view import example
-from vendorfuse.compiler.selection import Decision
-from vendorfuse.lowering.fused_op import dtype_name
+from vendorfuse.compiler.ir.view import example
+from vendorfuse.compiler.report import build
+from vendorfuse.compiler.select.choose import Decision
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.torch_compat.dynamo import checkpointed_region
+from vendorfuse.torch_compat.tensors import OpOverload
 
 # Light enough for black text. Matches that are left to Inductor are grey.
 _COLOURS = ("#a6d8f5", "#ffd08a", "#b5e3a9", "#e3bdf0", "#f7b6b6", "#f2ea8f", "#a3e4d7", "#d9c3a5")
@@ -44,14 +45,14 @@ class Picture:
             if node in self.names or (node.op == "get_attr" and not torch.is_tensor(example(node))):
                 continue
             inputs = node.all_input_nodes
-            if region := compat.checkpointed_region(node):
+            if region := checkpointed_region(node):
                 given = zip(region.graph.find_nodes(op="placeholder"), node.args[1:])
                 self.names.update({inner: self.names[outer] for inner, outer in given if isinstance(outer, Node)})
                 self._add(region, f"{prefix}{node.args[0]}.")
                 inputs = region.graph.find_nodes(op="output")
             name = self.names[node] = prefix + node.name
             self.graph.add_node(
-                name, op=_op(node), result=_result(node), module=describe.module(node), source=describe.source(node)
+                name, op=_op(node), result=_result(node), module=build.module(node), source=build.source(node)
             )
             self.graph.add_edges_from((self.names[earlier], name) for earlier in inputs if earlier in self.names)
 
@@ -104,7 +105,7 @@ class Change:
 
 
 def _is_fused_op(node: Node) -> bool:
-    return isinstance(node.target, compat.OpOverload) and node.target.namespace == "vendorfuse"
+    return isinstance(node.target, OpOverload) and node.target.namespace == "vendorfuse"
 
 
 def _op(node: Node) -> str:

@@ -2,7 +2,7 @@
 
 import os
 
-from vendorfuse.compiler.dump.change import Picture
+from vendorfuse.compiler.report.dump.change import Picture
 
 
 def render(picture: Picture) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vendorfuse.compiler.dump.change import Change, Picture
+from vendorfuse.compiler.report.dump.change import Change, Picture
 
 SMALLEST_LAYER = 6  # rows; a numbered module with fewer is drawn with its neighbours
 

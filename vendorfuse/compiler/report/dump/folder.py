@@ -14,13 +14,13 @@ import torch
 from tabulate import tabulate
 
 from vendorfuse import env
-from vendorfuse.compiler import report_text
-from vendorfuse.compiler.dump import assembly, dot, page
-from vendorfuse.compiler.dump.change import Change
-from vendorfuse.compiler.dump.files import CannotWrite, Files
 from vendorfuse.compiler.options import Options
-from vendorfuse.compiler.report import Report, merge
-from vendorfuse.lowering.offline import Binary
+from vendorfuse.compiler.report import text as report_text
+from vendorfuse.compiler.report.dump import assembly, dot, page
+from vendorfuse.compiler.report.dump.change import Change
+from vendorfuse.compiler.report.dump.files import CannotWrite, Files
+from vendorfuse.compiler.report.model import Report, merge
+from vendorfuse.lowering.runtime.offline import Binary
 
 _LOCK = ".vendorfuse-lock"
 _IN_EVERY_DUMP = [

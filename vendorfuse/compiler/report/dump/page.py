@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from vendorfuse.compiler import report_text
-from vendorfuse.compiler.dump import drawing
-from vendorfuse.compiler.dump.change import Change
-from vendorfuse.compiler.report import Report
+from vendorfuse.compiler.report import text as report_text
+from vendorfuse.compiler.report.dump import drawing
+from vendorfuse.compiler.report.dump.change import Change
+from vendorfuse.compiler.report.model import Report
 
 
 def graph(name: str, change: Change, report: Report, kernels: report_text.Table) -> str:
@@ -19,7 +19,10 @@ def graph(name: str, change: Change, report: Report, kernels: report_text.Table)
 
 
 def whole(title: str, report: Report, graphs: Sequence[str]) -> str:
-    parts = {"summary": report_text.summary(report.to_dict()), "tables": report_text.tables_of(report.to_dict(), detailed=True)}
+    parts = {
+        "summary": report_text.summary(report.to_dict()),
+        "tables": report_text.tables_of(report.to_dict(), detailed=True),
+    }
     return _render("page.html", title=title, fallbacks=report.fallbacks, graphs=graphs, **parts)
 
 

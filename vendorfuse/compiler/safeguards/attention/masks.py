@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vendorfuse import torch_compat as compat
-from vendorfuse.compiler.attention.written import Written, require
+from vendorfuse.compiler.safeguards.attention.written import Written, require
+from vendorfuse.torch_compat.attention_patterns import evaluate_constant, real_tensors
+from vendorfuse.torch_compat.sizes import Size, hint
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -31,7 +32,7 @@ def require_additive(written: Written, dtype: torch.dtype) -> None:
         require(written.fill.value <= -_ABSORBING or is_lowest)
 
 
-def additive(written: Written, values: dict[Node, Any], batch: compat.Size) -> Tensor:
+def additive(written: Written, values: dict[Node, Any], batch: Size) -> Tensor:
     """The fill and the bias as one bias, in fp32 or wider."""
     terms = []
     if fill := written.fill:
@@ -52,11 +53,11 @@ def spares_every_row(written: Written) -> bool:
     if written.bias and not written.fill and _bound(written.bias) <= _HARMLESS:
         return True
     nodes = (written.bias, written.fill.mask if written.fill else None)
-    values = {node: compat.evaluate_constant(node) for node in nodes if node}
+    values = {node: evaluate_constant(node) for node in nodes if node}
     if any(value is None for value in values.values()):
         return False
-    with compat.real_tensors():
-        return bool((additive(written, values, compat.hint(written.batch[0])).amax(-1).abs() <= _HARMLESS).all())
+    with real_tensors():
+        return bool((additive(written, values, hint(written.batch[0])).amax(-1).abs() <= _HARMLESS).all())
 
 
 def levelled(query: Tensor, mask: Tensor, zeroes_masked_rows: bool) -> tuple[Tensor, Tensor]:

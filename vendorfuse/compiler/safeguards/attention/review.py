@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from vendorfuse.compiler.attention import masks
-from vendorfuse.compiler.attention.written import Differs, Written, require, same, shape
-from vendorfuse.torch_compat import AttentionMatch, guard, known
+from vendorfuse.compiler.safeguards.attention import masks
+from vendorfuse.compiler.safeguards.attention.written import Differs, Written, require, same, shape
+from vendorfuse.torch_compat.attention_patterns import AttentionMatch
+from vendorfuse.torch_compat.sizes import guard, statically_known_true
 
 aten = torch.ops.aten
 
@@ -42,7 +43,7 @@ def review(match: AttentionMatch) -> Callable[..., Any] | None:
                 if needs_levelling:
                     query, mask = masks.levelled(query, mask, written.zeroes_masked_rows)
                 mask = mask.to(query.dtype)
-            elif query.is_cpu and not known(key.shape[-2] >= _CPU_LANES):
+            elif query.is_cpu and not statically_known_true(key.shape[-2] >= _CPU_LANES):
                 mask = query.new_zeros(1, key.shape[-2])
             result = _attention(query, key, value, attn_mask=mask, **rest)
             return result.contiguous() if shows_strides else result
@@ -122,4 +123,6 @@ def _is_permuted(tensor: Tensor, source: Tensor, permutes: list[Any]) -> bool:
     expected = functools.reduce(torch.permute, permutes, source)
     expected = expected[(None,) * (tensor.dim() - expected.dim())]
     axes = zip(tensor.shape, tensor.stride(), expected.stride())
-    return same(tensor.shape, expected.shape) and all(known(size == 1) or known(a == b) for size, a, b in axes)
+    return same(tensor.shape, expected.shape) and all(
+        statically_known_true(size == 1) or statically_known_true(a == b) for size, a, b in axes
+    )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from vendorfuse.torch_compat import Size, hint, known
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor)
@@ -31,7 +31,7 @@ def require(condition: Any) -> None:
 
 
 def same(a: Sequence[Size], b: Sequence[Size]) -> bool:
-    return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b))
+    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b))
 
 
 def shape(node: Node) -> torch.Size:

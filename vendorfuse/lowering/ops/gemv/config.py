@@ -15,7 +15,7 @@ from vendorfuse.lowering.ops.activations import activated
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.op import NORM
 from vendorfuse.lowering.targets.plans import GemmShape
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 MAX_ROWS = 16
 MAX_LINEARS = 3

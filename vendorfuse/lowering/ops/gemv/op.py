@@ -16,7 +16,7 @@ from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint, is_static, known
+from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
 
 
 def _on_matrices(run: Callable[..., list[Tensor]], args: GemvArgs, config: GemvConfig, *tag: object) -> list[Tensor]:
@@ -32,7 +32,7 @@ def _laid_out(args: GemvArgs) -> GemvArgs:
         if name == "addend":
             found[name] = tensor.reshape(rows, args.weight0.shape[0]).contiguous()
         elif name in ("x", "residual", "weight0", "weight1", "weight2", "up"):
-            found[name] = as_matrix(tensor if known(tensor.stride(-1) == 1) else tensor.contiguous())
+            found[name] = as_matrix(tensor if statically_known_true(tensor.stride(-1) == 1) else tensor.contiguous())
         else:
             found[name] = tensor.flatten().expand(-1 if "bias" in name and "norm" not in name else depth).contiguous()
     return args._replace(**found)

@@ -17,7 +17,7 @@ from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, launch_tiles
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape, power_of_two
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 MAX_INTERPRETED_TILES = 32
 

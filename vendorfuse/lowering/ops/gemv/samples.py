@@ -15,7 +15,7 @@ from vendorfuse.lowering.ops.linear.samples import with_dense_weights
 from vendorfuse.lowering.ops.norm.config import NormConfig
 from vendorfuse.lowering.samples import Example, Sample, TensorSpec, with_shapes
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint, is_static
+from vendorfuse.torch_compat.sizes import hint, is_static
 
 _LINEARS = {"weight0": "bias0", "weight1": "bias1", "weight2": "bias2", "up": "up_bias"}
 

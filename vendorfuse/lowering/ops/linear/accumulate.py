@@ -13,7 +13,7 @@ from vendorfuse.lowering.ops.linear.op import LINEAR, baseline, on_matrices
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 # H200: it pays at 8192 x 768. At 2048 x 2048 a step without CUDA graphs waits for the host, and loses.
 MIN_ELEMENTS = 8192 * 768

@@ -11,7 +11,8 @@ from vendorfuse.lowering.args import needs_gradient
 from vendorfuse.lowering.ops.linear import blas, plan, reference
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig, LinearArgs, LinearConfig
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.torch_compat import known, without_autocast
+from vendorfuse.torch_compat.sizes import statically_known_true
+from vendorfuse.torch_compat.tensors import without_autocast
 
 
 class _Hidden(NamedTuple):
@@ -28,9 +29,9 @@ def run(args: LinearArgs, config: LinearConfig, tag: CompileTag) -> Tensor:
 
 def _gemm(args: GemmArgs, config: LinearConfig, tag: CompileTag, **options: Any) -> list[Tensor]:
     a, b, b_up, *rest = args
-    if b_up is not None and not all(known(x == y) for x, y in zip(b.stride(), b_up.stride())):
+    if b_up is not None and not all(statically_known_true(x == y) for x, y in zip(b.stride(), b_up.stride())):
         b, b_up = b.contiguous(), b_up.contiguous()
-    a = a if known(a.stride(1) == 1) else a.contiguous()
+    a = a if statically_known_true(a.stride(1) == 1) else a.contiguous()
     own = GemmConfig(tf32=config.tf32, blas_if_slower=config.blas_if_slower, block_m_256=config.block_m_256, **options)
     return plan.GEMM(GemmArgs(a, b, b_up, *map(layout.contiguous, rest)), own, tag)
 
@@ -55,8 +56,12 @@ class _Function(torch.autograd.Function):
         args, (config, tag) = LinearArgs(*inputs[:-2]), inputs[-2:]
         needed = LinearArgs(*ctx.needs_input_grad[:-2])
         ctx.state = needed, config, tag
-        y, hidden = _forward(args, config, tag, saves=any([needed.x, needed.weight, needed.bias, needed.up, needed.up_bias]))
-        ctx.save_for_backward(*args._replace(residual=None), *(hidden if needed.down else hidden._replace(activated=None)))
+        y, hidden = _forward(
+            args, config, tag, saves=any([needed.x, needed.weight, needed.bias, needed.up, needed.up_bias])
+        )
+        ctx.save_for_backward(
+            *args._replace(residual=None), *(hidden if needed.down else hidden._replace(activated=None))
+        )
         return y
 
     @staticmethod
@@ -72,7 +77,11 @@ class _Function(torch.autograd.Function):
                 found = LinearArgs(*gradients.by_reference(forward, inputs, [dy]))
             else:
                 found = _backward(dy, LinearArgs(*inputs), needed, _Hidden(activated, product, up), config, tag)
-        return *(grad if is_needed else None for grad, is_needed in zip(found._replace(residual=dy), needed)), None, None
+        return (
+            *(grad if is_needed else None for grad, is_needed in zip(found._replace(residual=dy), needed)),
+            None,
+            None,
+        )
 
 
 def _backward(

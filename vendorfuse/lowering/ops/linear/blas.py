@@ -9,7 +9,7 @@ from vendorfuse.lowering.config import OpConfig
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import TorchCall
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.torch_compat import below_autograd, shares_storage
+from vendorfuse.torch_compat.tensors import below_autograd, shares_storage
 
 
 class _Args(NamedTuple):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from vendorfuse.lowering.runtime.plan import Launch
 from vendorfuse.lowering.layout import cdiv, is_aligned
-from vendorfuse.lowering.linear.variant import GemmConfig, GemmArgs
+from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
+from vendorfuse.lowering.runtime.plan import Launch
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 SIDE, HALF, VECTOR = 128, 64, 8  # as in the kernel
 MAX_PITCH = 2**31 // (2 * SIDE) - VECTOR  # a buffer instruction reaches 2 GiB from a tile's corner

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vendorfuse.lowering.args import Activation, Float, Weight
 from vendorfuse.lowering.config import OpConfig, named_dtype
 from vendorfuse.lowering.layout import as_matrix
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 
 class LinearArgs(NamedTuple):

@@ -4,13 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from vendorfuse.lowering.runtime.plan import Launch
-from vendorfuse.lowering.launches import Tiled
 from vendorfuse.lowering.layout import cdiv, is_aligned
-from vendorfuse.lowering.linear.variant import GemmConfig, GemmArgs
+from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
+from vendorfuse.lowering.runtime.plan import Launch, Tiled
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.nvidia import Nvidia
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 SIDE, HALF = 128, 64  # as in the kernel
 BUFFER_BYTES = SIDE * HALF * 2
@@ -53,6 +52,7 @@ def speed_up(target: Target, args: GemmArgs, config: GemmConfig) -> float:
     ours += weights * N * K / 28e6  # the ring does not quite hide the weights' first trip from memory
     blas, one_pass = weights * blas_us(M * N, K), pass_us(M * N)
     if args.aux_up is not None:  # fitted to 30 shapes on an H100. Its epilogue is only partly hidden
+        # It pays from about 2000 rows of Llama-3.2-1B's MLP, and a whole model has shown no gain from it.
         return (blas + 2 + 5 * one_pass) / (ours + 1.5 + 3.6 * waves)
     if config.activation:
         return (blas + 2 + (1 + weights) * one_pass) / ours

@@ -18,7 +18,7 @@ from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint, is_static, known
+from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
 
 
 def on_matrices(run: Callable[..., Tensor], args: LinearArgs, config: LinearConfig, *tag: object) -> list[Tensor]:
@@ -31,7 +31,7 @@ def why_tiles_do_not_fit(args: Any, config: object, target: Target) -> str | Non
     if not target.masks_safely:
         return f"its tiles reach past the tensors, and on {target.name} even a masked-off address may fault"
     tensors = [arg for arg in args if torch.is_tensor(arg)]
-    if any(known(tensor.numel() == 0) for tensor in tensors):
+    if any(statically_known_true(tensor.numel() == 0) for tensor in tensors):
         return "it is empty"
     sizes = [hint(size) for tensor in tensors for size in (math.prod(tensor.shape[:-1]), *tensor.shape[-1:])]
     return "a side of a matrix does not fit in 32 bits" if max(sizes) >= 2**31 - 1024 else None

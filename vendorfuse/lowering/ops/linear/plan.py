@@ -15,7 +15,8 @@ from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, TorchCall, launch_tiles
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import GemmShape, Problem
-from vendorfuse.torch_compat import below_autograd, hint
+from vendorfuse.torch_compat.sizes import hint
+from vendorfuse.torch_compat.tensors import below_autograd
 
 
 def runs_on_own_hardware(target: Target, device: torch.device) -> bool:
@@ -70,7 +71,10 @@ def blas_plan(args: GemmArgs, config: GemmConfig, results: Sequence[Tensor], tar
     tile = target.pointwise(Problem(1, 2**20, False, False, loads=first.itemsize * (1 if up is None else 2)))
     operands = product, up, args.aux, first, others[0] if config.backward and others else None, first.numel()
     constants = {"ACTIVATION": config.activation, "BACKWARD": config.backward}
-    return [*plan, launch_tiles(linear_epilogue, cdiv(first.numel(), tile.rows * tile.block), tile, *operands, **constants)]
+    return [
+        *plan,
+        launch_tiles(linear_epilogue, cdiv(first.numel(), tile.rows * tile.block), tile, *operands, **constants),
+    ]
 
 
 def _blas_call(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> TorchCall:

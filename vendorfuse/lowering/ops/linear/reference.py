@@ -26,7 +26,9 @@ def forward(args: LinearArgs, config: LinearConfig) -> Tensor:
 
 def through_activation(dy: Tensor, product: Tensor, up: Tensor | None, activation: str) -> list[Tensor]:
     """The gradients of the product, and of `up` if there is one."""
-    return present(gradients.by_reference(lambda product, up: [activated(product, activation, up)], [product, up], [dy]))
+    return present(
+        gradients.by_reference(lambda product, up: [activated(product, activation, up)], [product, up], [dy])
+    )
 
 
 def gemm(args: GemmArgs, config: GemmConfig) -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
 from vendorfuse.lowering.samples import Example, Sample, TensorSpec
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import hint
+from vendorfuse.torch_compat.sizes import hint
 
 
 def for_self_check(args: LinearArgs, config: LinearConfig, target: Target) -> list[Sample]:
@@ -38,7 +38,9 @@ def _sized(args: LinearArgs, config: LinearConfig, M: int, N: int, K: int) -> Sa
     given = {name: t for name, t in args._asdict().items() if t is not None and name != "up_x"}
     # What the forward saves follows the gradients that are wanted, if the tensors tell.
     tells = any(t.requires_grad for t in given.values())
-    specs = {name: TensorSpec(shapes.get(name, (N,)), t.dtype, t.requires_grad or not tells) for name, t in given.items()}
+    specs = {
+        name: TensorSpec(shapes.get(name, (N,)), t.dtype, t.requires_grad or not tells) for name, t in given.items()
+    }
     return Sample(config, LinearArgs(**specs))
 
 
@@ -52,7 +54,9 @@ def _example(tensors: str, activation: str, rows: int, width: int, dtype: torch.
 
 def examples(target: Target) -> list[Example]:
     found = [
-        Example("linear+quick_gelu+linear", functools.partial(_example, "bias down down_bias", "quick_gelu"), 512, 1024),
+        Example(
+            "linear+quick_gelu+linear", functools.partial(_example, "bias down down_bias", "quick_gelu"), 512, 1024
+        ),
         Example("linear+linear+add (gated)", functools.partial(_example, "up down residual", "silu"), 512, 1024),
     ]
     return found if target.masks_safely else []

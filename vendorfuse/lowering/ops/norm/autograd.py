@@ -124,7 +124,11 @@ def _through_norm_and_branch(
 
 
 def _through_norm(
-    state: _Backward, saved: Mapping[str, Tensor], dys: list[Tensor], dsum: Tensor | None, wanted: dict[str, torch.dtype]
+    state: _Backward,
+    saved: Mapping[str, Tensor],
+    dys: list[Tensor],
+    dsum: Tensor | None,
+    wanted: dict[str, torch.dtype],
 ) -> Gradients:
     """`wanted` has the dtype of x's gradient, which includes the branch's factor, and of any other for the residual."""
     given = {name: saved.get(name) for name in ("x", "scale", "gate", "weight", "bias", "mean", "root")}

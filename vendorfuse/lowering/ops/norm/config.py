@@ -33,7 +33,7 @@ class NormConfig(OpConfig):
     axes: tuple[int, ...] | None = None  # which, if not the last
     roundings: Roundings = ()
 
-    # The prologue. Before the add, x goes through a norm of its own or times the branch's weight, then times the factor.
+    # The prologue. Before the add, x goes through a norm of its own or times the branch's weight, then the factor.
     branch: "NormConfig | None" = None
     branch_eps: float = 0.0
     branch_factor: float = 1.0

@@ -16,7 +16,7 @@ from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem
-from vendorfuse.torch_compat import Size, hint, known
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 MAX_COLUMN_BLOCKS = 65535  # the backward's second grid axis, on every device
 _FULL_SIZE = ("y", "sum", "quantized")
@@ -91,7 +91,9 @@ def _splits(args: NormArgs, config: NormConfig) -> Iterator[Split]:
     x, gate = args.x, args.gate
     rank = max(x.dim(), 0 if args.residual is None else args.residual.dim())
     for dim in config.rows_order(range(rank))[: -config.dims]:
-        if gate is None or (dim < gate.dim() and all(known(gate.shape[d] == x.shape[d]) for d in range(dim + 1))):
+        if gate is None or (
+            dim < gate.dim() and all(statically_known_true(gate.shape[d] == x.shape[d]) for d in range(dim + 1))
+        ):
             yield Split(NormArgs(x=dim - rank, residual=dim - rank, gate=dim), dim)
 
 

@@ -15,7 +15,7 @@ from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, launch, launch_tiles
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import BackwardPlan, Problem
-from vendorfuse.torch_compat import Size, hint
+from vendorfuse.torch_compat.sizes import Size, hint
 
 _OUTPUTS = ("y", "sum", "quantized", "quant_scale", "scale", "mean", "root", "branch_scale")  # in the kernel's order
 
@@ -125,7 +125,9 @@ def _backward_plan(args: NormBackwardArgs, config: NormBackwardConfig, results: 
     rows, h, gate, strides = _with_strides(args.x, args.gate, target)
     groups, width, dys = norm.groups, rows.width // norm.groups, (args.dy, args.dy2, args.dy3)
     traits = {"plain": not (norm.centred or norm.gate or norm.has_root), "strided": rows.is_strided}
-    problem = Problem.sized(rows.count * groups, width, h, gate, *dys, args.dsum, groups=groups, gated=gate is not None, **traits)
+    problem = Problem.sized(
+        rows.count * groups, width, h, gate, *dys, args.dsum, groups=groups, gated=gate is not None, **traits
+    )
     settings = target.norm_backward(problem)
     terms = h, gate, contiguous(args.weight), args.scale, args.mean, *map(contiguous, dys)
     sizes = rows.count, width, *strides
@@ -134,22 +136,28 @@ def _backward_plan(args: NormBackwardArgs, config: NormBackwardConfig, results: 
         "OFFSET": norm.offset, "GATE": norm.gate, "GATE_FIRST": norm.gate_first,
     }  # fmt: skip
 
-    launches, row_sums = [], [None, None]
+    launches = []
+    row_sums: list[Tensor | None] = [None, None]
     if tile := settings.dots:
         row_sums = [None if like is None else torch.empty_like(args.scale) for like in (args.scale, args.mean)]
         tiles = cdiv(rows.count, tile.rows) * groups
-        launches.append(launch_tiles(rms_norm_dots, tiles, tile, *terms, *row_sums, *sizes, writes=row_sums, **constants))
+        launches.append(
+            launch_tiles(rms_norm_dots, tiles, tile, *terms, *row_sums, *sizes, writes=row_sums, **constants)
+        )
 
     grads, totals = [found.get(name) for name in ("x", "residual", "gate")], [found.get("weight"), found.get("bias")]
     dw_tile = settings.dw if present(totals) and gate is None and groups == 1 else None
     programs = summing_programs(settings, problem, groups)
-    partial_sums = totals if dw_tile else [t if t is None else args.scale.new_empty((programs, rows.width)) for t in totals]
+    partial_sums = (
+        totals if dw_tile else [t if t is None else args.scale.new_empty((programs, rows.width)) for t in totals]
+    )
     blocks = cdiv(width, settings.tile.block) if settings.dots else 1
     grid = programs + (cdiv(width, dw_tile.block) if dw_tile else 0), blocks * groups
     main = launch(
         rms_norm_backward, grid, settings.tile,
-        *terms, contiguous(args.bias), args.root, contiguous(args.dsum), *row_sums, *grads, *partial_sums, *sizes, args.eps,
-        writes=grads + partial_sums, WIDTH=problem.width if problem.fixed_width else 0, STAGES=settings.stages,
+        *terms, contiguous(args.bias), args.root, contiguous(args.dsum), *row_sums, *grads, *partial_sums,
+        *sizes, args.eps, writes=grads + partial_sums,
+        WIDTH=problem.width if problem.fixed_width else 0, STAGES=settings.stages,
         DW_ROWS=dw_tile.rows if dw_tile else 0, DW_BLOCK=dw_tile.block if dw_tile else 0, DIVISOR=norm.divisor,
         POWER=norm.power, SUBGRADIENT=norm.subgradient, FACTOR=norm.branch_factor, **constants,
     )  # fmt: skip
@@ -179,7 +187,9 @@ FORWARD = KernelOp(
     name="rms_norm_forward",
     args=NormArgs,
     allocate=lambda args, config: [_allocate(name, args.x, config) for name in config.stored],
-    plan=lambda args, config, results, target: [forward_launch(args, config, dict(zip(config.stored, results)), target)],
+    plan=lambda args, config, results, target: [
+        forward_launch(args, config, dict(zip(config.stored, results)), target)
+    ],
     reference=_forward_reference,
 )
 BACKWARD = KernelOp(

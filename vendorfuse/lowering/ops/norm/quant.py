@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vendorfuse.lowering.fused_op import OpConfig, dtype_name
-from vendorfuse.torch_compat import cast_saturates
+from vendorfuse.lowering.config import OpConfig, dtype_name
+from vendorfuse.torch_compat.tensors import cast_saturates
 
 DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 GROUP_SIZES = (16, 32, 64, 128, 256, 512)  # that the kernel takes

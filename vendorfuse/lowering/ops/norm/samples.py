@@ -14,7 +14,7 @@ from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.quant import to_nearest
 from vendorfuse.lowering.samples import Example, Sample, TensorSpec, few_rows, with_shapes
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import Size, hint
+from vendorfuse.torch_compat.sizes import Size, hint
 
 
 def rows_and_width(args: NormArgs, config: NormConfig) -> tuple[Size, Size]:

@@ -16,9 +16,8 @@ from vendorfuse.lowering.ops.rope.config import MAX_HEAD_WIDTH, RopeArgs, RopeCo
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.samples import Example, Sample, TensorSpec, few_rows, with_shapes
 from vendorfuse.lowering.sharding import Split
-from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import guard_or_true, hint
+from vendorfuse.torch_compat.sizes import guard_or_true, hint
 
 MAX_HEADS = 2**31  # the kernels count them in 32 bits
 

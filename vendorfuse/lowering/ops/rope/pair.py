@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering import layout
-from vendorfuse.lowering.args import Activation, Float, Number, Table
+from vendorfuse.lowering.args import Float, Number, Table
 from vendorfuse.lowering.config import OpConfig
 from vendorfuse.lowering.op import Autotuning, FusedOp, call
 from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit

@@ -16,7 +16,7 @@ from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Plan, launch, launch_tiles
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem, Tile, power_of_two
-from vendorfuse.torch_compat import Size, hint, known
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 
 class BackwardArgs(NamedTuple):
@@ -53,7 +53,7 @@ class PairArgs(NamedTuple):
 
 def _as_heads(*tensors: Tensor) -> tuple[list[Tensor], list[Size], list[Size]]:
     """The tensors, copied if they must be; the sizes of three dims of rows; and each tensor's strides in those."""
-    given = [tensor if known(tensor.stride(-1) == 1) else tensor.contiguous() for tensor in tensors]
+    given = [tensor if statically_known_true(tensor.stride(-1) == 1) else tensor.contiguous() for tensor in tensors]
     dims = merged_dims(given, range(given[0].dim() - 1))
     if len(dims) > 3:
         return _as_heads(*(tensor.contiguous() for tensor in given))
@@ -127,7 +127,9 @@ def _backward_plan(args: BackwardArgs, config: RopeBackwardConfig, results: list
     problem = _problem(rows, config.rope, x, dy, cos, sin)
     settings = target.rope_backward(problem)
     programs = summing_programs(settings, problem)
-    is_persistent = settings.tile.programs is None or not known(cdiv(rows, settings.tile.rows) <= programs)
+    is_persistent = settings.tile.programs is None or not statically_known_true(
+        cdiv(rows, settings.tile.rows) <= programs
+    )
     partial_sums = x.new_empty((programs, x.shape[-1]), dtype=torch.float32) if totals else None
     main = launch(
         rope_backward, (programs,), _fitted(settings.tile, config.rope),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vendorfuse.lowering.layout import alignment, dim_order, merged_dims, unpermuted
 from vendorfuse.lowering.targets.plans import Problem
-from vendorfuse.torch_compat import Size, hint, known
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 
 def reduced_last(x: Tensor, dims: Sequence[int]) -> list[int]:
@@ -82,4 +82,6 @@ class Axes:
         return {"ROW_ALIGN": align if self.by_columns else 1, "COL_ALIGN": 1 if self.by_columns else align}
 
     def problem(self, x: Tensor) -> Problem:
-        return Problem.sized(self.rows.count, self.cols.count, x, strided=not known(self.cols.steps[0] == 1))
+        return Problem.sized(
+            self.rows.count, self.cols.count, x, strided=not statically_known_true(self.cols.steps[0] == 1)
+        )

@@ -21,7 +21,7 @@ from vendorfuse.lowering.samples import Example, Sample, TensorSpec
 from vendorfuse.lowering.sharding import Split
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat import known
+from vendorfuse.torch_compat.sizes import statically_known_true
 
 LAUNCH_BOUND = 2**20  # elements; up to here a second launch takes about as long as the reading
 
@@ -62,7 +62,7 @@ def _implementation(args: VectorNormArgs, config: VectorNormConfig, tag: Compile
 
 
 def _why_unsupported(args: VectorNormArgs, config: VectorNormConfig, target: Target) -> str | None:
-    if all(known(args.x.shape[dim] == 1) for dim in config.dims):
+    if all(statically_known_true(args.x.shape[dim] == 1) for dim in config.dims):
         return "for a lone element torch takes no power, so that nothing overflows"
     return target.why_too_many(math.prod(n for dim, n in enumerate(args.x.shape) if dim not in config.dims))
 

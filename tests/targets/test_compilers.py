@@ -1,0 +1,221 @@
+"""Each kernel that a target can choose, through the nearest compiler that needs no device."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import subprocess
+
+import pytest
+import torch
+
+from tests.support.compare import BF16, F16, F32
+from tests.support.observe import ROOT, recorded
+from vendorfuse.lowering import ops as fused_ops
+from vendorfuse.lowering import targets
+from vendorfuse.lowering.runtime import offline
+from vendorfuse.lowering.runtime.recording import Dynamic, Pointer
+from vendorfuse.lowering.targets.nvidia import SMALL
+
+GPUS = ["sm80", "sm90", "sm100", "gfx90a", "gfx942", "gfx950"]
+FORKS = ["ascend", "metax", "kunlunxin"]
+KERNELS = {
+    "rms_norm_forward", "rms_norm_dots", "rms_norm_backward", "sum_rows", "rope_forward", "rope_backward",
+    "quick_gelu", "vector_norm_forward", "vector_norm_backward",
+}  # fmt: skip
+# The largest tile of each size class. The widths are aligned.
+SIZES = [(64, 4096), (65536, 128), (8192, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (2048, 16384), (256, 65536)]
+UNEVEN = [(4096, 5120), (70001, 2080), (2**20 + 1, 128)]  # in blocks that divide, with overhangs, in taller tiles
+SAMPLE = {
+    "add+layer_norm": (256, 65536),
+    "add+rms_norm+quant (fp8)": (4096, 4096),
+    "rms_norm+rope": (65536, 128),
+    "quick_gelu": (4096, 4096),
+    "vector_norm (p=2, dim=0,1)": (4096, 4096),
+}
+WIDE_LOAD = r"_load_dwordx4|ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)"
+
+FOREIGN = ROOT / ".venv-foreign"
+needs_foreign = pytest.mark.skipif(not FOREIGN.exists(), reason="`make foreign` installs the other compilers")
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+
+
+def launches_at(name, size_of, dtype, layout="dense"):
+    """By a label, those of the entries that `size_of(index, entry)` gives a size. Each is compiled once."""
+    found = {}
+    for index, entry in enumerate(fused_ops.entries(targets.named(name))):
+        if size := size_of(index, entry):
+            for launch in recorded(name, entry.probe(size[0], min(size[1], entry.widest), dtype), layout):
+                label = f"{entry.name} at {size}: {launch.kernel}, backward={launch.backward}, {launch.grid}"
+                found.setdefault(repr(launch), (label, launch))
+    return dict(found.values())
+
+
+def sampled(name, dtype=BF16):
+    launches = launches_at(name, lambda _, entry: SAMPLE.get(entry.name), dtype)
+    assert {launch.kernel for launch in launches.values()} == KERNELS
+    return launches
+
+
+def assert_no_faults(faults):
+    assert faults
+    assert not any(faults.values()), "\n".join(f"{label}: {fault}" for label, fault in faults.items() if fault)
+
+
+# NVIDIA and AMD
+
+
+def known_spill(name, launch):
+    """In bytes, as docs/linears.md lists them. Any other is a fault."""
+    arguments, constants = launch.arguments, launch.constants
+    if launch.kernel == "linear_hopper":
+        return 24 * (arguments["GIVEN_UP"] is not None)
+    if launch.kernel == "linear_plain":
+        return 24 * (name == "sm80" and arguments["B_UP"] is not None)
+    if launch.kernel == "linear_decode" and name.startswith("sm") and arguments["Y0"].dtype == F32:
+        if constants["ROWS"] > 1:
+            return 352
+        return 40 * (name == "sm100" and constants["PASSES"] > 0 and constants["K"] == 65536)
+    return 0
+
+
+def is_too_small_for_wide_loads(launch):
+    constants = launch.constants
+    if launch.kernel == "rope_forward":  # latency decides, and 64-bit loads are a fifth faster
+        return launch.arguments["rows"] * constants["WIDTH"] <= SMALL
+    if launch.kernel == "rope_pair":  # likewise
+        return constants["WIDTH"] <= 256
+    if launch.kernel == "linear_decode":  # a thread's share of a step of the weights
+        step_bytes = constants["BLOCK"] * constants["DEPTH_BLOCK"] * launch.arguments["W0"].dtype.itemsize
+        return step_bytes < 16 * 32 * launch.options["num_warps"]
+    return bool(constants.get("OF_TOTALS"))  # a few partial sums
+
+
+def gpu_faults(name, launches):
+    target = targets.named(name)
+
+    def fault(launch, binary):
+        if isinstance(binary, offline.Failure):
+            return binary.reason
+        if binary.spilled_bytes > known_spill(name, launch) or binary.shared_bytes > target.shared_bytes:
+            return f"{binary.spilled_bytes} bytes spilled, {binary.shared_bytes} shared"
+        is_excused = is_too_small_for_wide_loads(launch)
+        return None if is_excused or re.search(WIDE_LOAD, binary.assembly) else "no 128-bit load"
+
+    binaries = offline.build(list(launches.values()), target.offline)
+    return dict(zip(launches, map(fault, launches.values(), binaries), strict=True))
+
+
+@pytest.mark.parametrize("name", [name if name == "gfx942" else pytest.param(name, marks=slow) for name in GPUS])
+def test_gpu_sample(name):
+    assert_no_faults(gpu_faults(name, sampled(name)))
+
+
+@slow
+@pytest.mark.parametrize("name", GPUS)
+def test_gpu_sample_of_linears(name):
+    launches = launches_at(name, lambda _, entry: re.search("linear|q and k", entry.name) and (4096, 4096), BF16)
+    gemm = f"linear_{targets.named(name).gluon or 'plain'}"
+    norm_apart = {"rms_norm_forward"} if name.startswith("sm") else set()
+    assert {launch.kernel for launch in launches.values()} == {gemm, "linear_decode", "rope_pair"} | norm_apart
+    assert_no_faults(gpu_faults(name, launches))
+
+
+@exhaustive
+@pytest.mark.parametrize(("name", "size", "dtype"), list(itertools.product(GPUS, SIZES, [BF16, F32])), ids=str)
+def test_gpu_size_class(name, size, dtype):
+    assert_no_faults(gpu_faults(name, launches_at(name, lambda *_: size, dtype)))
+
+
+# The forks of Triton
+
+
+def foreign(compiler, launches):
+    """By label, the result of `foreign_triton.py`."""
+    names = {BF16: "bf16", F16: "fp16", F32: "fp32", torch.int8: "i8"}
+
+    def plain(launch):
+        pointers = {name: names[arg.dtype] for name, arg in launch.arguments.items() if isinstance(arg, Pointer)}
+        values = {name: arg for name, arg in launch.arguments.items() if not isinstance(arg, Pointer)}
+        values |= {name: arg.example for name, arg in values.items() if isinstance(arg, Dynamic)}
+        return {
+            "module": launch.module,
+            "kernel": launch.kernel,
+            "pointers": pointers,
+            "values": values | launch.constants,
+        }
+
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = str(FOREIGN / compiler)  # Triton 3.0 lies beside the environment's own
+    command = [FOREIGN / "bin/python", ROOT / "tests/scripts/foreign_triton.py", compiler]
+    given = json.dumps(list(map(plain, launches.values())))
+    done = subprocess.run(command, input=given, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return dict(zip(launches, map(json.loads, re.findall(r"^result (.*)", done.stdout, re.MULTILINE)), strict=True))
+
+
+def errors(compiler, launches):
+    return {label: result.get("error") for label, result in foreign(compiler, launches).items()}
+
+
+def in_turn(index, _):
+    return SIZES[index % len(SIZES)]
+
+
+@slow
+@needs_foreign
+def test_ascend_sample():
+    launches = launches_at("ascend", in_turn, BF16)
+    assert {launch.kernel for launch in launches.values()} == KERNELS | {"linear_plain", "linear_decode", "rope_pair"}
+    assert_no_faults(errors("ascend", launches))
+
+
+@exhaustive
+@needs_foreign
+@pytest.mark.parametrize(
+    ("size", "dtype", "layout"),
+    [
+        *itertools.product([(4096, 32), *SIZES[1:5], SIZES[-1]], [BF16, F32], ["dense"]),
+        *itertools.product([(4096, 96), (4096, 4000)], [F16, F32], ["stepped", "heads"]),
+        ((4096, 4096), BF16, "dynamic"),
+    ],
+    ids=str,
+)
+def test_ascend_size_class(size, dtype, layout):
+    def size_of(_, entry):
+        return None if layout == "heads" and "linear" in entry.name else size  # a weight has no heads
+
+    assert_no_faults(errors("ascend", launches_at("ascend", size_of, dtype, layout)))
+
+
+@slow
+@needs_foreign
+def test_an_overflow_of_ascends_buffer_is_found():
+    entry = next(fused_ops.entries(targets.named("ascend")))
+    fits, *_ = recorded("ascend", entry.probe(4096, 4096, F32))
+    too_tall = dataclasses.replace(fits, constants=fits.constants | {"ROWS": 16})
+    found = errors("ascend", {"fits": fits, "too tall": too_tall})
+    assert found["fits"] is None and "ub overflow" in found["too tall"]
+
+
+def reduces_in_a_loop(ir):
+    """In Triton's IR, where a loop's body is indented."""
+    loops = re.finditer(r"^( *)[^\n]*\bscf\.for\b[^\n]*\n(.*?)^\1\}", ir, re.MULTILINE | re.DOTALL)
+    return any("tt.reduce" in loop[2] for loop in loops)
+
+
+@needs_foreign
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        *(pytest.param(name, size, marks=exhaustive if size else slow) for name in FORKS for size in [None, *SIZES]),
+        *(pytest.param("kunlunxin", size, marks=exhaustive) for size in UNEVEN),
+    ],
+    ids=str,
+)
+def test_triton_3_0_takes_the_kernels_and_only_kunlunxins_never_reduce_in_a_loop(name, size):
+    results = foreign("triton-3.0", launches_at(name, (lambda *_: size) if size else in_turn, BF16))
+    assert_no_faults({label: result.get("error") for label, result in results.items()})
+    looping = [label for label, result in results.items() if reduces_in_a_loop(result["ir"])]
+    assert bool(looping) == (name != "kunlunxin"), looping
