@@ -149,6 +149,8 @@ def main(argv: list[str] | None = None) -> int:
     flags = _parse(argv)
     outputs, args, config = _problem(flags)
 
+    from vendorfuse.lowering.runtime import eager  # needs Triton, which `_parse` has checked
+
     def launch() -> None:
         eager.launch(forward_launch(args, config, outputs, flags.target, flags.y_stride, flags.yr_stride))
 

@@ -58,10 +58,10 @@ def _compare_once(
     sample: Sample, target: str, device: torch.device, backward: bool, held: list[Any], seed: int
 ) -> str | None:
     # In fp32, as the kernels compute: the steps of a float16 gradient underflow.
-    wanted = run(sample, "cpu", arguments(sample, torch.device("cpu"), backward, torch.float32, seed), seed + 1)
+    wanted = run(caller(sample, "cpu"), arguments(sample, torch.device("cpu"), backward, torch.float32, seed), seed + 1)
     try:
         args = arguments(sample, device, backward, seed=seed)
-        results = run(sample, target, args, seed + 1)
+        results = run(caller(sample, target), args, seed + 1)
         got = {name: result.cpu() for name, result in results.items()}
     except Exception as error:
         return f"it does not build or run ({' '.join(root_cause(error).split())[:400]})"
@@ -86,9 +86,14 @@ def arguments(
     return sample.tensors(make, backward)
 
 
-def run(sample: Sample, target: str, args: Any, seed: int = 1) -> dict[str, Tensor]:
+def caller(sample: Sample, target: str) -> Callable[..., list[Tensor]]:
+    """The sample's op as a function of its arguments."""
+    return lambda *args: call(args, sample.config, unguarded(target))
+
+
+def run(function: Callable[..., list[Tensor]], args: Any, seed: int = 1) -> dict[str, Tensor]:
     """The results, the arguments that it writes, and the gradients."""
-    results = call(args, sample.config, unguarded(target))
+    results = function(*args)
     found = {f"result {index}": result.detach() for index, result in enumerate(results)}
     found |= {
         name: getattr(args, name) for name in names_with(type(args), Role.WRITTEN) if getattr(args, name) is not None
