@@ -20,6 +20,7 @@ from bench import timing
 from vendorfuse.compiler.options import parse
 from vendorfuse.lowering import targets
 from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.op import op_of
 from vendorfuse.lowering.ops.norm import quant
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.plan import forward_launch
@@ -162,7 +163,7 @@ def main(argv: list[str] | None = None) -> int:
 
     parts = [f"[{flags.prec_i}] m:{flags.m}, n:{flags.n}"]
     if flags.kname:
-        parts.append(f"{config.kernel} for {flags.target.name}")
+        parts.append(f"{op_of(config).kernel} for {flags.target.name}")
     parts += [f"{time_us:.2f} us, {gb_per_s:.0f} GB/s" if time_us else "not timed under the interpreter"]
     if wrong is not None:
         parts.append(f"valid: n ({', '.join(wrong)})" if wrong else "valid: y")

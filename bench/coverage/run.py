@@ -23,7 +23,7 @@ from bench.coverage import architectures
 from vendorfuse.benchmark.errors import one_line
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.pipeline import fuse
-from vendorfuse.lowering.runtime import availability
+from vendorfuse.lowering.runtime import availability, dispatch
 
 SCHEMA_VERSION = 1
 TOLERANCE = 0.05  # of a bf16 tensor's length, after a few layers
@@ -111,7 +111,7 @@ def _measure(architecture: type, widened: bool) -> dict[str, Any]:
     backend = CountingBackend(FLOAT32_TOLERANCE if widened else TOLERANCE)
     torch.compiler.reset()
     try:
-        with torch.no_grad(), availability.kernels_switched_off(), torch._dynamo.config.patch(recompile_limit=64):
+        with torch.no_grad(), dispatch.kernels_switched_off(), torch._dynamo.config.patch(recompile_limit=64):
             torch.compile(model, backend=backend, dynamic=False)(**inputs)
     except Exception as error:
         is_ours = isinstance(error, torch._dynamo.exc.BackendCompilerFailed)

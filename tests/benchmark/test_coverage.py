@@ -5,7 +5,9 @@ import json
 import pytest
 
 from bench.coverage import run
-from vendorfuse.compiler.patterns.norm import rms as rms_norm
+from vendorfuse.compiler import patterns
+from vendorfuse.compiler.patterns.norm import rms
+from vendorfuse.lowering.ops.norm import reference
 
 pytestmark = pytest.mark.slow
 
@@ -17,11 +19,11 @@ def test_outcomes_and_resuming(tmp_path, monkeypatch):
 
     path = tmp_path / "coverage.json"
     with monkeypatch.context() as patch:
-        patch.setattr(rms_norm, "ANCHORS", ())
+        patch.setattr(patterns, "PATTERNS", [pattern for pattern in patterns.PATTERNS if pattern is not rms.PATTERN])
         assert llama()[1]["outcome"] == "missed"
     assert llama()[1]["left"] == ["LlamaRMSNorm"]  # the earlier result
     with monkeypatch.context() as patch:
-        patch.setattr(definition, "_weighted", lambda h, scale, weight, variant: h * scale)
+        patch.setattr(reference, "_weighted", lambda h, scale, weight, config: h * scale)
         status, row = llama("--again")
         assert status and row["outcome"] == "wrong"
     status, row = llama("--again")

@@ -92,8 +92,8 @@ def test_rmsnorm2d(shape, options, capsys):
 
 def test_rmsnorm2d_writes_json_and_fails_on_a_wrong_result(tmp_path, monkeypatch):
     flags = f"-m 3 -n 40 -repeat 1 -json 1 -jsonfile {tmp_path / 'out.json'}".split()
-    run = rmsnorm2d.forward_into
-    monkeypatch.setattr(rmsnorm2d, "forward_into", lambda out, args, *rest: run(out, args._replace(eps=1e-3), *rest))
+    run = rmsnorm2d.forward_launch
+    monkeypatch.setattr(rmsnorm2d, "forward_launch", lambda args, *rest: run(args._replace(eps=1e-3), *rest))
     assert rmsnorm2d.main(flags) == 1
     written = json.loads((tmp_path / "out.json").read_text())
     assert (written["schema_version"], written["valid"], written["m"]) == (1, False, 3)

@@ -21,6 +21,7 @@ from vendorfuse.benchmark.models import Request, Workload, decoding, load
 from vendorfuse.benchmark.step import Step
 from vendorfuse.benchmark.trial import Method, Trial
 from vendorfuse.cli.main import main
+from vendorfuse.lowering.ops.norm.config import NormConfig
 from vendorfuse.lowering.tuning import timer
 
 SMALL = f"{ROOT / 'tests/support/named_models.py'}:small"
@@ -80,9 +81,7 @@ def test_an_extra_column_that_cannot_be_had_is_left_out_with_a_note(compiles, ca
 
 @pytest.mark.usefixtures("norms_only")
 def test_a_wrong_result_fails_the_run(compiles, monkeypatch, capsys):
-    monkeypatch.setattr(
-        "vendorfuse.lowering.rms_norm.RMSNorm.encode", lambda self: '{"class": "RMSNorm", "offset": 0.01}'
-    )
+    monkeypatch.setattr(NormConfig, "to_json", lambda self: '{"class": "NormConfig", "offset": 0.01}')
     assert main(["bench", SMALL, *QUICKLY]) == 1
     out = capsys.readouterr().out
     assert "WRONG RESULT from vendorfuse: output 0 is off" in out and out.count("WRONG") == 1

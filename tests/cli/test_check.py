@@ -1,5 +1,6 @@
 """The check before a kernel's first use, and `vendorfuse check`."""
 
+import dataclasses
 import json
 import re
 
@@ -15,8 +16,9 @@ from tests.support.formulas import add_rms_norm, gemma_norm, quick_gelu
 from tests.support.observe import fusing, launches, lowered, recorded, run_python, sample, without_inductor
 from vendorfuse import ops
 from vendorfuse.cli.main import main
-from vendorfuse.lowering import decode, targets
 from vendorfuse.lowering import ops as fused_ops
+from vendorfuse.lowering import targets
+from vendorfuse.lowering.ops.gemv.config import GemvArgs, GemvConfig
 from vendorfuse.lowering.runtime import availability, self_check
 from vendorfuse.lowering.runtime.availability import triton_problem
 
@@ -38,11 +40,11 @@ def plant(monkeypatch):
     from vendorfuse.lowering.runtime import eager
 
     def planted(name, **wrong):
-        def launch(kernel, *args, launch=eager.launch, **constants):
-            launch(kernel, *args, **constants | (wrong if kernel.fn.__name__ == name else {}))
+        def launch(step, launch=eager.launch):
+            is_planted = step.kernel.fn.__name__ == name
+            launch(dataclasses.replace(step, constants=step.constants | wrong) if is_planted else step)
 
-        for module in ("hosting", "rms_norm.launch"):
-            monkeypatch.setattr(f"vendorfuse.lowering.{module}.launch", launch)
+        monkeypatch.setattr(eager, "launch", launch)
 
     return planted
 
@@ -70,7 +72,7 @@ def test_no_check_on_a_proven_target_or_when_switched_off(name, value, monkeypat
     ("kernel", "wrong", "message"),
     [
         ("rms_norm_forward", {"OFFSET": 0.9}, "result 0 differs"),
-        ("rms_norm_backward", {"OFFSET": 0.9}, "gradient 0 differs"),
+        ("rms_norm_backward", {"OFFSET": 0.9}, "the gradient of x differs"),
         ("rms_norm_forward", {"POWER": None}, "does not build or run"),
     ],
 )
@@ -111,29 +113,27 @@ def gated(x, gate, up):
     return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
-@pytest.mark.parametrize(("rows", "op"), [(2, "decode"), (20, "linear")])
+@pytest.mark.parametrize(("rows", "op"), [(2, "gemv"), (20, "linear")])
 def test_a_launch_that_is_wrong_only_when_replayed_is_dropped(rows, op, monkeypatch):
     assert triton_problem() is None
     from vendorfuse.lowering.runtime import replay
 
-    replay = replay._Replay.__call__
-    monkeypatch.setattr(replay._Replay, "__call__", lambda *args: [result * 2 for result in replay(*args)])
+    works = replay._Replay.__call__
+    monkeypatch.setattr(replay._Replay, "__call__", lambda *args: [result * 2 for result in works(*args)])
     with pytest.warns(UserWarning, match="drops a kernel") as caught, vendorfuse.record() as report:
         check(gated, rand(rows, 64), rand(32, 64), rand(32, 64), compiled=without_inductor(gated))
     assert re.search(f"{op} kernel failed .*when it is launched again", str(caught[0].message)) and not lowered(report)
 
 
 @pytest.mark.parametrize(("version", "is_checked"), [((3, 6), False), ((3, 7), True)])
-def test_on_a_newer_triton_decode_checks_the_gemm_that_it_takes_for_more_rows(version, is_checked, monkeypatch):
-    probes, sm90 = [], targets.named("sm90")
+def test_on_a_newer_triton_gemv_checks_the_gemm_that_it_takes_for_more_rows(version, is_checked, monkeypatch):
+    checked, sm90 = [], targets.named("sm90")
     monkeypatch.setattr("vendorfuse.kernels.compat.VERSION", version)
-    monkeypatch.setattr(self_check, "compare", lambda probe, *_: probes.append(probe))
+    monkeypatch.setattr(self_check, "compare", lambda call, *_: checked.append(call))
     x, weight = rand(17, 64, dtype=BF16), rand(32, 64, dtype=BF16)
-    availability.why_dropped(
-        sm90, decode.Decode(activation="silu"), decode.Arguments(x, weight0=weight, up=weight), False
-    )
-    kernels = {launch.kernel for probe in probes for launch in recorded("sm90", probe)}
-    assert kernels >= {"linear_decode", "linear_hopper"} if is_checked else not probes
+    availability.why_faulty(GemvArgs(x, weight0=weight, up=weight), GemvConfig(activation="silu"), sm90, False)
+    kernels = {launch.kernel for call in checked for launch in recorded("sm90", call)}
+    assert kernels >= {"linear_decode", "linear_hopper"} if is_checked else not checked
 
 
 SPELLINGS = {
@@ -180,7 +180,7 @@ def test_check_goes_through_every_pattern_of_every_target(name, monkeypatch, cap
     monkeypatch.setattr("vendorfuse.cli.check._time_us", lambda *_: 1.0)
     assert main(["check", "--target", name, "--json"]) == 0
     found = [result["pattern"] for result in json.loads(capsys.readouterr().out)["results"]]
-    assert found == [entry.name for entry in fused_ops.entries(targets.named(name)) for _ in range(3)]
+    assert found == [example.name for example in fused_ops.examples(targets.named(name)) for _ in range(3)]
 
 
 def test_check_runs_the_kernel_for_a_few_rows(capsys):
@@ -194,7 +194,7 @@ def test_check_fails_on_a_wrong_result(plant, capsys):
     assert main(["check", "--json", "--only", "add+rms_norm (Gemma)"]) == 1
     found = json.loads(capsys.readouterr().out)
     assert found["target"] == "metax" and not found["ok"]
-    assert ["gradient 0 differs" in result["fault"] for result in found["results"]] == [True] * 3
+    assert ["the gradient of x differs" in result["fault"] for result in found["results"]] == [True] * 3
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ from tests.support.formulas import add_rms_norm, quick_gelu
 from tests.support.models import MODELS
 from tests.support.observe import ROOT, run_python
 from vendorfuse.cli.main import main
-from vendorfuse.compiler.passes import rewrite
+from vendorfuse.compiler import pipeline
+from vendorfuse.compiler.report import build
 
 FILE = ROOT / "tests/support/named_models.py"
 NO_ASSEMBLY = "--target", "generic"  # which spares a process of Triton's compiler
@@ -48,7 +49,7 @@ def line_at(source):
     return linecache.getline(path, int(number))
 
 
-def test_the_table_groups_layers_and_gives_variant_launches_and_traffic(dump):
+def test_the_table_groups_layers_and_gives_config_launches_and_traffic(dump):
     out = dump("stack", "--target", "sm90", "--train", "--batch", 4096, "--dtype", "bf16").out
     assert "4 found, 3 lowered" in out and "building the model" not in out
     assert re.search(r"1 +layers\.0 +rms_norm +bfloat16\[4096, 64\] +rms_norm_forward", out)
@@ -225,8 +226,7 @@ def test_each_rank_dumps_its_own_graphs_and_breaks(tmp_path, monkeypatch, no_ind
 
 
 def test_a_graph_that_fell_back_is_dumped_as_it_ran(tmp_path, monkeypatch, no_inductor):
-    apply = rewrite.apply
-    monkeypatch.setattr(rewrite, "apply", lambda *args: apply(*args) or 1 / 0)
+    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, lambda state: 1 / 0))
     options = {"vendorfuse.dump": tmp_path, "vendorfuse.strict": False}
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         torch.compile(quick_gelu, backend="vendorfuse", options=options)(rand(4, 8))
@@ -241,7 +241,7 @@ def test_a_dump_that_cannot_be_written_does_not_stop_the_program(no_inductor):
 
 
 def test_the_report_is_logged_and_nothing_is_rehearsed_for_it(caplog, monkeypatch, no_inductor):
-    monkeypatch.setattr(describe, "launches_of", None)
+    monkeypatch.setattr(build, "launches_of", None)
     with caplog.at_level(logging.INFO, "vendorfuse"):
         torch.compile(quick_gelu, backend="vendorfuse")(rand(4, 8))
     (record,) = (record for record in caplog.records if record.name == "vendorfuse")

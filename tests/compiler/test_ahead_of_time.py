@@ -10,9 +10,8 @@ import torch.nn.functional as F
 import vendorfuse
 from tests.support.compare import BF16, build, check, rand
 from tests.support.observe import ROOT, fusing, launches, run_python
-from vendorfuse.compiler import backend
-from vendorfuse.lowering import fused_op
-from vendorfuse.lowering.runtime import availability
+from vendorfuse.lowering import tag
+from vendorfuse.lowering.runtime import availability, fallback
 
 saves_backwards = pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 saves no graph that has a backward")
 
@@ -38,7 +37,7 @@ def enabled():
 @pytest.fixture
 def no_inductor(monkeypatch):
     monkeypatch.setattr(availability, "has_inductor", lambda *_: False)
-    backend._warn_once.cache_clear()
+    monkeypatch.setattr(fallback, "_warned", set())
 
 
 def save(fn, args, path, grad=False):
@@ -78,7 +77,7 @@ def test_another_version_loads_only_what_has_no_fused_op(tmp_path, monkeypatch):
     args = rand(8, 64), rand(64)
     for fn in (plain, norm):
         save(fn, args, tmp_path / fn.__name__)
-    monkeypatch.setattr(fused_op, "_SOURCE_DIGEST", "other")
+    monkeypatch.setattr(tag, "_digest", lambda: "other")
     check(plain, *args, compiled=load(tmp_path / "plain"))
     with pytest.raises(RuntimeError, match="another version of vendorfuse"):
         load(tmp_path / "norm")

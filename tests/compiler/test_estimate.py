@@ -1,6 +1,7 @@
-"""The kernels that compete with the vendor's BLAS are chosen when forced, by a race on the card, or by a rule."""
+"""The kernels that compete with the vendor's BLAS are chosen when forced, by timing on the card, or by a rule."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,10 +13,15 @@ from tests.patterns import test_gemv, test_linear
 from tests.support.compare import BF16, F32, check, needs_gpu, rand, without_recompiling
 from tests.support.formulas import quick_gelu, rms_norm
 from tests.support.observe import launches, lowered, rest_in_eager, without_inductor
+from vendorfuse.compiler.select import estimate
+from vendorfuse.lowering.config import OpConfig
+from vendorfuse.lowering.op import op_of
 from vendorfuse.lowering.ops.linear import hopper
-from vendorfuse.lowering.ops.linear.accumulate import AccumulateConfig
-from vendorfuse.lowering.runtime import availability
-from vendorfuse.lowering.tuning import autotune
+from vendorfuse.lowering.ops.linear.accumulate import LINEAR_ACCUMULATE
+from vendorfuse.lowering.ops.linear.blas import ACCUMULATE
+from vendorfuse.lowering.runtime import availability, dispatch
+from vendorfuse.lowering.tag import compile_tag
+from vendorfuse.lowering.tuning import autotune, cache
 from vendorfuse.torch_compat.sizes import hint
 from vendorfuse.torch_compat.tensors import without_data
 
@@ -203,29 +209,32 @@ def test_emulated_casts_allow_only_what_rounds_as_eager_does():
 
 
 @pytest.fixture
-def race(monkeypatch, tmp_path):
+def clock(monkeypatch, tmp_path):
     """Max-autotune, with a clock on which a run takes what `costs` says for its kernel, and else 1."""
     costs, runs = {}, []
 
-    def time_ms(work, device):
-        with launches() as ran:
-            work()
-        ours = work.args[0]
-        runs.append(ran)
-        return costs.get(ours.__self__.kernel, 1.0) if ours.__name__ == "ours" else 1.0
+    def measure(sample, *args, measure=autotune._measure):
+        def median_ms(steps, device):
+            for step in steps.values():
+                with launches() as ran:
+                    step()
+                runs.append(ran)
+            return {"baseline": 1.0, "ours": costs.get(op_of(sample.config).kernel, 1.0)}
 
-    monkeypatch.setattr(measure, "time_ms", time_ms)
-    monkeypatch.setattr(measure, "ROUNDS", 1)
-    monkeypatch.setattr(measure, "card_name", lambda _: "a card")
-    monkeypatch.setattr(measure, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(contest, "can_time", lambda: True)
+        with mock.patch.object(autotune, "median_ms", median_ms):
+            return measure(sample, *args)
+
+    monkeypatch.setattr(autotune, "_measure", measure)
+    monkeypatch.setattr(autotune, "card_name", lambda _: "a card")
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(estimate, "can_time", lambda: True)
     autotune.speed_up.cache_clear()
     with torch._inductor.config.patch(max_autotune_gemm=True):
         yield costs, runs
     autotune.speed_up.cache_clear()
 
 
-def sites_after_a_race(fn, *args, grad=False):
+def sites_after_tuning(fn, *args, grad=False):
     torch.compiler.reset()
     with vendorfuse.record() as report:
         check(fn, *args, grad=grad, compiled=torch.compile(fn, backend=rest_in_eager))
@@ -236,58 +245,60 @@ def sites_after_a_race(fn, *args, grad=False):
     ("cost", "expected"), [(0.8, ("linear+quick_gelu", "linear")), (0.99, ("quick_gelu", "quick_gelu"))]
 )
 @pytest.mark.parametrize("grad", [False, True])
-def test_only_a_clear_winner_is_chosen(cost, expected, grad, race):
-    costs, runs = race
+def test_only_a_clear_winner_is_chosen(cost, expected, grad, clock):
+    costs, runs = clock
     costs["linear"] = cost
-    assert sites_after_a_race(activated, *test_linear.operands(), grad=grad) == [expected]
+    assert sites_after_tuning(activated, *test_linear.operands(), grad=grad) == [expected]
     assert [ran["linear"] for ran in runs] == [0, 1]
 
 
-@pytest.mark.parametrize(("mode", "races"), [("max-autotune", True), ("reduce-overhead", False)])
-def test_the_mode_opens_the_race(mode, races, race, monkeypatch):
+@pytest.mark.parametrize(("mode", "timings"), [("max-autotune", True), ("reduce-overhead", False)])
+def test_the_mode_switches_tuning_on(mode, timings, clock, monkeypatch):
     monkeypatch.setattr(availability, "has_inductor", lambda *_: False)  # whose own tuning takes a minute
     with torch._inductor.config.patch(max_autotune_gemm=False):
         torch.compile(activated, backend="vendorfuse", mode=mode)(*test_linear.operands())
-    assert bool(race[1]) == races
+    assert bool(clock[1]) == timings
 
 
-def test_a_race_is_run_once_and_a_damaged_record_only_costs_another(race, tmp_path):
-    costs, runs = race
+def test_a_site_is_timed_once_and_a_damaged_record_only_costs_another(clock, tmp_path):
+    costs, runs = clock
     costs["linear"] = 2.0
     args = rand(32, 64), rand(40, 64), rand(40, 64)
-    for damaged, races in ((False, 1), (False, 1), (True, 2)):
+    for damaged, timings in ((False, 1), (False, 1), (True, 2)):
         autotune.speed_up.cache_clear()
         for record in list(tmp_path.rglob("vendorfuse/*")) * damaged:
             record.write_bytes(b"\xff")
-        ((_, reason),) = sites_after_a_race(swiglu, *args)
-        assert "0.50 times" in reason and len(runs) == 2 * races
+        ((_, reason),) = sites_after_tuning(swiglu, *args)
+        assert "0.50 times" in reason and len(runs) == 2 * timings
 
 
-def test_a_race_that_fails_costs_only_its_own_site(race, monkeypatch):
+def test_a_timing_that_fails_costs_only_its_own_site(clock, monkeypatch):
     monkeypatch.delenv("VENDORFUSE_STRICT")
-    monkeypatch.setattr(measure, "time_ms", lambda *_: 1 / 0)
-    assert sites_after_a_race(activated, *test_linear.operands()) == [("quick_gelu", "quick_gelu")]
+    monkeypatch.setattr(autotune, "_measure", lambda *_: 1 / 0)
+    assert sites_after_tuning(activated, *test_linear.operands()) == [("quick_gelu", "quick_gelu")]
 
 
 @pytest.mark.parametrize(("ours", "blas", "kernel"), [(0.8, 0.9, "linear"), (0.9, 0.8, "blas_accumulate")])
-def test_the_add_goes_to_the_faster_of_our_kernel_and_the_blas(ours, blas, kernel, race):
-    race[0].update(linear=ours, blas_accumulate=blas)
-    sites = sites_after_a_race(block, rand(70, 64), rand(64, 64, scale=0.1), rand(64))
+def test_the_add_goes_to_the_faster_of_our_kernel_and_the_blas(ours, blas, kernel, clock):
+    clock[0].update(linear=ours, blas_accumulate=blas)
+    sites = sites_after_tuning(block, rand(70, 64), rand(64, 64, scale=0.1), rand(64))
     assert sites == [("linear+add", kernel), ("rms_norm", "rms_norm_forward")]
 
 
 def test_the_blas_never_writes_to_what_it_reads():
     h, w = rand(600, 512), rand(512, 512, scale=0.05)
     expected = h + h @ w
-    torch.ops.vendorfuse.blas_accumulate(h, h, h, w)
+    assert dispatch.load_kernels(LINEAR_ACCUMULATE)
+    ACCUMULATE(ACCUMULATE.args(h, h, h, w), OpConfig(), compile_tag("sm90"))
     torch.testing.assert_close(h, expected)
 
 
 @pytest.fixture
 def only_the_blas(monkeypatch):
-    monkeypatch.setattr(
-        contest, "speed_up", lambda m, *_: 2.0 if isinstance(m.variant, AccumulateConfig) else "it lost"
-    )
+    def estimated(self, match, target):
+        return 2.0 if match.op is LINEAR_ACCUMULATE else "it lost" if match.op.autotuning else 1.0
+
+    monkeypatch.setattr(estimate.Estimator, "_estimated", estimated)
 
 
 def test_the_blas_adds_to_the_right_rows_of_a_view_whose_copy_inductor_drops(only_the_blas):
@@ -309,7 +320,7 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(only_the_blas):
     args = rand(2, 35, 64), rand(64, 64, scale=0.1), rand(64)
     compiled = torch.compile(block, backend="vendorfuse")
     _, (code,) = run_and_get_code(compiled, *args)
-    assert "blas_accumulate.default.at(" in code and "clone" not in code.partition("def call")[2]
+    assert "blas_accumulate.default.for_layout(" in code and "clone" not in code.partition("def call")[2]
     check(block, *args, compiled=compiled)
 
     def still_needed(x, w, gain):
@@ -326,10 +337,10 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(only_the_blas):
 
 
 @pytest.mark.parametrize("fn", [test_gemv.gemma, test_gemv.halves, test_gemv.projection])
-def test_decode_races_where_it_has_not_been_timed(fn, race, monkeypatch):
+def test_gemv_is_timed_on_an_unproven_target(fn, clock, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", "sm80")
-    race[0]["linear_decode"] = 0.5
-    assert sites_after_a_race(fn, *test_gemv.arguments(2, BF16)) == [(test_gemv.CASES[fn], "linear_decode")]
+    clock[0]["linear_decode"] = 0.5
+    assert sites_after_tuning(fn, *test_gemv.arguments(2, BF16)) == [(test_gemv.CASES[fn], "linear_decode")]
 
 
 @pytest.mark.parametrize(
@@ -340,12 +351,12 @@ def test_a_forced_kernel_is_checked_before_its_first_use(fn, args, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_FORCE", "1")
     monkeypatch.delenv("VENDORFUSE_SELF_CHECK")
     with launches() as ran:
-        ((_, kernel),) = sites_after_a_race(fn, *args())
+        ((_, kernel),) = sites_after_tuning(fn, *args())
     assert ran[kernel] >= 2
 
 
 @needs_gpu
-def test_a_real_race():
+def test_a_real_timing():
     args = rand(8192, 1024, dtype=BF16), rand(4096, 1024, dtype=BF16, scale=0.03), rand(4096, dtype=BF16)
     compiled = torch.compile(activated, backend="vendorfuse", mode="max-autotune-no-cudagraphs")
     with vendorfuse.record() as report:

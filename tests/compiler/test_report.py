@@ -79,7 +79,7 @@ def test_explain_detects_the_target(monkeypatch):
     assert (site.target, site.kernel) == ("cpu", None)
 
 
-def test_explain_runs_no_kernel_of_a_direct_op():
+def test_explain_runs_no_kernel_of_a_functional_call():
     with launches() as ran:
         report = vendorfuse.explain(lambda x: quick_gelu(vendorfuse.ops.rms_norm(x)), "sm90")(rand(4, 8))
     assert not ran and lowered(report) == ["quick_gelu"]

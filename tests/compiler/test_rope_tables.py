@@ -17,7 +17,7 @@ from vendorfuse.compiler.passes import rope_tables
 
 @pytest.fixture(autouse=True)
 def small_tables_count(monkeypatch):
-    monkeypatch.setattr(sines, "LEAST_WORK", 2**12)
+    monkeypatch.setattr(rope_tables, "MIN_WORK", 2**12)
 
 
 def tables(angles, dtype=F32):
@@ -60,7 +60,7 @@ def test_results_and_gradients_at_any_length():
     with fusing("rms_norm", backward=True) as report:
         check(model, *arguments(), grad=(0, 1), compiled=compiled)
         check(model, *arguments(7), grad=(0, 1), compiled=without_recompiling(compiled))
-    assert len(report.stored_tables) == 2 and "test_sines.py" in report.stored_tables[0]
+    assert len(report.stored_tables) == 2 and "test_rope_tables.py" in report.stored_tables[0]
     assert "2 tables of sines" in str(report)
 
 
@@ -69,14 +69,14 @@ def test_they_are_stored_as_the_model_rounds_them():
     assert stored(model, *arguments(dtype=BF16)) == [f"{__file__}:{line}"] * 2
 
 
-def test_for_many_small_readers():
+def test_for_many_small_users():
     def deep(x, w, angles):
         both = tables(angles)
-        for _ in range(rope_tables.MOST_READERS):
+        for _ in range(rope_tables.MAX_USERS):
             x = layer(x, w, *both)
         return x
 
-    with mock.patch.object(sines, "LEAST_WORK", 2**23):
+    with mock.patch.object(rope_tables, "MIN_WORK", 2**23):
         assert len(stored(deep, *arguments(1))) == 2
 
 

@@ -1,8 +1,8 @@
 """Run the generated programs of a range of seeds to the end, and count the failures by kind.
 
     python -m tests.generated.sweep_programs inductor 0:300
-    python -m tests.generated.sweep_programs definitions 0:10000 --jobs 16
-    python -m tests.generated.sweep_programs definitions 17 203          # these seeds
+    python -m tests.generated.sweep_programs references 0:10000 --jobs 16
+    python -m tests.generated.sweep_programs references 17 203          # these seeds
     python -m tests.generated.sweep_programs kernels 0:500 --kind scales
 
 A program that misses the accuracy rule is run on many fresh draws, which tell a fault from rounding: `many_draws.py`.

@@ -2,7 +2,7 @@
 
 GENERATED=route:count, as in GENERATED=inductor:300, makes `test_random_programs` run that alone. The routes:
 
-    definitions  the ops' PyTorch definitions, and the rest in eager
+    references   the ops' PyTorch references, and the rest in eager
     kernels      our kernels, and the rest in eager
     inductor     the whole backend
 
@@ -33,9 +33,9 @@ from vendorfuse.compiler.pipeline import fuse
 from vendorfuse.compiler.select import choose
 from vendorfuse.lowering.runtime.dispatch import kernels_switched_off
 
-ROUTES = ("definitions", "kernels", "inductor")
-SLOW_RUNS = ("definitions:70", "kernels:25", "kernels:20:autocast")
-RUNS = ["definitions:30", *(pytest.param(run, marks=pytest.mark.slow) for run in SLOW_RUNS)]
+ROUTES = ("references", "kernels", "inductor")
+SLOW_RUNS = ("references:70", "kernels:25", "kernels:20:autocast")
+RUNS = ["references:30", *(pytest.param(run, marks=pytest.mark.slow) for run in SLOW_RUNS)]
 
 
 def is_well_posed(p):
@@ -58,15 +58,15 @@ def parts(match):
     """Its patterns and, for a linear, what the op is given to do: the names alone would not show a gate left out."""
     if "linear" not in match.patterns:
         return match.patterns
-    variant, args = match.variant, match.args
-    is_decode = variant.op == "decode"
+    config, args = match.config, match.args
+    is_gemv = match.op.name == "gemv"
     return (
         *match.patterns,
-        *[f"linear+{variant.activation}"] * bool(variant.activation),
-        *["linear+gate"] * (bool(args.up) or variant.gate_half is not None),
-        *["linear+down"] * bool(not is_decode and args.down),
-        *["linear+add"] * bool(args.addend if is_decode else args.residual),
-        *["norm+linear"] * (len(args.linears) if is_decode and variant.norm else 0),
+        *[f"linear+{config.activation}"] * bool(config.activation),
+        *["linear+gate"] * (bool(args.up) or config.gate_half is not None),
+        *["linear+down"] * bool(not is_gemv and args.down),
+        *["linear+add"] * bool(args.addend if is_gemv else args.residual),
+        *["norm+linear"] * (len(args.linears) if is_gemv and config.norm else 0),
     )
 
 
@@ -86,7 +86,7 @@ def check_values(p, compiled):
 def compile_program(p, route):
     def rest_in_eager(gm, inputs):
         fuse(gm, parse(None))
-        return kernels_switched_off()(gm.forward) if route == "definitions" else gm.forward
+        return kernels_switched_off()(gm.forward) if route == "references" else gm.forward
 
     torch.compiler.reset()
     backend = "vendorfuse" if route == "inductor" else rest_in_eager
@@ -101,7 +101,7 @@ def check_program(p, route):
         return decisions
 
     decide, decisions, inexact = choose.decide, [], None
-    with launches() as ran, mock.patch.object(selection, "decide", noting):
+    with launches() as ran, mock.patch.object(choose, "decide", noting):
         try:
             has_gradients = check_values(p, compile_program(p, route))
         except AssertionError as error:
@@ -116,10 +116,10 @@ def check_program(p, route):
     assert all(sum(found[name] - p.most[name] for name in kind) <= 0 for kind in COUNTED), f"too many: {found}"
     if inexact:
         raise inexact
-    kernels = {match.variant.kernel for match in matches} - {"blas_accumulate"}
+    kernels = {match.op.kernel for match in matches} - {"blas_accumulate"}
     if route == "kernels":  # Inductor drops those whose results are not read
         assert kernels <= set(ran), f"launches: {ran}"
-    assert bool(ran) == (route != "definitions" and bool(kernels)), f"launches: {ran}"
+    assert bool(ran) == (route != "references" and bool(kernels)), f"launches: {ran}"
     return matches if has_gradients else None
 
 
@@ -152,9 +152,9 @@ def test_random_programs(run):
     ("kind", "route", "seeds"),
     [
         ("updates", "inductor", (8,)),  # only Inductor's views hide an update from autograd
-        ("readers", "definitions", (10, 13, 22)),
-        ("scales", "definitions", (1, 8, 22, 31)),
-        ("grad_modes", "definitions", (0, 7, 22)),
+        ("readers", "references", (10, 13, 22)),
+        ("scales", "references", (1, 8, 22, 31)),
+        ("grad_modes", "references", (0, 7, 22)),
     ],
 )
 def test_each_kind(kind, route, seeds):
@@ -189,7 +189,7 @@ def test_many_draws_tell_a_fault_from_rounding(rival, is_fault):
 def test_a_sweep_settles_other_nans(program_seed, cause):
     from tests.generated import sweep_programs
 
-    found = sweep_programs.outcome(program_seed, "definitions")
+    found = sweep_programs.outcome(program_seed, "references")
     assert cause in found or found == sweep_programs.PASSED  # the sign depends on the CPU
 
 
@@ -198,7 +198,7 @@ def test_a_sweep_goes_on_after_a_failure_and_counts_its_kind(capsys):
 
     failures = [AssertionError("not found: linear"), ["a site"], AssertionError("too many: linear"), ["a site"]]
     with mock.patch.object(sweep_programs, "check_program", side_effect=failures):
-        assert sweep_programs.main(["definitions", "30:36:2", "40"]) == 1
+        assert sweep_programs.main(["references", "30:36:2", "40"]) == 1
     out = capsys.readouterr().out
     assert "FAILED 30: not found" in out and "def program(" in out and "seed 34: wrong match" in out
     assert [line.strip() for line in out.splitlines()[-3:]] == ["2 passed", "1 spelling missed", "1 wrong match"]

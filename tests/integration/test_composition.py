@@ -111,7 +111,7 @@ def test_selective_checkpointing(saved, forwards, backend):
     assert (ran["rms_norm_forward"], ran["rms_norm_backward"]) == (forwards, 1)
 
 
-def test_eager_selective_checkpointing_of_direct_ops():
+def test_eager_selective_checkpointing_of_functional_calls():
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     with launches() as ran:
         fn = functools.partial(checkpoint, direct, use_reentrant=False, context_fn=contexts)

@@ -22,6 +22,8 @@ from tests.support.training import WIDTH, check_training, fusing_norms, network,
 from vendorfuse import ops
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
+from vendorfuse.lowering.op import op_of
+from vendorfuse.lowering.runtime import self_check
 
 pytestmark = pytest.mark.slow
 
@@ -138,7 +140,7 @@ def test_inference_mode():
 
 @pytest.mark.parametrize("dim", [0, 2])
 @on_two_ranks
-def test_direct_ops(dim):
+def test_the_functional_api(dim):
     def direct(x, w):
         return ops.vector_norm(ops.quick_gelu(ops.rms_norm(x, w)), dim=-1)
 
@@ -154,25 +156,25 @@ def test_direct_ops(dim):
 
 @on_two_ranks
 def test_every_rule_of_every_op():
-    """Each split that a catalogued variant offers gives the results and gradients of the whole call."""
-    for entry in fused_ops.entries(targets.named("sm90")):
-        probe = entry.probe(6, 64, BF16)
-        args = probe.tensors(lambda wanted: rand(*wanted.shape, dtype=wanted.dtype), backward=True)
+    """Each split that an op's example offers gives the results and gradients of the whole call."""
+    for example in fused_ops.examples(targets.named("sm90")):
+        sample = example.sample(6, 64, BF16)
+        args = sample.tensors(lambda wanted: rand(*wanted.shape, dtype=wanted.dtype), backward=True)
         leaves = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
 
-        def outcome(args, probe=probe, leaves=leaves):
-            results = [whole(result.float()) for result in probe.call("sm90", *args)]
+        def outcome(args, sample=sample, leaves=leaves):
+            results = [whole(result.float()) for result in self_check.caller(sample, "sm90")(*args)]
             loss = sum(result.sin().sum() for result in results)
             return [*results, *(torch.autograd.grad(loss, leaves) if leaves else ())]
 
         expected = outcome(args)
-        for split in probe.variant.splits(args):
+        for split in op_of(sample.config).splits(args, sample.config):
             placements = (R if dim is None else Shard(dim) for dim in split.dims_in(args))
             with launches() as ran:
                 got = outcome([placed(a, p) if torch.is_tensor(a) else a for a, p in zip(args, placements)])
-            assert ran, (entry.name, split)
+            assert ran, (example.name, split)
             for ours, theirs in zip(got, expected, strict=True):  # a wrong rule is off by far more than a rounding
-                assert (ours - theirs).abs().max() <= 0.02 * theirs.abs().max(), (entry.name, split)
+                assert (ours - theirs).abs().max() <= 0.02 * theirs.abs().max(), (example.name, split)
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -196,7 +198,7 @@ def test_a_row_parallel_linear_is_left_alone():
 
 
 @on_two_ranks
-def test_a_norm_with_three_readers_adds_no_collective():
+def test_a_norm_with_three_consumers_adds_no_collective():
     def fn(x, w, a, b, c):
         y = rms_norm(x, w)
         return F.linear(y, a) + F.linear(y, b) + F.linear(y, c)

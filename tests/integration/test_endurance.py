@@ -28,7 +28,7 @@ def memory():
 
 
 def train(compiled, steps, most_rows):
-    """A digest of the weight after every step. The rows change each time, and a direct op follows the graph."""
+    """A digest of the weight after every step. The rows change each time, and a functional call follows the graph."""
     torch.manual_seed(0)
     data, w, digest = rand(2, most_rows, WIDTH, dtype=BF16), rand(WIDTH, dtype=BF16), hashlib.sha256()
     w.requires_grad_()

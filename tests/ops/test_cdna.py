@@ -12,9 +12,10 @@ from tests.support.compare import BF16, DEVICE, F16, F32, check, needs_gpu, rand
 from tests.support.observe import recorded, sample
 from vendorfuse.kernels.compat import VERSION, first_launch
 from vendorfuse.lowering import targets
+from vendorfuse.lowering.ops import activations
 from vendorfuse.lowering.ops.linear import cdna, gluon, reference
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig, LinearArgs, LinearConfig
-from vendorfuse.lowering.runtime import offline
+from vendorfuse.lowering.runtime import offline, self_check
 from vendorfuse.lowering.runtime.recording import Dynamic, launches_of
 from vendorfuse.lowering.samples import Sample, TensorSpec
 
@@ -23,7 +24,7 @@ needs_interpreter = pytest.mark.skipif(DEVICE != "cpu", reason="needs Triton's i
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 CARDS = ["gfx942", "gfx950"]
-ACTIVATIONS = list(reference.ACTIVATIONS)
+ACTIVATIONS = list(activations.ACTIVATIONS)
 
 # Binaries
 
@@ -42,10 +43,10 @@ def launches(card, layer, activation="quick_gelu", dtype=BF16, size=(1000, 1000,
     (m, n, k), (tensors, trains, transposed) = size, LAYERS[layer]
     shapes = LinearArgs((m, k), (n, k), (n,), (n, k), (n,), (k, n), (k,), (m, k))._asdict()
     inputs = {name: shapes[name][:: -1 if name in transposed else 1] for name in ("x", "weight", *tensors.split())}
-    variant = LinearConfig(activation=activation, transposed=transposed)
-    probe = Sample(variant, LinearArgs(**{name: TensorSpec(shape, dtype) for name, shape in inputs.items()}))
-    args = probe.tensors(lambda wanted: torch.empty(wanted.shape, dtype=dtype, device="meta"), backward=trains)
-    return launches_of(functools.partial(probe.call, card), *args)
+    config = LinearConfig(activation=activation, transposed=transposed)
+    call = Sample(config, LinearArgs(**{name: TensorSpec(shape, dtype) for name, shape in inputs.items()}))
+    args = call.tensors(lambda wanted: torch.empty(wanted.shape, dtype=dtype, device="meta"), backward=trains)
+    return launches_of(self_check.caller(call, card), *args)
 
 
 def instructions(assembly):
@@ -126,12 +127,12 @@ def test_races_are_found_in_assembly():
 # The operands besides A and B, the number of results, and the settings.
 EPILOGUES = {
     "activation": ("bias", 1, GemmConfig("quick_gelu")),
-    "kept": ("", 2, GemmConfig("gelu_tanh", keeps=True)),
+    "kept": ("", 2, GemmConfig("gelu_tanh", save_preactivation=True)),
     "gated": ("b_up", 1, GemmConfig("silu")),
-    "gated, kept": ("b_up bias bias_up", 3, GemmConfig("gelu", keeps=True)),
-    "residual": ("bias given", 1, GemmConfig()),
-    "backward": ("given", 1, GemmConfig("quick_gelu", backward=True)),
-    "gated backward": ("given given_up", 2, GemmConfig("silu", backward=True)),
+    "gated, kept": ("b_up bias bias_up", 3, GemmConfig("gelu", save_preactivation=True)),
+    "residual": ("bias aux", 1, GemmConfig()),
+    "backward": ("aux", 1, GemmConfig("quick_gelu", backward=True)),
+    "gated backward": ("aux aux_up", 2, GemmConfig("silu", backward=True)),
 }
 
 
@@ -151,7 +152,7 @@ def check_gemm(run, card, name, size=(141, 136, 200), dtype=F16, by_column=False
         operands = GemmArgs(*tensors)
         outputs = [operands.a.new_full((m, n), float("nan")) for _ in range(results)]
         assert cdna.why_unfit(operands) is None
-        run(cdna.call(targets.named(card), operands, [*outputs, None, None][:3], epilogue))
+        run(cdna.launch(targets.named(card), operands, [*outputs, None, None][:3], epilogue))
         return outputs
 
     operands = GemmArgs(**{name: operand(name) for name in ("a", "b", *extras.split())})
@@ -159,10 +160,10 @@ def check_gemm(run, card, name, size=(141, 136, 200), dtype=F16, by_column=False
         check(lambda *tensors: reference.gemm(GemmArgs(*tensors), epilogue), *operands, compiled=ours)
 
 
-def interpreted(call, path=None):
+def interpreted(launch, path=None):
     from tests.support.cdna_model import interpret
 
-    interpret(call, path)
+    interpret(launch, path)
 
 
 @slow
@@ -212,7 +213,7 @@ def test_the_twin_builds_for_sm90(card):
     from tests.support.cdna_twin import OPTIONS
 
     found = launches(card, "gated training")
-    twins = [dataclasses.replace(launch, module="cdna_twin", options=OPTIONS) for launch in found]
+    twins = [dataclasses.replace(launch, module="tests.support.cdna_twin", options=OPTIONS) for launch in found]
     assert len(twins) == 3
     for binary in offline.build(twins, targets.named("sm90").offline):
         assert isinstance(binary, offline.Binary), binary.reason
@@ -220,14 +221,14 @@ def test_the_twin_builds_for_sm90(card):
         assert ("cp.async.cg" in binary.assembly) == (card == "gfx950")
 
 
-def on_the_gpu(call):
+def on_the_gpu(launch):
     """The kernel itself on its own card, and its twin on NVIDIA's."""
-    kernel, options = call.kernel, call.options
+    kernel, options = launch.kernel, launch.options
     if not torch.version.hip:
         from tests.support import cdna_twin
 
         kernel, options = cdna_twin.linear_cdna, cdna_twin.OPTIONS
-    first_launch(kernel, call.programs, call.arguments, call.constants, options)
+    first_launch(kernel, *launch.grid, launch.args, launch.constants, options)
 
 
 @needs_gpu
@@ -281,8 +282,6 @@ def test_the_choice_of_kernel(card, size, kernel):
 
 
 def test_dynamic_sizes_are_taken():
-    probe = Sample(
-        LinearConfig(activation="silu"), LinearArgs(TensorSpec((300, 64), BF16), TensorSpec((256, 64), BF16))
-    )
-    (launch,) = recorded("gfx950", probe, "dynamic")
+    call = Sample(LinearConfig(activation="silu"), LinearArgs(TensorSpec((300, 64), BF16), TensorSpec((256, 64), BF16)))
+    (launch,) = recorded("gfx950", call, "dynamic")
     assert (launch.kernel, launch.grid, launch.arguments["M"]) == ("linear_cdna", (6,), Dynamic(300))

@@ -50,7 +50,7 @@ def test_the_sum_takes_the_dtype_of_x():
 
 
 @pytest.mark.parametrize(("target", "dtype", "rows"), [("cpu", BF16, 6), ("sm90", F64, 6), ("sm90", BF16, 0)])
-def test_the_definition_serves_where_no_kernel_applies(target, dtype, rows, monkeypatch):
+def test_the_reference_serves_where_no_kernel_applies(target, dtype, rows, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", target)
     with launches() as ran:
         fn = (lambda x, r, w: F.rms_norm(x + r, (64,), w, 1e-6)) if dtype == F64 else plain

@@ -74,7 +74,7 @@ def test_gated_mlps_read_a_norm(mlps):
     x = 1 + rand(32, WIDTH, scale=0.1).clamp(-0.15, 0.15)
     with fusing("rms_norm", "linear+linear", backward=True) as report:
         assert_as_eager(fn, build(fn), x, F16, [torch.full_like(x, 4.5e4)] * mlps, tolerance=0.02)
-    assert report.sites[0].variant["readers"] == 2 * mlps
+    assert report.sites[0].variant["consumers"] == 2 * mlps
 
 
 @pytest.mark.parametrize("gate_half", [0, 1])

@@ -17,10 +17,12 @@ from tests.support.compare import BF16, DEVICE, F16, assert_matches
 from tests.support.observe import launches, needs_hopper, run_python, sample
 from vendorfuse.kernels.compat import VERSION
 from vendorfuse.lowering import targets
-from vendorfuse.lowering.ops.linear import gluon, reference
+from vendorfuse.lowering.ops.linear import gluon, hopper, reference
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
+from vendorfuse.lowering.ops.linear.op import LINEAR
+from vendorfuse.lowering.ops.linear.plan import GEMM
 from vendorfuse.lowering.runtime import offline
-from vendorfuse.lowering.runtime.availability import triton_problem
+from vendorfuse.lowering.runtime.dispatch import load_kernels
 from vendorfuse.lowering.runtime.recording import launches_of
 from vendorfuse.lowering.tag import compile_tag
 
@@ -28,17 +30,18 @@ SM90 = targets.named("sm90")
 needs_gluon = pytest.mark.skipif(VERSION < (3, 6), reason="needs Triton 3.6")
 
 IN_CI = [pytest.mark.smoke, pytest.mark.slow]
+AS_SCRIPT = "-m", "tests.ops.test_hopper"
 ONLY_OURS = "--kernel-name", "kns=linear_hopper"
 
 EPILOGUES = {
     "bias, quick_gelu": ("bias", GemmConfig("quick_gelu")),
-    "gelu, kept": ("bias", GemmConfig("gelu", keeps=True)),
+    "gelu, kept": ("bias", GemmConfig("gelu", save_preactivation=True)),
     "gated": ("b_up", GemmConfig("silu")),
-    "gated, kept": ("b_up bias bias_up", GemmConfig("gelu_tanh", keeps=True)),
-    "residual": ("bias given", GemmConfig()),
-    "backward": ("given", GemmConfig("gelu", backward=True)),
-    "relu backward": ("given", GemmConfig("relu", backward=True)),
-    "gated backward": ("given given_up", GemmConfig("silu", backward=True)),
+    "gated, kept": ("b_up bias bias_up", GemmConfig("gelu_tanh", save_preactivation=True)),
+    "residual": ("bias aux", GemmConfig()),
+    "backward": ("aux", GemmConfig("gelu", backward=True)),
+    "relu backward": ("aux", GemmConfig("relu", backward=True)),
+    "gated backward": ("aux aux_up", GemmConfig("silu", backward=True)),
 }
 
 
@@ -49,7 +52,7 @@ def tall(request):
 
 def operands(name, m, n, k, dtype=BF16, device="cpu", tall=False):
     tensors, epilogue = EPILOGUES[name]
-    epilogue = dataclasses.replace(epilogue, tall=tall)
+    epilogue = dataclasses.replace(epilogue, block_m_256=tall)
     shapes = GemmArgs((m, k), (n, k), (n, k), (n,), (n,), (m, n), (m, n))._asdict()
     found = {key: torch.randn(shapes[key], device=device).to(dtype) for key in ("a", "b", *tensors.split())}
     found["a"] *= k**-0.5
@@ -63,8 +66,8 @@ def assert_right(results, given, epilogue):
 
 
 def gemm(epilogue, *tensors):
-    assert triton_problem() is None
-    return torch.ops.vendorfuse.linear_gemm(*tensors, epilogue.encode(), compile_tag("sm90"))
+    assert load_kernels(LINEAR)
+    return GEMM(GemmArgs(*tensors), epilogue, compile_tag("sm90"))
 
 
 # On the model
@@ -75,8 +78,8 @@ def modelled(name, size, seed, tall, dtype=BF16, model=hopper_model.Program):
     given, epilogue = operands(name, *size, dtype, tall=tall)
     assert gluon.why_unfit(SM90, given) is None
     results = [torch.full_like(result, torch.nan) for result in reference.gemm(given, epilogue)]
-    call = gluon.call(dataclasses.replace(SM90, cores=2), given, [*results, None, None][:3], epilogue)
-    hopper_model.run(call, seed, model)
+    launch = hopper.launch(dataclasses.replace(SM90, cores=2), given, [*results, None, None][:3], epilogue)
+    hopper_model.run(launch, seed, model)
     assert_right(results, given, epilogue)
 
 
@@ -211,7 +214,7 @@ def test_thousands_of_launches_give_the_same_bits(name, tall):
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 def test_under_the_sanitizer(tool, tall):
-    done = sanitized(tool, __file__, str(tall), flags=ONLY_OURS, capture_output=True, text=True)
+    done = sanitized(tool, *AS_SCRIPT, str(tall), flags=ONLY_OURS, capture_output=True, text=True)
     assert done.returncode == 0 and "all right" in done.stdout, done.stdout[:6000] + done.stderr[-2000:]
 
 
@@ -222,7 +225,7 @@ def test_racecheck_objects_only_to_tritons_own_hand_over(name, tall):
     """At the kernel's entry each worker warp reads a byte that names its role. Barrier 1 orders that read and
     Triton's writes of the byte, but racecheck reports them.
     """
-    out = sanitized("racecheck", __file__, str(tall), name, flags=ONLY_OURS, capture_output=True, text=True).stdout
+    out = sanitized("racecheck", *AS_SCRIPT, str(tall), name, flags=ONLY_OURS, capture_output=True, text=True).stdout
     reads = re.findall(r"Race reported between (\w+) access at linear_hopper\+(\w+)", out)
     assert "launched" in out and f"SUMMARY: {len(reads)} hazard" in out, out[:6000]
     assert all(kind == "Read" and int(address, 16) < 0x180 for kind, address in reads), out[:6000]

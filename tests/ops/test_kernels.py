@@ -27,7 +27,7 @@ SHAPES = [
 ]  # fmt: skip
 
 
-def definition(x, w, residual=None, offset=0.0):
+def formula(x, w, residual=None, offset=0.0):
     total = x if residual is None else x + residual
     wide = total.float()
     y = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)
@@ -39,7 +39,7 @@ def direct(x, w, residual=None):
     return ops.rms_norm(x, w, residual=residual)
 
 
-def check_norm(*args, op=direct, reference=definition, grad=True):
+def check_norm(*args, op=direct, reference=formula, grad=True):
     with launches() as ran:
         check(reference, *args, grad=grad, compiled=op)
     assert ran["rms_norm_forward"] == 1 and ran["rms_norm_backward"] == bool(grad)
@@ -69,7 +69,7 @@ def test_gemma_norm_with_an_fp32_weight(target, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", target)
     check_norm(
         rand(3, 200, 72, dtype=BF16), rand(72, scale=0.01), rand(3, 200, 72, dtype=BF16),
-        op=lambda x, w, r: ops.gemma_rms_norm(x, w, residual=r), reference=lambda x, w, r: definition(x, w, r, 1.0),
+        op=lambda x, w, r: ops.gemma_rms_norm(x, w, residual=r), reference=lambda x, w, r: formula(x, w, r, 1.0),
     )  # fmt: skip
 
 
@@ -85,7 +85,7 @@ def test_no_weight():
 @pytest.mark.parametrize("result", [0, 1])
 def test_gradient_of_one_result(result):
     args = rand(9, 48), rand(48), rand(9, 48)
-    check(lambda *a: definition(*a)[result], *args, grad=True, compiled=lambda *a: direct(*a)[result])
+    check(lambda *a: formula(*a)[result], *args, grad=True, compiled=lambda *a: direct(*a)[result])
 
 
 VIEWS = {
@@ -159,7 +159,7 @@ def test_more_than_2_to_the_31_elements_forward_and_backward(width):
         dx, dw = torch.autograd.grad(y, (x, w), dy[-len(x) :].to(y.dtype), materialize_grads=True)
         return y.detach()[-4:].clone(), dx[-4:].clone(), dw
 
-    for ours, plain in ((direct, definition), (lambda x, w: ops.quick_gelu(x), lambda x, w: quick_gelu(x))):
+    for ours, plain in ((direct, formula), (lambda x, w: ops.quick_gelu(x), lambda x, w: quick_gelu(x))):
         with launches() as ran:
             got = last_rows(ours, x, w)
         assert sum(ran.values()) >= 2

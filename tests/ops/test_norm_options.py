@@ -1,4 +1,4 @@
-"""The row kernels' options combine: every combination that exists gives its definition's results and gradients."""
+"""The row kernels' options combine: every combination that exists gives its reference's results and gradients."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ STATISTICS = {
 }
 GAINS = {
     "no weight": ("", {}),
-    "offset, three readers": ("weight", {"offset": 1.0, "readers": 3}),
+    "offset, three consumers": ("weight", {"offset": 1.0, "consumers": 3}),
     "bias": ("weight bias", {}),
     "groups": ("weight", {"groups": 2}),
 }
@@ -45,7 +45,7 @@ def test_combination(beside, statistic, gain, shape):
         return
     names = ["x", *tensors.split(), *weights.split()]
     inputs = {name: TensorSpec(shape if name in ("x", "residual", "gate") else shape[1:], F32) for name in names}
-    probe = Sample(NormConfig(**options, **STATISTICS[statistic], **more), NormArgs(**inputs, eps=0.1))
+    call = Sample(NormConfig(**options, **STATISTICS[statistic], **more), NormArgs(**inputs, eps=0.1))
     with launches() as ran:
-        assert self_check.compare(probe, "sm90", torch.device(DEVICE), backward=True) is None
+        assert self_check.compare(call, "sm90", torch.device(DEVICE), backward=True) is None
     assert ran["rms_norm_forward"] and ran["rms_norm_backward"]

@@ -1,4 +1,4 @@
-"""`torch.library.opcheck` on every op that we register, with the calls that the catalogue leads to."""
+"""`torch.library.opcheck` on every op that we register, with the calls that the ops' examples lead to."""
 
 import functools
 from unittest import mock
@@ -12,20 +12,25 @@ from tests.support.compare import BF16, DEVICE, rand
 from vendorfuse import ops
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
-from vendorfuse.lowering.runtime import availability, self_check
+from vendorfuse.lowering.op import OPS, op_of
+from vendorfuse.lowering.ops.linear.accumulate import LINEAR_ACCUMULATE, AccumulateConfig
+from vendorfuse.lowering.ops.linear.config import LinearArgs
+from vendorfuse.lowering.ops.materialize import MATERIALIZE, MaterializeConfig
+from vendorfuse.lowering.runtime import dispatch, self_check
 from vendorfuse.lowering.tag import compile_tag
 
 TARGET = targets.choose("sm90" if DEVICE == "cpu" else "", torch.device(DEVICE))
-ENTRIES = {entry.name: entry for entry in fused_ops.entries(TARGET)}
+EXAMPLES = {example.name: example for example in fused_ops.examples(TARGET)}
+TAG = compile_tag(TARGET.name).to_json()
 TRACING = "test_aot_dispatch_dynamic"  # takes most of the time
 QUICK = ("test_schema", "test_autograd_registration", "test_faketensor")
 
 
-def probe_of(name):
-    return ENTRIES[name].probe(6, 64, BF16)
+def sample_of(name):
+    return EXAMPLES[name].sample(6, 64, BF16)
 
 
-FIRST_OF_EACH_OP = {probe_of(name).variant.op: name for name in reversed(ENTRIES)}.values()
+FIRST_OF_EACH_OP = {op_of(sample_of(name).config).name: name for name in reversed(EXAMPLES)}.values()
 
 
 class _KernelCalls(TorchDispatchMode):
@@ -43,22 +48,24 @@ class _KernelCalls(TorchDispatchMode):
 
 @functools.cache
 def calls_of(name):
-    """(op, arguments) of an entry's fused op, and of the kernels' ops in its forward and backward."""
-    probe = probe_of(name)
-    args = self_check.arguments(probe, torch.device(DEVICE), backward=True)
+    """(op, arguments) of an example's fused op, and of the kernels' ops in its forward and backward."""
+    sample = sample_of(name)
+    args = self_check.arguments(sample, torch.device(DEVICE), backward=True)
     with _KernelCalls() as kernels:
-        self_check.run(probe, TARGET.name, args)
-    fused = getattr(torch.ops.vendorfuse, probe.variant.op).default
-    return [(fused, (*args, probe.variant.encode(), compile_tag(TARGET.name))), *kernels.calls]
+        self_check.run(self_check.caller(sample, TARGET.name), args)
+    fused = op_of(sample.config).overload
+    return [(fused, (*args, sample.config.to_json(), TAG)), *kernels.calls]
 
 
-def calls_of_direct_ops():
+def calls_without_an_example():
     x = rand(6, 64)
     with _KernelCalls() as kernels:
         ops.quick_gelu(x, out=torch.empty_like(x))
-    norm = (x.clone().requires_grad_(), 2.0, [-1], False, None, "", compile_tag(TARGET.name))
-    stored = torch.ops.vendorfuse.stored.default, (x, compile_tag(TARGET.name))
-    return [(torch.ops.vendorfuse.linalg_vector_norm.default, norm), stored, *kernels.calls]
+    norm = (x.clone().requires_grad_(), 2.0, [-1], False, None, TAG)
+    materialize = MATERIALIZE.overload, (x, MaterializeConfig().to_json(), TAG)
+    linear = LinearArgs(x, rand(64, 64), residual=rand(6, 64))
+    accumulate = LINEAR_ACCUMULATE.overload, (*linear, AccumulateConfig().to_json(), TAG)
+    return [(torch.ops.vendorfuse.linalg_vector_norm.default, norm), materialize, accumulate, *kernels.calls]
 
 
 def opcheck(calls, checks):
@@ -73,15 +80,15 @@ def opcheck(calls, checks):
 
 
 def cases(first, others):
-    return [pytest.param(name, marks=first if name in FIRST_OF_EACH_OP else others) for name in ENTRIES]
+    return [pytest.param(name, marks=first if name in FIRST_OF_EACH_OP else others) for name in EXAMPLES]
 
 
 def test_no_registered_op_is_left_out():
-    availability.triton_problem()  # which registers the kernels' ops
+    assert all(map(dispatch.load_kernels, OPS.values()))
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("vendorfuse::")}
     registered -= {name for name in registered if name.endswith("_fallback")}  # after a fault: see `offline_faults`
-    calls = calls_of_direct_ops()
-    for name in (*FIRST_OF_EACH_OP, *ENTRIES):
+    calls = calls_without_an_example()
+    for name in (*FIRST_OF_EACH_OP, *EXAMPLES):
         if registered <= {op.name() for op, _ in calls}:
             break
         calls += calls_of(name)
@@ -99,5 +106,5 @@ def test_tracing(name):
 
 
 @pytest.mark.parametrize("checks", [QUICK, pytest.param(TRACING, marks=pytest.mark.slow)])
-def test_direct_ops(checks):
-    opcheck(calls_of_direct_ops(), checks)
+def test_ops_without_an_example(checks):
+    opcheck(calls_without_an_example(), checks)

@@ -242,13 +242,13 @@ def test_inductor_goes_past_the_dispatcher_and_tells_its_calls_apart():
     x, w, b = operands()
     compiled = build(fn)
     _, (code,) = run_and_get_code(compiled, x, nn.Parameter(w, False), b)
-    sites = Counter(re.findall(r'= torch.ops.vendorfuse.linear_gemm.default.at\("(\w+)"\)\(', code))
+    sites = Counter(re.findall(r'= torch.ops.vendorfuse.linear_gemm.default.for_layout\("(\w+)"\)\(', code))
     assert sorted(sites.values()) == [1, 2]
 
     # Inductor never looks at a parameter's address again.
     misaligned = torch.cat([w[0, :1], w.flatten()])[1:].view_as(w)
     for weight, plans in ((w, 0), (misaligned, 2)):
-        with launches() as ran, mock.patch.object(direct, "first_launch", wraps=replay.first_launch) as planned:
+        with launches() as ran, mock.patch.object(replay, "first_launch", wraps=replay.first_launch) as planned:
             results = without_recompiling(compiled)(x, nn.Parameter(weight, False), b)
         assert ran["linear"] == 3 and planned.call_count == plans
         for got, *references in zip(results, fn(x, w, b), fn(x.double(), w.double(), b.double())):
@@ -323,13 +323,13 @@ def test_disabling(disabled, kinds):
     assert lowered(explain(*operands(), weight(K, N), rand(K, dtype=BF16))) == kinds
 
 
-# The direct op
+# The functional API
 
 
 @pytest.mark.parametrize(
     ("size", "dtype"), sample([(1, 40, 48), (17, 130, 33), (300, 136, 200), (1100, 8, 16)], [BF16, F16, F32], every=2)
 )
-def test_direct_op(size, dtype):
+def test_functional_api(size, dtype):
     m, n, k = size
     args = rand(m, k, dtype=dtype), weight(n, k, dtype), rand(n, dtype=dtype)
     with launches() as ran:

@@ -1,4 +1,4 @@
-"""RMSNorm with quantisation: as graphs spell it, and as the direct op."""
+"""RMSNorm with quantisation: as graphs spell it, and in the functional API."""
 
 import pytest
 import torch
@@ -140,7 +140,7 @@ def test_after_the_other_norms(norm, patterns):
     check_fused(lambda x, r, w, s: per_row_int8(norm(x, r, w), s), patterns, *arguments(9, 384, dtype=F32))
 
 
-def test_gradients_come_from_the_definition():
+def test_gradients_come_from_the_reference():
     with fusing("add+rms_norm+quant"):
         check(after_add("truncated"), *arguments(9, 384, dtype=F32), grad=True)
 
@@ -189,7 +189,7 @@ def test_it_pays(name, unforced):
     assert lowered(vendorfuse.explain(after_add(name), "sm90")(*arguments(9, 384))) == ["add+rms_norm+quant"]
 
 
-# The direct op
+# The functional API
 
 
 def largest(dtype):
@@ -203,7 +203,7 @@ def nearest(values, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "group", "full"), sample([FP8, INT8, FNUZ, E5M2], [None, 128, 96], [1, 0], every=1))
-def test_direct_op(dtype, group, full):
+def test_functional_api(dtype, group, full):
     x, r, w, s = arguments(2, 5, 384)
     x[0, 0] = r[0, 0] = 0
     options = {"residual": r, "smooth": s, "keep_unquantized": True} if full else {}
@@ -237,7 +237,7 @@ def test_every_value_rounds_to_nearest_and_saturates(dtype, target, monkeypatch)
 
 
 @pytest.mark.parametrize("options", [{"group_size": 128}, {"scale": 0.01, "keep_unquantized": True}])
-def test_direct_op_compiles_and_has_a_definition(options):
+def test_functional_api_compiles_and_has_a_reference(options):
     def fn(x, r, w, s):
         return [t for t in ops.rms_norm_quant(x, w, residual=r, dtype=FP8, smooth=s, **options) if t is not None]
 

@@ -247,7 +247,7 @@ def test_a_norm_does_not_take_the_last_step_of_the_pattern_before_it(fn, sites):
     ("pattern", "fn"),
     [("rms_norm", lambda x: unit(x.contiguous())), ("quick_gelu", lambda x: x.contiguous() * sigmoid(1.702 * x))],
 )
-def test_a_definition_has_the_layout_of_its_kernel(pattern, fn):
+def test_a_reference_has_the_layout_of_its_kernel(pattern, fn):
     check_fused(fn, pattern, rand(N, 5).T)
 
 

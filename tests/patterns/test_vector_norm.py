@@ -1,4 +1,4 @@
-"""Vector norms: the kernels through the direct op, then the pattern."""
+"""Vector norms: the kernels through the functional API, then the pattern."""
 
 import dataclasses
 import itertools
@@ -90,7 +90,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts_need_no_copy(name):
     view, dim = LAYOUTS[name]
-    with mock.patch("vendorfuse.lowering.vector_norm.launch.as_matrix", side_effect=AssertionError("a copy")):
+    with mock.patch("vendorfuse.lowering.ops.vector_norm.plan.copied_to_matrix", side_effect=AssertionError("a copy")):
         check_op(view(rand(6, 8, 24, dtype=BF16)), 2, dim, keepdim=isinstance(dim, tuple))
 
 
@@ -152,7 +152,7 @@ def test_more_than_2_to_the_31_elements(dim):
     torch.testing.assert_close(x.grad[-8:], tail.grad)
 
 
-# The direct op
+# The functional API
 
 
 @pytest.fixture(scope="module")
@@ -234,7 +234,7 @@ def test_second_derivatives_batched_gradients_and_transforms():
     torch.testing.assert_close(got, derivatives(vector_norm))
 
 
-def test_direct_op_compiles_once_for_all_sizes():
+def test_functional_api_compiles_once_for_all_sizes():
     def fn(x, p, norm=vector_norm):
         return norm(x, p, (0, -1), True)
 

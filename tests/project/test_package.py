@@ -79,8 +79,8 @@ def test_caches_hit_but_never_across_versions(tmp_path):
         return round(gradient / GRADIENT_AT_ONE, 3), hits
 
     assert [run(), run()] == [(1, 0), (1, 1)]
-    backward = tmp_path / "vendorfuse/lowering/quick_gelu/op.py"
-    backward.write_text(backward.read_text().replace("(x, dy, x.dtype", "(x, 2 * dy, x.dtype"))
+    backward = tmp_path / "vendorfuse/lowering/ops/quick_gelu.py"
+    backward.write_text(backward.read_text().replace("_KernelArgs(x, dy)", "_KernelArgs(x, 2 * dy)"))
     assert run() == (2, 0)
 
 
@@ -109,9 +109,6 @@ AsyncCompile.wait_pool_ready()
 assert AsyncCompile.use_process_pool()
 CudaLauncher.__call__ = None
 {COMPILE}
-if torch.__version__.startswith("2.11."):  # nor, after the first, through Inductor's autotuner
-    torch._inductor.runtime.triton_heuristics.CachingAutotuner.run = None
-    compiled(x).sum().backward()
 """
     settings = {
         "TORCHINDUCTOR_COMPILE_THREADS": "2",

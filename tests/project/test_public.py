@@ -117,7 +117,7 @@ def test_nothing_has_changed(listing):
 
 
 def test_patterns_and_targets():
-    assert_pinned("pattern", patterns.NAMES)
+    assert_pinned("pattern", patterns.names())
     with pytest.raises(ValueError) as error:
         targets.named("?")
     assert_pinned("target", str(error.value).rpartition(": ")[2].split(", "))

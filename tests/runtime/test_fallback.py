@@ -1,6 +1,7 @@
 """A fault of ours costs speed, never a result: one warning, a line in the report, and an error under strict."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 import warnings
@@ -18,6 +19,9 @@ from tests.support.formulas import norm_and_quick_gelu as block
 from tests.support.observe import ROOT, launches, lowered, run_python, without_inductor
 from vendorfuse import ops
 from vendorfuse.lowering import ops as fused_ops
+from vendorfuse.lowering.op import op_of
+from vendorfuse.lowering.ops.linear.blas import ACCUMULATE
+from vendorfuse.lowering.ops.linear.plan import GEMM
 from vendorfuse.lowering.runtime import availability, fallback, self_check
 
 TARGET = vendorfuse.targets.target_of(DEVICE)
@@ -30,8 +34,8 @@ ERRORS = {
 @pytest.fixture(autouse=True)
 def lenient(monkeypatch):
     monkeypatch.delenv("VENDORFUSE_STRICT")
-    monkeypatch.setattr(faults, "_dropped", {})
-    monkeypatch.setattr(faults, "_warned", set())
+    monkeypatch.setattr(fallback, "_failed", {})
+    monkeypatch.setattr(fallback, "_warned", set())
     assert availability.triton_problem() is None
 
 
@@ -54,7 +58,7 @@ def failing(kernels, error=ERRORS["build"]):
         for owner, name in (GridExecutor, "__call__"), (JITFunction, "run"), (CachingAutotuner, "_make_launchers"):
             stack.enter_context(mock.patch.object(owner, name, broken(getattr(owner, name))))
         if re.match(kernels, "linear"):  # on a GPU, a replay goes past Triton
-            stack.enter_context(mock.patch("vendorfuse.lowering.direct._Replay.__call__", side_effect=error()))
+            stack.enter_context(mock.patch("vendorfuse.lowering.runtime.replay._Replay.__call__", side_effect=error()))
         yield
 
 
@@ -74,7 +78,7 @@ def arguments():
     return rand(6, 64), rand(6, 64), rand(64)
 
 
-def direct(x, r, w):
+def functional(x, r, w):
     return ops.rms_norm(x, w, residual=r)
 
 
@@ -95,9 +99,9 @@ def after(works):
 
 _SETTINGS = f"{type(TARGET).__module__}.{type(TARGET).__name__}"
 STAGES = {
-    "matching": "vendorfuse.compiler.patterns.quick_gelu.match",
-    "choosing": "vendorfuse.lowering.availability.why_dropped",
-    "rewriting": "vendorfuse.compiler.rewrite.apply",
+    "matching": "vendorfuse.compiler.patterns.quick_gelu._describe",
+    "choosing": "vendorfuse.lowering.runtime.availability.why_faulty",
+    "rewriting": "vendorfuse.compiler.passes.rewrite._redirect",
     "forward settings": f"{_SETTINGS}.norm_forward",
     "backward settings": f"{_SETTINGS}.norm_backward",
 }
@@ -119,9 +123,9 @@ def test_a_fault_in_the_compile_sends_the_graph_to_inductor(stage):
     assert report.fallbacks and not lowered(report) and not ran
 
 
-def test_a_direct_op_in_such_a_graph_goes_to_inductor_too():
+def test_a_functional_call_in_such_a_graph_goes_to_inductor_too():
     with failing_in("backward settings"), one_fault() as report, launches() as ran:
-        check(plain, *arguments(), grad=True, compiled=build(direct))
+        check(plain, *arguments(), grad=True, compiled=build(functional))
     assert report.fallbacks and not ran
 
 
@@ -148,7 +152,7 @@ def test_a_fault_that_is_not_ours_is_raised():
 ROUTES = {
     "Inductor": lambda: (block, build(block)),
     "no Inductor": lambda: (block, build(block, options={"vendorfuse.target": "kunlunxin"})),
-    "direct": lambda: (plain, direct),
+    "functional": lambda: (plain, functional),
 }
 
 
@@ -164,7 +168,7 @@ def test_a_kernel_that_cannot_run(route, kernel, error, monkeypatch):
 
         torch.compiler.reset()
         monkeypatch.setenv("VENDORFUSE_STRICT", "1")
-        monkeypatch.setattr(faults, "_dropped", {})
+        monkeypatch.setattr(fallback, "_failed", {})
         with pytest.raises(Exception, match="injected"):
             check(fn, *arguments(), grad=True, compiled=compiled)
 
@@ -177,19 +181,30 @@ def test_the_strict_option_reaches_the_launch_and_wins_over_the_variable(option,
         check(block, *arguments(), grad=True, compiled=compiled)
 
 
-def test_settings_that_fail_in_a_direct_op():
+def test_settings_that_fail_in_a_functional_call():
     with failing_in("forward settings"), one_fault():
-        check(plain, *arguments(), grad=True, compiled=direct)
+        check(plain, *arguments(), grad=True, compiled=functional)
 
 
 def test_the_other_kernels_stay_and_later_graphs_leave_the_site_to_inductor():
     tries = mock.Mock(side_effect=ERRORS["build"])
     with failing("rms_norm_forward", tries), one_fault() as report, launches() as ran:
         for _ in range(2):
-            check(plain, *arguments(), grad=True, compiled=direct)
+            check(plain, *arguments(), grad=True, compiled=functional)
         check(block, *arguments(), compiled=without_inductor(block))
     assert tries.call_count == 1 and ran["rms_norm_backward"] == 2 and ran["quick_gelu"] == 1
     assert lowered(report) == ["quick_gelu"] and "rms_norm_forward failed" in report.sites[0].reason
+
+
+def test_a_failure_is_tied_to_an_ops_own_kernel_ops_and_not_to_their_names():
+    def faulty():
+        samples = (example.sample(6, 64, BF16) for example in fused_ops.examples(TARGET))
+        return {op_of(s.config).name for s in samples if availability.why_faulty(s.args, s.config, TARGET, False)}
+
+    fallback._failed[dataclasses.replace(GEMM, name="rms_norm_of_another_op")] = "injected"
+    assert not faulty()
+    fallback._failed[ACCUMULATE] = "injected"
+    assert faulty() == {"linear"}
 
 
 def test_a_graph_that_has_already_changed_its_inputs_is_not_run_again():
@@ -211,18 +226,20 @@ def test_an_op_that_overwrites_its_input():
 
 def test_running_out_of_device_memory_is_the_callers_to_handle():
     with failing("rms_norm", torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
-        direct(*arguments())
+        functional(*arguments())
     with launches() as ran:
-        direct(*arguments())
+        functional(*arguments())
     assert ran
 
 
 def test_the_check_of_a_kernel_is_not_fooled_by_its_fallback():
-    probe = next(fused_ops.entries(TARGET)).probe(3, 64, BF16)
+    sample = next(fused_ops.examples(TARGET)).sample(3, 64, BF16)
     with failing("rms_norm_backward"):
         with one_fault():
-            self_check.run(probe, TARGET.name, self_check.arguments(probe, torch.device(DEVICE), True))
-        assert "does not build or run" in self_check.compare(probe, TARGET.name, torch.device(DEVICE), True)
+            self_check.run(
+                self_check.caller(sample, TARGET.name), self_check.arguments(sample, torch.device(DEVICE), True)
+            )
+        assert "does not build or run" in self_check.compare(sample, TARGET.name, torch.device(DEVICE), True)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, the tests above take this path")
@@ -232,11 +249,11 @@ def test_the_check_of_a_kernel_is_not_fooled_by_its_fallback():
         pytest.param(
             ["other_graphs", "a_cached_backward", "through_inductor"], marks=[pytest.mark.slow, pytest.mark.smoke]
         ),
-        pytest.param(["every_entry"], marks=pytest.mark.slow),
+        pytest.param(["every_example"], marks=pytest.mark.slow),
     ],
     ids="+".join,
 )
-def test_kernels_that_inductor_hosts(parts):
+def test_kernels_that_inductor_launches(parts):
     out, _ = run_python("-m", "tests.scripts.offline_faults", *parts, TORCHINDUCTOR_COMPILE_THREADS="1")
     assert "done" in out
 
@@ -251,11 +268,11 @@ class Comparing(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = op(*args, **kwargs or {})
-        if op.namespace == "vendorfuse" and op is not torch.ops.vendorfuse.blas_accumulate.default:
-            assert not fallback._dropped
+        if op.namespace == "vendorfuse" and op.name() != "vendorfuse::blas_accumulate":
+            assert not fallback._failed
             with failing(""), pytest.warns(UserWarning, match="injected"):
                 others = op(*args)
-            fallback._dropped.clear(), fallback._warned.clear()
+            fallback._failed.clear(), fallback._warned.clear()
             self.seen += 1
             for got, wanted in zip(*map(torch.utils._pytree.tree_leaves, (others, results)), strict=True):
                 # Codes are compared as bits, which may land on a neighbour.
@@ -265,13 +282,13 @@ class Comparing(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("entry", list(fused_ops.entries(TARGET)), ids=lambda entry: entry.name)
-def test_a_fallback_gives_what_its_kernel_gives(entry, transposed):
+@pytest.mark.parametrize("example", list(fused_ops.examples(TARGET)), ids=lambda example: example.name)
+def test_a_fallback_gives_what_its_kernel_gives(example, transposed):
     """Statistics and strides too: the next kernel and Inductor's code rely on them."""
-    probe = entry.probe(8, 64, BF16)
-    args = self_check.arguments(probe, torch.device(DEVICE), backward=True)
+    sample = example.sample(8, 64, BF16)
+    args = self_check.arguments(sample, torch.device(DEVICE), backward=True)
     if transposed:
-        args[0] = args[0].detach().mT.contiguous().mT.requires_grad_(args[0].requires_grad)
+        args = args._make([args[0].detach().mT.contiguous().mT.requires_grad_(args[0].requires_grad), *args[1:]])
     with Comparing() as comparing:
-        self_check.run(probe, TARGET.name, args)
+        self_check.run(self_check.caller(sample, TARGET.name), args)
     assert comparing.seen >= 1 + args[0].requires_grad

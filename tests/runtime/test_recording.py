@@ -14,6 +14,7 @@ from tests.support.observe import launches
 from vendorfuse import ops
 from vendorfuse.lowering import targets
 from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.op import call
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.runtime import offline
 from vendorfuse.lowering.runtime.recording import Dynamic, Pointer, launches_of
@@ -24,11 +25,11 @@ GFX942 = TritonTarget("hip", "gfx942", 64)
 
 
 def model(x, residual, weight):
-    """Add and NormConfig, rounded as Llama rounds them, then QuickGELU."""
+    """Add and RMSNorm, rounded as Llama rounds them, then QuickGELU."""
     roundings = (("sum", "bfloat16"), ("partial", "bfloat16")) if x.dtype == BF16 else ()
-    variant = NormConfig(roundings=roundings, sum_dtype=dtype_name(x.dtype))
-    build = compile_tag(os.environ["VENDORFUSE_TARGET"])
-    y, total = torch.ops.vendorfuse.rms_norm(*NormArgs(x, residual, weight=weight, eps=1e-6), variant.encode(), build)
+    config = NormConfig(roundings=roundings, sum_dtype=dtype_name(x.dtype))
+    tag = compile_tag(os.environ["VENDORFUSE_TARGET"])
+    y, total = call(NormArgs(x, residual, weight=weight, eps=1e-6), config, tag)
     return ops.quick_gelu(y), total
 
 

@@ -30,8 +30,8 @@ def machine():
 
     with (
         mock.patch.object(torch.accelerator, "device_index", device_index, create=True),
-        mock.patch.object(compat, "current_device_index", lambda: state.current),
-        mock.patch.object(compat, "allocator", lambda _: empty),
+        mock.patch.object(replay, "current_device_index", lambda: state.current),
+        mock.patch.object(replay, "allocator", lambda _: empty),
     ):
         yield state
 
@@ -42,9 +42,9 @@ def test_a_replay_allocates_and_launches_on_its_tensors_card_and_restores_the_cu
         torch.mul(x, 2, out=out)
 
     x, out = torch.ones(4), torch.empty(4).as_subclass(OnSecondCard)
-    replay = replay._Replay([replay.TorchCall(double, (x, out))], [x], [out])
+    recorded = replay._Replay([replay.TorchCall(double, (x, out))], [x], [out])
     assert machine.current == 0
-    (again,) = replay([x + 2])
+    (again,) = recorded([x + 2])
     assert machine.seen == [("launch", 1), ("allocation", 1), ("launch", 1)] and machine.current == 0
     assert out.tolist() == [2] * 4 and again.tolist() == [6] * 4
 

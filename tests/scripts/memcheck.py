@@ -1,12 +1,13 @@
-"""Run every entry of the catalogue on ragged shapes under compute-sanitizer's memcheck: `python -m tests.scripts.memcheck`.
+"""Run every op's examples on ragged shapes under compute-sanitizer's memcheck: `python -m tests.scripts.memcheck`.
 
-An argument picks the entries whose names contain it.
+An argument picks the examples whose names contain it.
 """
 
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,7 @@ import vendorfuse
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering.runtime import self_check
 
+ROOT = Path(__file__).parents[2]
 # Tiles that end inside the rows and inside the width: alone, whole, looped over, and in two launches.
 SHAPES = [(1, 2), (3, 31), (37, 96), (7, 1001), (517, 130), (4099, 288), (5, 4098), (3, 20032), (2, 70001), (1, 300032)]
 DTYPES = torch.bfloat16, torch.float32
@@ -22,20 +24,21 @@ UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or a stray access lands in
 
 def launch_all(only, device):
     target = vendorfuse.targets.target_of(device)
-    for entry in (entry for entry in fused_ops.entries(target) if only in entry.name):
+    for example in (example for example in fused_ops.examples(target) if only in example.name):
         ran = 0
-        for rows, width in (shape for shape in SHAPES if shape[1] <= entry.widest):
+        for rows, width in (shape for shape in SHAPES if shape[1] <= example.max_width):
             for dtype in DTYPES:
-                probe = entry.probe(rows, width, dtype)
+                sample = example.sample(rows, width, dtype)
                 try:
-                    probe.call("cpu", *self_check.arguments(probe, torch.device("cpu"), backward=False))
+                    self_check.caller(sample, "cpu")(*self_check.arguments(sample, torch.device("cpu"), backward=False))
                 except RuntimeError:  # its groups do not divide the width
                     continue
-                with self_check.switched_off():
-                    self_check.run(probe, target.name, self_check.arguments(probe, device, backward=True))
+                self_check.run(
+                    self_check.caller(sample, target.name), self_check.arguments(sample, device, backward=True)
+                )
                 torch.get_device_module(device).synchronize()
                 ran += 1
-        print(f"{entry.name}: {ran} calls", flush=True)
+        print(f"{example.name}: {ran} calls", flush=True)
         assert ran >= 2 * len(DTYPES)
 
 
@@ -46,13 +49,15 @@ def sanitized(tool, *arguments, flags=(), **settings):
     # Loading libraries makes CUDA calls that are expected to fail, and Triton's compilers need no watching.
     flags = "--error-exitcode=1", "--report-api-errors=no", "--target-processes=application-only", *flags
     env = os.environ | (UNCACHED if tool == "memcheck" else {}) | {"UNDER_MEMCHECK": "1"}
-    return subprocess.run([sanitizer, f"--tool={tool}", *flags, sys.executable, *arguments], env=env, **settings)
+    return subprocess.run(
+        [sanitizer, f"--tool={tool}", *flags, sys.executable, *arguments], env=env, cwd=ROOT, **settings
+    )
 
 
 def main(only=""):
     if os.environ.get("UNDER_MEMCHECK"):
         return launch_all(only, torch.device("cuda"))
-    return sanitized("memcheck", __file__, only).returncode
+    return sanitized("memcheck", "-m", "tests.scripts.memcheck", only).returncode
 
 
 if __name__ == "__main__":

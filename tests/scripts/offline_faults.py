@@ -1,4 +1,4 @@
-"""Without a GPU, the faults of kernels that Inductor hosts. A script, as `offline` is; its argument names a part."""
+"""Without a GPU, the faults of kernels that Inductor launches. A script, as `offline` is; its argument names a part."""
 
 import contextlib
 import copy
@@ -25,14 +25,17 @@ from tests.support.compare import BF16, build, check
 from tests.support.formulas import add_rms_norm
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
+from vendorfuse.lowering.op import op_of
 from vendorfuse.lowering.runtime import availability, backward_fallback, fallback, self_check
+from vendorfuse.lowering.tag import compile_tag
 from vendorfuse.torch_compat.aot_autograd import is_traced_launch
+from vendorfuse.torch_compat.patches import kernel_table
 from vendorfuse.torch_compat.tensors import tree_map_only
 
 CAUSE = "injected|TritonUnavailableError"  # newer releases give up on a CPU before they build
 CPU = torch.device("cpu")
 OPCHECKED = set()
-ENTRIES = {entry.name: entry for entry in fused_ops.entries(targets.named("sm90"))}
+EXAMPLES = {example.name: example for example in fused_ops.examples(targets.named("sm90"))}
 
 
 class Checking(torch.fx.Interpreter):
@@ -45,33 +48,35 @@ class Checking(torch.fx.Interpreter):
         return super().call_function(op, args, kwargs)
 
 
-def unhosted(gm, inputs):
+def without_launches(gm, inputs):
     assert backward_fallback.has_launches(gm.graph)
-    backward_fallback.unhost(gm.graph)
+    backward_fallback.replace_launches(gm.graph)
     assert not any(map(is_traced_launch, gm.graph.nodes)), gm.graph
     return make_boxed_func(Checking(gm).run)
 
 
-def taken_back(name, rows, width, dynamic=False, around=lambda fn, *a: fn(*a), transposed=False, compiler=unhosted):
-    """Trace a catalogue entry as for Inductor, take all its launches back, and compare with its definition."""
-    probe = ENTRIES[name].probe(rows, width, BF16)
-    op, encoded = getattr(torch.ops.vendorfuse, probe.variant.op), probe.variant.encode()
+def taken_back(
+    name, rows, width, dynamic=False, around=lambda fn, *a: fn(*a), transposed=False, compiler=without_launches
+):
+    """Trace an op's example as for Inductor, take all its launches back, and compare with its reference."""
+    sample = EXAMPLES[name].sample(rows, width, BF16)
+    op, config, tag = op_of(sample.config).overload, sample.config.to_json(), compile_tag("sm90").to_json()
     backend = aot_autograd(fw_compiler=compiler, partition_fn=min_cut_rematerialization_partition)
     torch.compiler.reset()
-    compiled = torch.compile(lambda *args: around(lambda *a: op(*a, encoded, "sm90@0"), *args), backend=backend)
+    compiled = torch.compile(lambda *args: around(lambda *a: op(*a, config, tag), *args), backend=backend)
 
-    args = self_check.arguments(probe, CPU, backward=True)
+    args = self_check.arguments(sample, CPU, backward=True)
     if transposed:
-        args[0] = args[0].detach().mT.contiguous().mT.requires_grad_()
+        args = args._replace(x=args.x.detach().mT.contiguous().mT.requires_grad_())
     for arg in args[: 2 * dynamic]:
         torch._dynamo.maybe_mark_dynamic(arg, 0)
-    got = self_check.run(mock.Mock(call=lambda _, *args: compiled(*args)), "", args)
-    for key, wanted in self_check.run(probe, "cpu", args).items():
+    got = self_check.run(compiled, args)
+    for key, wanted in self_check.run(self_check.caller(sample, "cpu"), args).items():
         torch.testing.assert_close(got[key].float(), wanted.float(), rtol=0, atol=0.02 * wanted.float().abs().max())
 
 
-def every_entry():
-    for name in ENTRIES:
+def every_example():
+    for name in EXAMPLES:
         if "linear" not in name:  # those launch their own kernels
             taken_back(name, 8, 64)
     assert len(OPCHECKED) >= 7, OPCHECKED
@@ -101,11 +106,11 @@ def a_cached_backward():
 
     def keeping(gm, inputs):
         backwards.append(copy.deepcopy(gm))
-        return unhosted(gm, inputs)
+        return without_launches(gm, inputs)
 
     taken_back("add+layer_norm", 600, 64, compiler=keeping)
     wanted = what_it_launches(backwards[-1])
-    stored = pickle.dumps(compat.kernel_table._serialized_graph()(backwards[-1]))
+    stored = pickle.dumps(kernel_table._serialized_graph()(backwards[-1]))
     kernel_side_table.reset_table()
     for _ in range(3):
         taken_back("rms_norm", 8, 64)
@@ -119,7 +124,7 @@ def forward_builds():
 
     def compile_graph(gm, inputs, **kwargs):
         if not kwargs.get("is_backward"):
-            backward_fallback.unhost(gm.graph)
+            backward_fallback.replace_launches(gm.graph)
             gm.recompile()
         return inner(gm, inputs, **kwargs)
 

@@ -11,10 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
-from vendorfuse import torch_compat
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
-from vendorfuse.lowering.runtime import availability, self_check
+from vendorfuse.lowering.runtime import availability, replay, self_check
 
 
 def comparable(argument):
@@ -44,17 +43,16 @@ def main():
         return made.setdefault((next(count), tuple(sizes)), torch.empty(sizes, dtype=dtype))
 
     torch.Tensor.new_empty = lambda like, sizes, dtype=None: empty(sizes, dtype or like.dtype)
-    torch_compat.allocator = lambda _: lambda sizes, _, dtype: empty(sizes, dtype)
+    replay.allocator = lambda _: lambda sizes, _, dtype: empty(sizes, dtype)
 
-    entries = {entry.name: entry for entry in fused_ops.entries(targets.named("sm90"))}
+    examples = {example.name: example for example in fused_ops.examples(targets.named("sm90"))}
     for name, launches in (("linear+quick_gelu+linear", 1), ("layer_norm+linear (16 rows)", 2)):
-        probe = entries[name].probe(256, 512, torch.bfloat16)
-        args, others = (self_check.arguments(probe, torch.device("cpu"), backward=False) for _ in range(2))
+        sample = examples[name].sample(256, 512, torch.bfloat16)
+        args, others = (self_check.arguments(sample, torch.device("cpu"), backward=False) for _ in range(2))
         calls.clear()
-        with self_check.switched_off():
-            for given in (args, others, args):
-                count = itertools.count()
-                probe.call("sm90", *given)
+        for given in (args, others, args):
+            count = itertools.count()
+            self_check.caller(sample, "sm90")(*given)
         assert len(calls) == 3 * launches
         seen = [[comparable(arg) for arg in (*call[:10], *call[13:])] for call in calls]  # less the hooks
         assert seen[:launches] == seen[-launches:] != seen[launches:-launches], seen

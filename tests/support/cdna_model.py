@@ -110,15 +110,15 @@ def _addresses(tensor):
     return (tensor.data_ptr() + tensor.itemsize * sum(steps)).flatten().numpy().astype("uint64")
 
 
-def interpret(call, path=None):
+def interpret(launch, path=None):
     """Make the launch, with the kernel's own source or with that at the path."""
-    spec = importlib.util.spec_from_file_location("cdna_interpreted", path or inspect.getfile(call.kernel.fn))
+    spec = importlib.util.spec_from_file_location("cdna_interpreted", path or inspect.getfile(launch.kernel.fn))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     names = vars(module)
     for name, value in names.items():
         if getattr(value, "fn", None) and value.fn.__module__ == spec.name:
             names[name] = (lambda *_: None) if name.endswith("_layout") else value.fn
-    names.update(Machine(filter(torch.is_tensor, call.arguments)).names())
+    names.update(Machine(filter(torch.is_tensor, launch.args)).names())
     with interpreted_launch():
-        GridExecutor(module.linear_cdna, call.kernel.arg_names, (call.programs,))(*call.arguments, **call.constants)
+        GridExecutor(module.linear_cdna, launch.kernel.arg_names, launch.grid)(*launch.args, **launch.constants)

@@ -189,10 +189,11 @@ def as_python(kernel, names):
     return types.FunctionType(fn.__code__, scope | names)
 
 
-def run(call, seed, model=Program):
+def run(launch, seed, model=Program):
     def argument(value):
         return descriptor(value) if isinstance(value, Tiled) else Pointer(value) if torch.is_tensor(value) else value
 
-    for index in range(call.programs):
-        names = model(index, call.programs, seed * call.programs + index).names()
-        as_python(call.kernel, names)(*map(argument, call.arguments), **call.constants)
+    (programs,) = launch.grid
+    for index in range(programs):
+        names = model(index, programs, seed * programs + index).names()
+        as_python(launch.kernel, names)(*map(argument, launch.args), **launch.constants)

@@ -23,6 +23,7 @@ from vendorfuse.compiler.options import parse
 from vendorfuse.compiler.pipeline import fuse
 from vendorfuse.compiler.report.model import publish
 from vendorfuse.lowering import targets
+from vendorfuse.lowering.runtime import self_check
 from vendorfuse.lowering.runtime.dispatch import kernels_switched_off
 from vendorfuse.lowering.runtime.recording import launches_of
 
@@ -57,8 +58,6 @@ class _Profiles:
         if counters:
             self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
             self._profile.start()
-            # Or compiled code would launch as it does for a profiler, and not as it does for users.
-            torch.autograd.profiler._set_is_profiler_enabled(False)
 
 
 _profiles = _Profiles()
@@ -88,8 +87,8 @@ def launches():
         yield counts
 
 
-def recorded(target, probe, layout="dense"):
-    """The launches of a probe's forward and backward. The layout is that of its matrices."""
+def recorded(target, sample, layout="dense"):
+    """The launches of a sample's forward and backward. The layout is that of its matrices."""
     mode = FakeTensorMode(shape_env=ShapeEnv())
 
     def make(wanted):
@@ -101,7 +100,7 @@ def recorded(target, probe, layout="dense"):
         rows, width = wanted.shape
         return empty(rows, 2 * width)[:, ::2] if layout == "stepped" else empty(rows // 4, 6, width)[:, :4]
 
-    return launches_of(functools.partial(probe.call, target), *probe.tensors(make, backward=True))
+    return launches_of(self_check.caller(sample, target), *sample.tensors(make, backward=True))
 
 
 def lowered(report):
@@ -161,7 +160,7 @@ def without_inductor(fn, **options):
 
 
 def check_fused(fn, patterns, *args, grad=False, inductor=False):
-    """fn is one site of these patterns, and both its kernels and its PyTorch definition meet the accuracy rule."""
+    """fn is one site of these patterns, and both its kernels and its PyTorch reference meet the accuracy rule."""
     compiled = build(fn) if inductor else without_inductor(fn)
     with fusing(patterns, backward=bool(grad)) as report:
         check(fn, *args, grad=grad, compiled=compiled)

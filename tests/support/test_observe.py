@@ -43,7 +43,7 @@ def test_a_backward_that_falls_back_is_noticed():
         compiled(*leaves()).sum().backward()
     with (
         pytest.raises(AssertionError, match="the backward launched"),
-        mock.patch.object(gradients, "need_definition", return_value=True),
+        mock.patch.object(gradients, "need_reference", return_value=True),
         fusing("linear+linear", backward=True),
     ):
         without_inductor(lambda *args: mlp(*args))(*leaves()).sum().backward()

@@ -42,18 +42,18 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 def launches_at(name, size_of, dtype, layout="dense"):
-    """By a label, those of the entries that `size_of(index, entry)` gives a size. Each is compiled once."""
+    """By a label, those of the examples that `size_of(index, example)` gives a size. Each is compiled once."""
     found = {}
-    for index, entry in enumerate(fused_ops.entries(targets.named(name))):
-        if size := size_of(index, entry):
-            for launch in recorded(name, entry.probe(size[0], min(size[1], entry.widest), dtype), layout):
-                label = f"{entry.name} at {size}: {launch.kernel}, backward={launch.backward}, {launch.grid}"
+    for index, example in enumerate(fused_ops.examples(targets.named(name))):
+        if size := size_of(index, example):
+            for launch in recorded(name, example.sample(size[0], min(size[1], example.max_width), dtype), layout):
+                label = f"{example.name} at {size}: {launch.kernel}, backward={launch.backward}, {launch.grid}"
                 found.setdefault(repr(launch), (label, launch))
     return dict(found.values())
 
 
 def sampled(name, dtype=BF16):
-    launches = launches_at(name, lambda _, entry: SAMPLE.get(entry.name), dtype)
+    launches = launches_at(name, lambda _, example: SAMPLE.get(example.name), dtype)
     assert {launch.kernel for launch in launches.values()} == KERNELS
     return launches
 
@@ -67,10 +67,12 @@ def assert_no_faults(faults):
 
 
 def known_spill(name, launch):
-    """In bytes, as docs/linears.md lists them. Any other is a fault."""
+    """In bytes, with Triton 3.6. Only linear_hopper's gated backward is chosen by default; it spills once a tile.
+    Any other is a fault.
+    """
     arguments, constants = launch.arguments, launch.constants
     if launch.kernel == "linear_hopper":
-        return 24 * (arguments["GIVEN_UP"] is not None)
+        return 24 * (arguments["AUX_UP"] is not None)
     if launch.kernel == "linear_plain":
         return 24 * (name == "sm80" and arguments["B_UP"] is not None)
     if launch.kernel == "linear_decode" and name.startswith("sm") and arguments["Y0"].dtype == F32:
@@ -115,7 +117,7 @@ def test_gpu_sample(name):
 @slow
 @pytest.mark.parametrize("name", GPUS)
 def test_gpu_sample_of_linears(name):
-    launches = launches_at(name, lambda _, entry: re.search("linear|q and k", entry.name) and (4096, 4096), BF16)
+    launches = launches_at(name, lambda _, example: re.search("linear|q and k", example.name) and (4096, 4096), BF16)
     gemm = f"linear_{targets.named(name).gluon or 'plain'}"
     norm_apart = {"rms_norm_forward"} if name.startswith("sm") else set()
     assert {launch.kernel for launch in launches.values()} == {gemm, "linear_decode", "rope_pair"} | norm_apart
@@ -183,8 +185,8 @@ def test_ascend_sample():
     ids=str,
 )
 def test_ascend_size_class(size, dtype, layout):
-    def size_of(_, entry):
-        return None if layout == "heads" and "linear" in entry.name else size  # a weight has no heads
+    def size_of(_, example):
+        return None if layout == "heads" and "linear" in example.name else size  # a weight has no heads
 
     assert_no_faults(errors("ascend", launches_at("ascend", size_of, dtype, layout)))
 
@@ -192,8 +194,8 @@ def test_ascend_size_class(size, dtype, layout):
 @slow
 @needs_foreign
 def test_an_overflow_of_ascends_buffer_is_found():
-    entry = next(fused_ops.entries(targets.named("ascend")))
-    fits, *_ = recorded("ascend", entry.probe(4096, 4096, F32))
+    example = next(fused_ops.examples(targets.named("ascend")))
+    fits, *_ = recorded("ascend", example.sample(4096, 4096, F32))
     too_tall = dataclasses.replace(fits, constants=fits.constants | {"ROWS": 16})
     found = errors("ascend", {"fits": fits, "too tall": too_tall})
     assert found["fits"] is None and "ub overflow" in found["too tall"]

@@ -17,9 +17,10 @@ from tests.support.compare import BF16, F16, F32, check, rand
 from tests.support.formulas import rms_norm
 from tests.support.observe import ROOT, fusing, recorded, sample, without_inductor
 from vendorfuse.lowering import ops as fused_ops
-from vendorfuse.lowering import targets
+from vendorfuse.lowering import tag, targets
 from vendorfuse.lowering.ops.linear import hopper
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
+from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.runtime import availability, offline
 from vendorfuse.lowering.targets.plans import Problem
 
@@ -115,7 +116,7 @@ def test_each_nvidia_architecture_has_its_name_and_limits(typed, arch, shared_ki
 @pytest.mark.parametrize("arch", [89, 120])
 def test_a_relative_compiles_for_its_own_architecture_and_within_its_limits(arch):
     target = targets.named(f"sm{arch}")
-    launches = recorded(target.name, next(fused_ops.entries(target)).probe(8192, 4096, BF16))
+    launches = recorded(target.name, next(fused_ops.examples(target)).sample(8192, 4096, BF16))
     built = offline.build(launches, target.offline)
     assert built and all(f".target sm_{arch}" in one.assembly and one.shared_bytes <= 99 * 1024 for one in built)
 
@@ -134,8 +135,8 @@ def test_a_long_gemm_has_tall_tiles_on_an_h100_but_not_on_an_h200(name, teams, c
     pytest.importorskip("vendorfuse.kernels.gluon.hopper", exc_type=ImportError)
     x, weight, y = (torch.empty(size, device="meta") for size in ((8192, 4096), (14336, 4096), (8192, 14336)))
     card(name, (9, 0))
-    call = hopper.call(targets.choose("", CUDA), GemmArgs(x, weight, weight), [y], GemmConfig("silu"))
-    assert call.constants["SHARERS"] == teams
+    launch = hopper.launch(targets.choose("", CUDA), GemmArgs(x, weight, weight), [y, None, None], GemmConfig("silu"))
+    assert launch.constants["SHARERS"] == teams
 
 
 def test_ascend_is_known_by_its_device_type_and_asked_for_its_vector_cores():
@@ -147,7 +148,9 @@ def test_ascend_is_known_by_its_device_type_and_asked_for_its_vector_cores():
 
 def test_an_unknown_kind_of_device_is_left_to_inductor():
     target = targets.detect(torch.device("xpu"))
-    assert availability.why_unsupported(target, [torch.ones(1)]) == "the xpu target has no kernels"
+    assert (
+        availability.why_unsupported(NormArgs(torch.ones(1)), NormConfig(), target) == "the xpu target has no kernels"
+    )
 
 
 def test_on_another_vendors_card_a_target_keeps_its_tiling_but_not_its_instructions(card):
@@ -158,13 +161,13 @@ def test_on_another_vendors_card_a_target_keeps_its_tiling_but_not_its_instructi
 
 
 def test_launch_options_that_the_backend_lacks_are_left_out(monkeypatch):
-    from vendorfuse.lowering.runtime import eager
+    from vendorfuse.lowering.runtime import eager, plan
 
     kernel = mock.MagicMock()
-    monkeypatch.setattr(hosting, "INTERPRETED", False)
-    monkeypatch.setattr(hosting, "launch_options", lambda: {"num_warps", "buffer_size_limit"})
+    monkeypatch.setattr(eager, "INTERPRETED", False)
+    monkeypatch.setattr("vendorfuse.kernels.compat.launch_options", lambda: {"num_warps", "buffer_size_limit"})
     monkeypatch.setattr(torch, "get_device_module", mock.MagicMock())
-    eager.launch(kernel, (1,), targets.named("kunlunxin").tile(1, 64), torch.ones(1))
+    eager.launch(plan.launch(kernel, (1,), targets.named("kunlunxin").tile(1, 64), torch.ones(1)))
     assert kernel[1].call_args.kwargs == {"buffer_size_limit": 2048, "ROWS": 1, "BLOCK": 64}
 
 
@@ -193,8 +196,17 @@ def test_a_package_adds_a_target_that_compiles_with_its_own_tiling(install, monk
     monkeypatch.setenv("VENDORFUSE_TARGET", "acme")
     with fusing("rms_norm", backward=True):
         check(rms_norm, rand(5, 2500), rand(2500), grad=True, compiled=without_inductor(rms_norm))
-    forward, *_ = recorded("acme", next(fused_ops.entries(targets.named("acme"))).probe(999, 2500, F32))
+    forward, *_ = recorded("acme", next(fused_ops.examples(targets.named("acme"))).sample(999, 2500, F32))
     assert (forward.grid, forward.constants["BLOCK"]) == ((16,), 2048)
+
+
+def test_the_tags_version_follows_the_source_of_a_packages_target(install, tmp_path, monkeypatch):
+    monkeypatch.setattr(tag, "_digest", tag._digest.__wrapped__)  # as each new process computes it
+    install()
+    source, before = tmp_path / "acme_target.py", tag.compile_tag("acme").version
+    assert tag.compile_tag("acme").version == before
+    source.write_text(source.read_text() + "# edited\n")
+    assert tag.compile_tag("acme").version != before
 
 
 def test_a_packages_target_is_detected(install, card):
@@ -235,24 +247,24 @@ def any_size(draw, most):
     return max(round(size) if draw.random() < 0.5 else 2 ** int(math.log2(size)) + draw.choice([-1, 0, 1]), 1)
 
 
-def may_outgrow_kunlunxin(entry, probe):
-    *leading, width = probe.arguments[0].shape
-    if "groups" in entry.name or "rope" in entry.name:
+def may_outgrow_kunlunxin(example, call):
+    *leading, width = call.args[0].shape
+    if "groups" in example.name or "rope" in example.name:
         return width > 8192 or math.prod(leading) * width > 2**28
-    return math.prod(leading) * getattr(probe.variant, "groups", 1) > 2**28
+    return math.prod(leading) * getattr(call.config, "groups", 1) > 2**28
 
 
 @pytest.mark.parametrize(("name", "seed"), sample(LIMITS, range(20), every=20))
 def test_any_launch_stays_inside_the_limits(name, seed):
     most_programs, most_warps, most_elements = LIMITS[name]
     draw = random.Random(seed)
-    for entry in list(fused_ops.entries(targets.named(name))) * 4:
-        width = any_size(draw, min(entry.widest - 1, 2**24))
-        width = -(-width // 32) * 32 if re.search("groups|^gate", entry.name) else max(width, 2)
+    for example in list(fused_ops.examples(targets.named(name))) * 4:
+        width = any_size(draw, min(example.max_width - 1, 2**24))
+        width = -(-width // 32) * 32 if re.search("groups|^gate", example.name) else max(width, 2)
         layout = draw.choice(["dense", "dense", "stepped", "dynamic"])
-        probe = entry.probe(any_size(draw, min(2**33 // width, 2**30)) + 1, width, draw.choice([BF16, F16, F32]))
-        launches = recorded(name, probe, layout)
-        assert launches or (name == "kunlunxin" and may_outgrow_kunlunxin(entry, probe)), probe
+        call = example.sample(any_size(draw, min(2**33 // width, 2**30)) + 1, width, draw.choice([BF16, F16, F32]))
+        launches = recorded(name, call, layout)
+        assert launches or (name == "kunlunxin" and may_outgrow_kunlunxin(example, call)), call
         for launch in (launch for launch in launches if ".gluon." not in launch.module):  # those have fixed tiles
             rows, block, warps = launch.constants["ROWS"], launch.constants["BLOCK"], launch.options.get("num_warps")
             assert min(launch.grid) >= 1 and math.prod(launch.grid) <= most_programs, launch
@@ -261,18 +273,20 @@ def test_any_launch_stays_inside_the_limits(name, seed):
             assert warps is None if most_warps is None else warps.bit_count() == 1 and warps <= most_warps, launch
             assert block >= launch.constants.get("PEAK_GROUP", 0), launch
             if name == "kunlunxin" and launch.kernel not in ("quick_gelu", "vector_norm_backward"):
-                assert layout == "dynamic" or not launch.constants.get("LOOPS"), launch  # it would reduce in that loop
+                assert layout == "dynamic" or not launch.constants.get("PERSISTENT"), (
+                    launch
+                )  # it would reduce in that loop
 
 
 @pytest.mark.parametrize(("name", "programs"), [("gfx942", 304), ("ascend", 40), ("kunlunxin", 50000)])
 def test_the_grid_of_a_large_norm(name, programs):
-    forward, *_ = recorded(name, next(fused_ops.entries(targets.named(name))).probe(50000, 4096, BF16))
-    assert (forward.grid, forward.constants["LOOPS"]) == ((programs,), programs < 50000)
+    forward, *_ = recorded(name, next(fused_ops.examples(targets.named(name))).sample(50000, 4096, BF16))
+    assert (forward.grid, forward.constants["PERSISTENT"]) == ((programs,), programs < 50000)
 
 
 def test_a_row_that_no_grid_covers_is_declined():
-    probe = next(fused_ops.entries(targets.named("ascend"))).probe(1, 2**27, BF16)
-    assert recorded("sm90", probe) and not recorded("ascend", probe)
+    call = next(fused_ops.examples(targets.named("ascend"))).sample(1, 2**27, BF16)
+    assert recorded("sm90", call) and not recorded("ascend", call)
     report = vendorfuse.explain(rms_norm, "ascend")(*(torch.empty(2**27, device="meta") for _ in range(2)))
     assert "more than 65535 programs" in report.sites[0].reason
 
@@ -290,9 +304,9 @@ def test_a_row_that_no_grid_covers_is_declined():
     ids=str,
 )
 def test_kunlunxin_declines_what_it_could_reduce_only_in_a_loop(pattern, taken, declined):
-    entry = next(entry for entry in fused_ops.entries(targets.named("kunlunxin")) if entry.name == pattern)
-    forward, *_ = recorded("kunlunxin", entry.probe(*taken, BF16))
-    assert not forward.constants["LOOPS"] and not recorded("kunlunxin", entry.probe(*declined, BF16))
+    example = next(example for example in fused_ops.examples(targets.named("kunlunxin")) if example.name == pattern)
+    forward, *_ = recorded("kunlunxin", example.sample(*taken, BF16))
+    assert not forward.constants["PERSISTENT"] and not recorded("kunlunxin", example.sample(*declined, BF16))
 
 
 def test_kunlunxin_decides_again_when_dynamic_rows_outgrow_its_grid(monkeypatch):

@@ -19,7 +19,8 @@ from tests.support.observe import fusing, launches, sample, without_inductor
 from vendorfuse import ops
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
-from vendorfuse.lowering.runtime import self_check
+from vendorfuse.lowering.op import op_of
+from vendorfuse.lowering.runtime import padding, self_check
 from vendorfuse.torch_compat.inductor import inductor_wrapper
 
 VENDORS = ["gfx942", "ascend", "metax", "kunlunxin"]  # one for each set of launch rules
@@ -198,18 +199,18 @@ def test_the_poison_finds_a_kernel_that_trusts_other(use, monkeypatch):
     args = rand(3, 40), rand(40)
     run = functools.partial(check, gemma_norm, *args, compiled=ops.gemma_rms_norm)
     run()
-    monkeypatch.setattr("vendorfuse.kernels.rms_norm_forward.masked", lambda terms, mask: terms)
+    monkeypatch.setattr("vendorfuse.kernels.norm.forward.masked", lambda terms, mask: terms)
     with pytest.raises(AssertionError, match="isnan differs"):
         run()
 
 
 @interpreted
 @pytest.mark.parametrize(("kind", "spare_rows"), [("load", 0), ("store", 1)])
-def test_a_masked_off_address_is_found_where_there_is_no_slack(kind, spare_rows, use, monkeypatch):
+def test_a_masked_off_address_is_found_where_there_is_no_padding(kind, spare_rows, use, monkeypatch):
     use("kunlunxin")
     x = rand(3 + spare_rows, 63)[:3]  # the last tile runs one element past the result, and x or its spare row
     check(lambda x: torch.rms_norm(x, [63], eps=1e-6), x, compiled=ops.rms_norm)
-    monkeypatch.setattr(slack, "_with_room", lambda tensor, *_, **__: tensor)
+    monkeypatch.setattr(padding, "_with_room", lambda tensor, *_, **__: tensor)
     with pytest.raises(Exception, match=f"a {kind} leaves its storage"):
         ops.rms_norm(x)
 
@@ -217,7 +218,7 @@ def test_a_masked_off_address_is_found_where_there_is_no_slack(kind, spare_rows,
 @pytest.mark.parametrize("width", [64, 1536, 5120])
 def test_kunlunxin_needs_no_copy_at_a_usual_width(width, use, monkeypatch):
     use("kunlunxin")
-    monkeypatch.setattr(slack, "_with_room", lambda *_, **__: pytest.fail("a tile has an overhang"))
+    monkeypatch.setattr(padding, "_with_room", lambda *_, **__: pytest.fail("a tile has an overhang"))
     x, w = rand(3, width).requires_grad_(), rand(width).requires_grad_()
     with launches() as ran:
         for y in (ops.rms_norm(x, w), ops.quick_gelu(x), *(ops.vector_norm(x, 2, dim) for dim in (0, 1, None))):
@@ -251,17 +252,17 @@ def test_kunlunxin_stays_inside_the_storage_at_ragged_sizes(seed, use):
     """Every pattern. Each tensor ends where its storage does, and a crowded grid leaves a ragged last tile of rows."""
     draw = random.Random(seed)
     use("kunlunxin", crowded=True)
-    for entry in fused_ops.entries(targets.named("kunlunxin")):
-        width = draw.randint(5, 130) * 2 if "groups" not in entry.name else draw.randint(1, 9) * 32
-        probe = entry.probe(draw.randint(2, 20), width, F32)
+    for example in fused_ops.examples(targets.named("kunlunxin")):
+        width = draw.randint(5, 130) * 2 if "groups" not in example.name else draw.randint(1, 9) * 32
+        call = example.sample(draw.randint(2, 20), width, F32)
         lay_out = draw.choice(list(LAYOUTS.values()))
-        args = self_check.arguments(probe, torch.device(DEVICE), backward=True)
-        args = [lay_out(arg) if torch.is_tensor(arg) and arg.dim() > 1 else arg for arg in args]
+        args = self_check.arguments(call, torch.device(DEVICE), backward=True)
+        args = args._make(lay_out(arg) if torch.is_tensor(arg) and arg.dim() > 1 else arg for arg in args)
         with launches() as ran:
-            got = self_check.run(probe, "crowded kunlunxin", args)
-        assert ran[probe.variant.kernel], probe
-        for name, wanted in self_check.run(probe, "cpu", args).items():
-            assert not self_check._count_wrong(got[name].cpu(), wanted.cpu(), 1e-4), (probe, name)
+            got = self_check.run(self_check.caller(call, "crowded kunlunxin"), args)
+        assert ran[op_of(call.config).kernel], call
+        for name, wanted in self_check.run(self_check.caller(call, "cpu"), args).items():
+            assert not self_check._count_wrong(got[name].cpu(), wanted.cpu(), 1e-4), (call, name)
 
 
 # Without Inductor
@@ -276,8 +277,8 @@ def test_without_inductor_the_rest_runs_eagerly_and_everything_fuses(use, unforc
         return quick_gelu(y).flip(0), total
 
     use("kunlunxin")
-    monkeypatch.setattr("vendorfuse.lowering.availability.interpreting", lambda: False)
-    monkeypatch.setattr("vendorfuse.lowering.availability.why_not_runnable", lambda *_: None)
+    monkeypatch.setattr("vendorfuse.lowering.runtime.availability.interpreting", lambda: False)
+    monkeypatch.setattr("vendorfuse.lowering.runtime.availability.why_not_runnable", lambda *_: None)
     monkeypatch.setattr(type(inductor_wrapper(None, {})), "__call__", lambda *_: pytest.fail("Inductor was called"))
     compiled = build(fn, dynamic=True)
     with fusing("add+rms_norm", "quick_gelu", backward=True):

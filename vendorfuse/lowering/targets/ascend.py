@@ -29,7 +29,7 @@ class Ascend(Budgeted):
             return self
 
     def budget(self, work: Work, problem: Problem) -> int:
-        """What Huawei's compiler fits into the 192 KiB of a core's unified buffer, on a 910B3 with triton-ascend 3.2."""
+        """What Huawei's compiler fits into a core's 192 KiB unified buffer, on a 910B3 with triton-ascend 3.2."""
         if problem.strided:  # each element takes 32 bytes
             return 256
         if work == "pointwise":
