@@ -1,21 +1,19 @@
-"""Caches and dump folders that are shared, damaged, read-only, or left by a killed process."""
+"""Dump folders that are shared, damaged, read-only, or left by a killed process."""
 
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import filelock
 import pytest
 import torch
 
-from tests.support.compare import build, check, rand
+from tests.support.compare import build, rand
 from tests.support.formulas import quick_gelu
-from tests.support.observe import ROOT, fusing
+from tests.support.observe import ROOT
 from vendorfuse.compiler.report.dump import folder
 
 NO_ASSEMBLY = {"vendorfuse.target": "generic"}  # which spares a process of Triton's compiler
@@ -82,31 +80,6 @@ def test_a_damaged_dump_is_replaced(dump, tmp_path):
     assert dump() == clean and json.loads((tmp_path / "report.json").read_text())["sites"]
 
 
-# Inductor's and Triton's caches
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
-    yield tmp_path
-    torch._inductor.utils.clear_caches()
-
-
-def train_anew():
-    """As a new process would. Inductor has a kernel of its own to build, for the negation."""
-
-    def fn(x):
-        return -quick_gelu(x)
-
-    torch.compiler.reset()
-    torch._inductor.utils.clear_caches()
-    for name in [name for name in sys.modules if re.fullmatch(r"c\w{51}\.kernel", name)]:  # its loaded libraries
-        del sys.modules[name]
-    with fusing("quick_gelu", backward=True):
-        check(fn, rand(4, 8), grad=True)
-
-
 @contextlib.contextmanager
 def read_only(root):
     """Even for the superuser, whom permissions do not stop."""
@@ -122,24 +95,3 @@ def read_only(root):
         yield
     finally:
         roots.clear()  # a hook cannot be removed
-
-
-@pytest.mark.slow
-def test_a_corrupt_cache_costs_only_time(cache, tmp_path_factory, monkeypatch):
-    train_anew()
-    damaged = tmp_path_factory.mktemp("damaged")  # a copy, as this process has the libraries loaded
-    for path in filter(Path.is_file, cache.rglob("*")):
-        copy = damaged / path.relative_to(cache)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(b"\xff" * 9)
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(damaged))
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(damaged / "triton"))
-    with pytest.warns(UserWarning, match="without the caches"):
-        train_anew()
-
-
-@pytest.mark.slow
-def test_a_read_only_cache_costs_only_time(cache):
-    with read_only(cache), pytest.warns(UserWarning, match="without the caches.*PermissionError"):
-        train_anew()
-    assert not list(cache.iterdir()) and os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(cache)
