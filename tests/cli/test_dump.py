@@ -103,7 +103,7 @@ def test_json_is_all_of_stdout_and_has_reasons_near_misses_and_breaks(dump):
         (["--expect", "quick_gelu=2,rms_norm=0", "--expect-lowered", "quick_gelu=1", "--expect", "2"], 0, ""),
         (["--expect", "quick_gelu=1"], 1, "expected quick_gelu=1 found, but 2 were"),
         (["--expect-lowered", "quick_gelu=2"], 1, "expected quick_gelu=2 lowered, but 1 were"),
-        (["--expect", "gelu=1"], 2, "unknown pattern 'gelu'; valid patterns: add"),
+        (["--expect", "gelu=1"], 2, "unknown pattern 'gelu'; valid patterns: vector_norm, rms_norm"),
         (["--expect", "quick_gelu"], 2, "is not PATTERN=COUNT"),
         (["--target", "sm1"], 2, "valid targets"),
         (["--out", FILE], 2, "cannot write to"),
@@ -140,7 +140,7 @@ def test_out_writes_code_graphs_and_kernels(dump, tmp_path):
     assert re.search(r'label="rsqrt.*add\+rms_norm", fillcolor="#', read("before.dot"))
     assert re.search(r'label="vendorfuse.rms_norm.*add\+rms_norm", fillcolor="#', read("after.dot"))
     source = read("kernels/rms_norm_forward.py")
-    assert "def rms_norm_forward(" in source and "# vendorfuse.kernels.rows\n" in source
+    assert "def rms_norm_forward(" in source and "# vendorfuse.kernels.common.rows\n" in source
     usage = re.findall(r"(\d+) +0 +\d+ +(\S+\.ptx)", read("kernels/usage.txt"))
     assert len(usage) == 2 and all(int(count) and ".target sm_90" in read(f"kernels/{name}") for count, name in usage)
 

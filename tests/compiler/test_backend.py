@@ -66,7 +66,7 @@ def test_inductors_options_and_the_users_own_pass_arrive():
     [
         ({"vendorfuse.targt": "sm90"}, {}, "vendorfuse.targt.*vendorfuse.target, vendorfuse.disable"),
         ({"vendorfuse.target": "h100"}, {}, "'h100'.*sm80, sm90, sm100, generic, cpu"),
-        ({"vendorfuse.disable": ["add", "relu"]}, {}, "'relu'.*add, rms_norm, quick_gelu"),
+        ({"vendorfuse.disable": ["add", "relu"]}, {}, "'relu'.*rms_norm, layer_norm, quick_gelu, .*add"),
         ({"vendorfuse.force": "maybe"}, {}, "'maybe'.*true"),
         ({}, {"VENDORFUSE_TARGET": "tpu"}, "VENDORFUSE_TARGET.*'tpu'.*sm90"),
         ({}, {"VENDORFUSE_STRICT": "2"}, "VENDORFUSE_STRICT.*'2'"),

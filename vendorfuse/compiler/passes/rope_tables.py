@@ -4,6 +4,7 @@ Inductor takes them for cheap, and computes them again for every element that th
 embedding, for each head of each layer.
 """
 
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -75,10 +76,13 @@ def _store(graph: Graph, table: Value, target: str) -> None:
         call = graph.call_function(
             MATERIALIZE.overload, (node, MaterializeConfig().to_json(), compile_tag(target).to_json())
         )
+    with graph.inserting_after(call):
+        copy = graph.call_function(operator.getitem, (call, 0))
     with fake_mode_of(table.tensor):
-        call.meta = node.meta | {"example_value": torch.empty_like(table.tensor)}
+        example = torch.empty_like(table.tensor)
+    call.meta, copy.meta = node.meta | {"example_value": [example]}, node.meta | {"example_value": example}
     for user in users:
-        user.replace_input_with(node, call)
+        user.replace_input_with(node, copy)
 
 
 def _size(value: Value) -> int:
