@@ -295,10 +295,12 @@ def test_the_blas_never_writes_to_what_it_reads():
 
 @pytest.fixture
 def only_the_blas(monkeypatch):
-    def estimated(self, match, target):
-        return 2.0 if match.op is LINEAR_ACCUMULATE else "it lost" if match.op.autotuning else 1.0
+    def speed_up(self, match, target, stored, original=estimate.Estimator.speed_up):
+        if not match.op.autotuning:
+            return original(self, match, target, stored)
+        return 2.0 if match.op is LINEAR_ACCUMULATE else "it lost"
 
-    monkeypatch.setattr(estimate.Estimator, "_estimated", estimated)
+    monkeypatch.setattr(estimate.Estimator, "speed_up", speed_up)
 
 
 def test_the_blas_adds_to_the_right_rows_of_a_view_whose_copy_inductor_drops(only_the_blas):

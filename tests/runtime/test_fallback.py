@@ -13,18 +13,20 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
 import vendorfuse
-from tests.support.compare import BF16, DEVICE, build, check, rand
+from tests.support.compare import BF16, DEVICE, build, check, needs_gpu, rand
 from tests.support.formulas import add_rms_norm, quick_gelu
 from tests.support.formulas import norm_and_quick_gelu as block
 from tests.support.observe import ROOT, launches, lowered, run_python, without_inductor
 from vendorfuse import ops
 from vendorfuse.lowering import ops as fused_ops
-from vendorfuse.lowering.op import op_of
+from vendorfuse.lowering.op import call, op_of
 from vendorfuse.lowering.ops.linear.blas import ACCUMULATE
 from vendorfuse.lowering.ops.linear.plan import GEMM
 from vendorfuse.lowering.runtime import availability, fallback, self_check
+from vendorfuse.lowering.tag import compile_tag
 
 TARGET = vendorfuse.targets.target_of(DEVICE)
+NO_INDUCTOR = "Inductor has no backend for the kunlunxin target"  # a notice for each of its graphs, and no fault
 ERRORS = {
     "build": functools.partial(CompilationError, "", None, "injected"),
     "shared memory": functools.partial(OutOfResources, 2**20, 2**17, "injected shared memory"),
@@ -68,9 +70,10 @@ def one_fault(cause="injected"):
     with vendorfuse.record() as report, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield report
-    (warning,) = [str(w.message) for w in caught if w.filename.startswith(str(ROOT / "vendorfuse"))]
+    ours = [str(w.message) for w in caught if w.filename.startswith(str(ROOT / "vendorfuse"))]
+    (warning,) = [message for message in ours if not message.startswith(NO_INDUCTOR)]
     assert re.search(f"({cause}).*Please report.*VENDORFUSE_STRICT=1", warning), warning
-    (line,) = {*report.fallbacks, *report.faults}
+    (line,) = {line for line in (*report.fallbacks, *report.faults) if not line.startswith(NO_INDUCTOR)}
     assert warning.startswith(line) and line in str(report)
 
 
@@ -86,6 +89,11 @@ def plain(x, r, w):
     return torch.nn.functional.rms_norm(x + r, w.shape, w, 1e-6), x + r
 
 
+def leniently(sample):
+    """Its op as a function of its arguments, with fallbacks."""
+    return lambda *args: call(args, sample.config, compile_tag(TARGET.name))
+
+
 # While the graph is compiled: it goes to Inductor
 
 
@@ -99,6 +107,7 @@ def after(works):
 
 _SETTINGS = f"{type(TARGET).__module__}.{type(TARGET).__name__}"
 STAGES = {
+    "searching": "vendorfuse.compiler.patterns.find",
     "matching": "vendorfuse.compiler.patterns.quick_gelu._describe",
     "choosing": "vendorfuse.lowering.runtime.availability.why_faulty",
     "rewriting": "vendorfuse.compiler.passes.rewrite._redirect",
@@ -123,8 +132,10 @@ def test_a_fault_in_the_compile_sends_the_graph_to_inductor(stage):
     assert report.fallbacks and not lowered(report) and not ran
 
 
-def test_a_functional_call_in_such_a_graph_goes_to_inductor_too():
-    with failing_in("backward settings"), one_fault() as report, launches() as ran:
+# Inductor does not trace into an interpreted kernel's op, so there its settings are first needed at the launch.
+@pytest.mark.parametrize("stage", ["searching", pytest.param("backward settings", marks=needs_gpu)])
+def test_a_functional_call_in_such_a_graph_goes_to_inductor_too(stage):
+    with failing_in(stage), one_fault() as report, launches() as ran:
         check(plain, *arguments(), grad=True, compiled=build(functional))
     assert report.fallbacks and not ran
 
@@ -236,9 +247,7 @@ def test_the_check_of_a_kernel_is_not_fooled_by_its_fallback():
     sample = next(fused_ops.examples(TARGET)).sample(3, 64, BF16)
     with failing("rms_norm_backward"):
         with one_fault():
-            self_check.run(
-                self_check.caller(sample, TARGET.name), self_check.arguments(sample, torch.device(DEVICE), True)
-            )
+            self_check.run(leniently(sample), self_check.arguments(sample, torch.device(DEVICE), True))
         assert "does not build or run" in self_check.compare(sample, TARGET.name, torch.device(DEVICE), True)
 
 
@@ -290,5 +299,5 @@ def test_a_fallback_gives_what_its_kernel_gives(example, transposed):
     if transposed:
         args = args._make([args[0].detach().mT.contiguous().mT.requires_grad_(args[0].requires_grad), *args[1:]])
     with Comparing() as comparing:
-        self_check.run(self_check.caller(sample, TARGET.name), args)
+        self_check.run(leniently(sample), args)
     assert comparing.seen >= 1 + args[0].requires_grad

@@ -41,10 +41,10 @@ def test_a_replay_allocates_and_launches_on_its_tensors_card_and_restores_the_cu
         machine.seen.append(("launch", machine.current))
         torch.mul(x, 2, out=out)
 
-    x, out = torch.ones(4), torch.empty(4).as_subclass(OnSecondCard)
+    x, out = torch.ones(4).as_subclass(OnSecondCard), torch.empty(4)
     recorded = replay._Replay([replay.TorchCall(double, (x, out))], [x], [out])
     assert machine.current == 0
-    (again,) = recorded([x + 2])
+    (again,) = recorded([torch.full((4,), 3.0)])
     assert machine.seen == [("launch", 1), ("allocation", 1), ("launch", 1)] and machine.current == 0
     assert out.tolist() == [2] * 4 and again.tolist() == [6] * 4
 
