@@ -152,6 +152,7 @@ def test_random_programs(run):
     ("kind", "route", "seeds"),
     [
         ("updates", "inductor", (8,)),  # only Inductor's views hide an update from autograd
+        (None, "references", (1673, 2218, 6251)),
         ("readers", "references", (10, 13, 22)),
         ("scales", "references", (1, 8, 22, 31)),
         ("grad_modes", "references", (0, 7, 22)),

@@ -47,7 +47,7 @@ def insert_ops(state: GraphState) -> None:
             graph.erase_node(node)
     for _, nodes in replacements:
         if len(nodes) > 1:
-            _give_each_use_its_own(nodes)
+            _give_each_use_its_own(nodes, replaced={value.node for value in replaced})
     graph.lint()
     state.gm.recompile()
 
@@ -59,11 +59,14 @@ def _redirect(value: Value, nodes: list[Node]) -> None:
                 user.replace_input_with(name, nodes[-1])
 
 
-def _give_each_use_its_own(aliases: list[Node]) -> None:
-    """So far all read the last alias. Autograd would add the gradients of two uses of one in its 16 bits."""
+def _give_each_use_its_own(aliases: list[Node], replaced: set[Node]) -> None:
+    """So far all read the last alias. Autograd would add the gradients of two uses of one in its 16 bits.
+
+    A replaced node may still stand, before a split or an in-place update, but no gradient comes through it.
+    """
     shared, unused = aliases[-1], iter(aliases)
     for user in sorted(shared.users):
-        if not is_shape_query(user):
+        if user not in replaced and not is_shape_query(user):
             args = map_arg((user.args, user.kwargs), lambda node: next(unused) if node is shared else node)
             user.args, user.kwargs = args
 

@@ -1,6 +1,5 @@
 """The activations that a linear's epilogue can apply. `kernels/common/activations.py` has each one's kernel code."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor
 
 QUICK_GELU_SLOPE = 1.702
 _GELU_SLOPE = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_SLOPE
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ ACTIVATIONS = {
     "relu": ActivationFunction(F.relu, "relu"),
     "gelu": ActivationFunction(F.gelu, "gelu", {"approximate": "none"}),
     "gelu_tanh": ActivationFunction(
-        functools.partial(F.gelu, approximate="tanh"),
+        lambda x: x * torch.sigmoid(x * (_GELU_SLOPE + _GELU_CUBIC * x * x)),  # 1 + tanh cancels in the negative tail
         "gelu",
         {"approximate": "tanh"},
-        logistic=(_GELU_SLOPE, 0.044715 * _GELU_SLOPE),
+        logistic=(_GELU_SLOPE, _GELU_CUBIC),
     ),
 }
 
