@@ -27,7 +27,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
-import conftest  # noqa: F401  # the tests' settings, before anything imports Triton
+import tests.conftest  # noqa: F401  # the tests' settings, before anything imports Triton
 
 # isort: split
 import torch
