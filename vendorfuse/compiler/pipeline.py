@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch.fx import GraphModule
 
 from vendorfuse.compiler.options import Options
-from vendorfuse.compiler.passes import matching, pdl, rewrite, rope_tables, workarounds
+from vendorfuse.compiler.passes import counters, live_keys, matching, pdl, rewrite, rope_tables, workarounds
 from vendorfuse.compiler.passes.state import Declined, GraphState
 from vendorfuse.compiler.report import build
 from vendorfuse.compiler.report.dump import Change
@@ -61,6 +61,8 @@ PASSES: tuple[Callable[[GraphState], None], ...] = (
     pdl.chain_launches,
     _report_sites,
     _fuse_regions,
+    live_keys.share_live_keys,
     rewrite.insert_ops,
+    counters.batch_counters,
     rope_tables.materialize_rope_tables,
 )

@@ -43,6 +43,12 @@ def let_next_start():
     )
 
 
+@triton.jit
+def prefetch_to_l2(pointers):
+    addresses = pointers.to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
 def _as_index(scalar):
     """For the interpreter's loops. Up to 3.6 its own way is `int` of an array, which NumPy 2.4 refuses."""
     return int(scalar.handle.data.item())

@@ -40,6 +40,7 @@ Number = Annotated[Any, Role.NUMBER]
 
 KERNEL_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _DTYPES = {
+    Role.TABLE: (*KERNEL_FLOATS, torch.complex64),
     Role.INDEX: (torch.int32, torch.int64),
     Role.MASK: (torch.bool, *KERNEL_FLOATS),
     Role.PACKED: (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2),

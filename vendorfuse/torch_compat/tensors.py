@@ -21,6 +21,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 current_device_index = torch._C._accelerator_getDeviceIndex
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 copy_all = torch._foreach_copy_  # in one launch
+add_to_all = torch._foreach_add_  # likewise
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -43,6 +43,8 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 CONVERSION = "convert_dtensor"  # the op of a value that `from_local`, `to_local` or `redistribute` gives
 
+SDPA = "scaled_dot_product_attention"  # stays whole, since its decomposition depends on the device
+
 Autocasts = tuple[tuple[Any, ...], ...]  # the arguments of each open `torch.autocast`
 
 
@@ -163,6 +165,8 @@ class AtenView:
             result = args[0][args[1]]
         elif converts_dtensor(node):
             result = self._converted(node, inputs[0])
+        elif _name(node) == SDPA and self._is_expandable(node, inputs):
+            result = self._attention(node, args, kwargs)
         elif (
             is_number or not self._is_expandable(node, inputs) or (result := self._expand(node, args, kwargs)) is False
         ):
@@ -278,6 +282,16 @@ class AtenView:
         """Writes nothing, and is free unless ranks communicate. No pattern reaches across it: its backward may."""
         is_view = storages(node) == _storages(source.as_traced)
         return self._traced(node, example(node), op=CONVERSION, args={"self": source, "call": node}, is_view=is_view)
+
+    def _attention(self, node: Node, args: Any, kwargs: Any) -> Value:
+        """With the casts that autocast makes before it."""
+        declared, dtype = schema(torch.ops.aten.scaled_dot_product_attention.default).arguments, example(node).dtype
+        named = {a.name: a.default_value for a in declared} | kwargs | {a.name: arg for a, arg in zip(declared, args)}
+        for name, given in named.items():
+            if isinstance(given, Value) and given.dtype not in (dtype, torch.bool) and self.autocasts[node]:
+                with fake_mode_of(given.tensor):
+                    named[name] = self._new(node, given.tensor.detach().to(dtype), op="_to_copy", args={"self": given})
+        return self._traced(node, example(node), op=SDPA, args=named)
 
     def _traced(self, node: Node, tensor: torch.Tensor, **fields: Any) -> Value:
         plain, subclass = _seen(tensor)

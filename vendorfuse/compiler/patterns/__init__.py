@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView
-from vendorfuse.compiler.patterns import linear, quick_gelu, rope, rope_pair, vector_norm
+from vendorfuse.compiler.patterns import attention, linear, quick_gelu, rope, rope_pair, vector_norm
 from vendorfuse.compiler.patterns.match import Match, Miss
 from vendorfuse.compiler.patterns.norm import gate, layer, normalize, quant, residual, rms
 from vendorfuse.compiler.patterns.pattern import Pattern
@@ -22,6 +22,7 @@ PATTERNS: list[Pattern] = [
     quant.PATTERN,
     gate.BEFORE,
     residual.PATTERN,
+    attention.PATTERN,
     rope_pair.PATTERN,
     linear.PATTERN,
 ]

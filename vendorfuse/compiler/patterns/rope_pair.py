@@ -9,7 +9,8 @@ from typing import Any
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.pattern import Pattern
-from vendorfuse.compiler.patterns.rope import NAME, is_same_view
+from vendorfuse.compiler.patterns.rope import NAME
+from vendorfuse.compiler.patterns.rotation import is_same_view
 from vendorfuse.lowering.ops.gemv.config import MAX_ROWS
 from vendorfuse.lowering.ops.rope.config import RopeConfig
 from vendorfuse.lowering.ops.rope.pair import RopePairArgs, RopePairConfig

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vendorfuse.compiler.ir.value import Value
-from vendorfuse.compiler.ir.view import AtenView, storages
+from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.select import legality, placement
@@ -62,22 +62,20 @@ def _rank(view: AtenView, candidate: Decision, estimator: Estimator) -> tuple[fl
 
 
 def _without_overlaps(ranked: Sequence[Decision]) -> list[Decision]:
-    """The first that share no work, and of which none reads memory that another writes."""
-    any_writes = any(candidate.match.writes for candidate in ranked)
+    """The first that share no work, and of which none would read memory before another has written it."""
     taken: set[Value] = set()
-    read: set[int] = set()
-    written: set[int] = set()
-    chosen = []
+    chosen: list[Decision] = []
+    writers: list[Match] = []
     for candidate in ranked:
         match = candidate.match
-        # Casts, views and squares may serve two matches; an add and what follows an anchor may not.
+        # Casts, views and squares may serve two matches; an add, a write and what follows an anchor may not.
         own = match.own_values | {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
-        reads = (
-            {s for value in match.inputs for node in value.fx_nodes for s in storages(node)} if any_writes else set()
-        )
-        if taken.isdisjoint(own) and written.isdisjoint(reads) and read.isdisjoint(match.written_storages):
+        own |= set(match.writes)
+        is_early = any(placement.reads_too_early(match, writer) for writer in writers)
+        is_late = bool(match.writes) and any(placement.reads_too_early(other.match, match) for other in chosen)
+        if taken.isdisjoint(own) and not (is_early or is_late):
             taken |= own
-            read |= reads
-            written |= match.written_storages
             chosen.append(candidate)
+            if match.writes and candidate.reason is None:
+                writers.append(match)
     return chosen

@@ -7,7 +7,7 @@ from torch.fx import Node
 from vendorfuse.compiler.ir.algebra import repeats
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView, is_shape_query, storages
-from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.ir.walk import downstream, walk_back
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.torch_compat.sizes import Size, hint, is_static, statically_known_true
 from vendorfuse.torch_compat.tensors import storage_id
@@ -53,8 +53,9 @@ def _why_writes_cannot_move(match: Match, place: Node) -> str | None:
     """The op makes them where it stands. So nothing else may use their memory between their old place and that."""
     if any(value.requires_grad for value in (*match.inputs, *match.writes)):
         return "it updates a tensor in place, and autograd would have to record that"
-    if not all(match.interior.issuperset(v.users) for v in match.interior.difference(match.results, match.writes)):
-        return "it updates a tensor in place, and a value inside it has another reader"
+    derived = set().union(*(downstream(write, match.interior) for write in match.writes))
+    if not all(match.interior.issuperset(value.users) for value in derived.difference(match.results, match.writes)):
+        return "it updates a tensor in place, and a value computed from that has another reader"
     own = {value.node for value in match.interior}
     for write in match.writes:
         node, last = sorted((write.node, place))
@@ -64,6 +65,17 @@ def _why_writes_cannot_move(match: Match, place: Node) -> str | None:
             if node not in own and storage_id(write.tensor) in touched and not is_shape_query(node):
                 return "a tensor that it updates in place is used before the op could stand"
     return None
+
+
+def reads_too_early(reader: Match, writer: Match) -> bool:
+    """Whether one op would stand between the old place of another's write and the new, and take that memory."""
+    read = {storage for value in reader.inputs for node in value.fx_nodes[:1] for storage in storages(node)}
+    if read.isdisjoint(writer.written_storages):
+        return False
+    places = [position(writer), *(write.node for write in writer.writes)]
+    return not all(value.fx_nodes for value in (*reader.inputs, *reader.results)) or (
+        min(places) <= position(reader) <= max(places)
+    )
 
 
 def shape_sources(result: Value, match: Match) -> list[int | tuple[Value, int] | None]:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from vendorfuse import env
+from vendorfuse.lowering import targets
 from vendorfuse.lowering.args import dtypes_of, roles
 from vendorfuse.lowering.config import OpConfig, dtype_name
 from vendorfuse.lowering.op import op_of
-from vendorfuse.lowering.runtime import fallback, self_check
+from vendorfuse.lowering.runtime import fallback, recording, self_check
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.inductor import inductor_knows
 from vendorfuse.torch_compat.sizes import hint
@@ -77,6 +78,13 @@ def why_not_runnable(target: Target, device: torch.device) -> str | None:
         return None
     advice = "; TRITON_INTERPRET=1 runs them there" if device.type == "cpu" else ""
     return f"{target.name} kernels do not run on {device.type} tensors{advice}"
+
+
+def runs_on_own_hardware(target: Target, device: torch.device) -> bool:
+    """Whether a launch may use what only that has."""
+    if recording.is_active():
+        return True
+    return not interpreting() and targets.detect(device).name in (target.name, target.family)
 
 
 def has_inductor(target: Target, device: torch.device) -> bool:

@@ -7,12 +7,15 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from vendorfuse.lowering.targets.plans import (
+    AttentionPlan,
+    AttentionShape,
     BackwardPlan,
     GemmPlan,
     GemmShape,
     Problem,
     ReductionPlan,
     Tile,
+    attention_splits,
     power_of_two,
     reduction_plan,
     reduction_tile,
@@ -48,6 +51,7 @@ class Target:
     norms_strided_rows: ClassVar[bool] = True  # else rows whose elements lie apart are copied first
     masks_safely: ClassVar[bool] = True  # a masked-off address never faults
     has_inductor: ClassVar[bool] = True
+    fuses_attention: ClassVar[bool] = False  # by default
 
     def owns(self, device: torch.device) -> bool:
         """Whether this is the target for that accelerator."""
@@ -114,6 +118,14 @@ class Target:
     def why_few_rows_lose(self, product: GemmShape) -> str | None:
         """To the vendor's BLAS. Asked only of a proven target."""
         return "its kernel has not been timed"
+
+    def attention(self, shape: AttentionShape) -> AttentionPlan:
+        """For a few new tokens. A step's keys and values take 16 KiB, unless that is too few for a product."""
+        slot_bytes = 2 * power_of_two(shape.width) * shape.itemsize
+        rows = 16 if shape.width > 128 else min(max(power_of_two(shape.rows), 16), 32)
+        tile = Tile(rows, min(max(16384 // slot_bytes, 16), 64), 4, options=(("num_stages", 2),))
+        splits = attention_splits(shape, tile, programs=2 * self.cores)
+        return AttentionPlan(tile, splits, Tile(power_of_two(splits), 32, 4))
 
     def column_sums(self, problem: Problem) -> Tile:
         rows = min(power_of_two(problem.rows), 64)

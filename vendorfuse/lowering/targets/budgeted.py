@@ -6,6 +6,8 @@ from typing import ClassVar, Literal
 from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import (
+    AttentionPlan,
+    AttentionShape,
     BackwardPlan,
     GemmPlan,
     GemmShape,
@@ -80,6 +82,12 @@ class Budgeted(Target):
         plan = super().few_rows(product)
         launch = self.tile(plan.tile.block, plan.depth)  # the weights are what a program holds
         return GemmPlan(dataclasses.replace(launch, rows=plan.tile.rows, block=plan.tile.block), plan.depth)
+
+    def attention(self, shape: AttentionShape) -> AttentionPlan:
+        plan = super().attention(shape)
+        launch = self.tile(plan.tile.block, 2 * power_of_two(shape.width))  # a step's keys and values
+        tile = dataclasses.replace(launch, rows=plan.tile.rows, block=plan.tile.block)
+        return AttentionPlan(tile, plan.splits, self.tile(plan.join.rows, plan.join.block))
 
     def column_sums(self, problem: Problem) -> Tile:
         rows = min(power_of_two(problem.rows), 16)

@@ -10,12 +10,15 @@ import torch
 
 from vendorfuse.lowering.targets.base import Target, TritonTarget
 from vendorfuse.lowering.targets.plans import (
+    AttentionPlan,
+    AttentionShape,
     BackwardPlan,
     GemmPlan,
     GemmShape,
     Problem,
     ReductionPlan,
     Tile,
+    attention_splits,
     power_of_two,
     reduction_plan,
     reduction_tile,
@@ -49,6 +52,7 @@ class Nvidia(Target):
     tall_tiles: bool = True  # the Gluon GEMM takes them in a long launch
     widest_row = 16384  # the backward spills past it
     has_tf32 = True
+    fuses_attention = True
 
     def owns(self, device: torch.device) -> bool:
         """Asked after the other vendors that call their devices `cuda`. An Orin's name does not say NVIDIA."""
@@ -198,6 +202,16 @@ class Nvidia(Target):
         else:  # 1152x6912 is level at 8 rows, and 30% behind at 16
             loses = product.depth * ((1 if product.rows <= 8 else 1.35) - product.width / (16 * self.cores)) > 3700
         return "its weight has too few rows, and too long ones, to keep the card busy" if loses else None
+
+    def attention(self, shape: AttentionShape) -> AttentionPlan:
+        plan = super().attention(shape)
+        if shape.itemsize == 4:
+            return plan
+        step_bytes = 32768 if self.shared_bytes >= 160 * 1024 else 16384
+        block = min(step_bytes // (2 * power_of_two(shape.width) * shape.itemsize), 128)
+        tile = Tile(plan.tile.rows, block, 4, options=(("num_stages", 3),))
+        splits = attention_splits(shape, tile, programs=2 * self.cores)
+        return AttentionPlan(tile, splits, Tile(power_of_two(splits), 32, 4), prefetch=2 * block)
 
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64

@@ -9,6 +9,9 @@ import torch
 from vendorfuse.lowering.layout import Rows
 from vendorfuse.torch_compat.sizes import Size, hint, is_static
 
+MAX_UNSPLIT_SLOTS = 256
+MAX_ATTENTION_SPLITS = 64
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -91,6 +94,25 @@ class GemmPlan:
     splits: int = 1  # of a step among the warps
 
 
+@dataclass(frozen=True)
+class AttentionShape:
+    """At the sizes of one call."""
+
+    heads: int  # of the cache, in all sequences
+    rows: int  # the queries that read one of them
+    slots: int  # the cache's capacity. How many are live is known only on the device
+    width: int
+    itemsize: int
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    tile: Tile  # queries by slots
+    splits: int  # programs that share the slots of one head
+    join: Tile  # splits by columns, in the second launch
+    prefetch: int = 0  # slots that a dependent launch asks for before it waits
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
@@ -118,3 +140,10 @@ def finish_tile(problem: Problem, splits: int) -> Tile:
     """Latency decides here, so a tile takes all the splits in one step if it can."""
     tile = reduction_tile(dataclasses.replace(problem, width=splits), True, 2048, 8, 8)
     return dataclasses.replace(tile, warps=min(max(tile.rows * tile.block // 128, 1), 8))
+
+
+def attention_splits(shape: AttentionShape, tile: Tile, programs: int) -> int:
+    """Up to that many programs. The count does not follow the slots, as a growing cache would need many builds."""
+    if shape.slots <= MAX_UNSPLIT_SLOTS:
+        return 1
+    return max(min(programs // (shape.heads * -(-shape.rows // tile.rows)), MAX_ATTENTION_SPLITS), 1)

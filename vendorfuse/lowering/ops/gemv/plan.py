@@ -9,10 +9,10 @@ from vendorfuse.lowering.config import named_dtype
 from vendorfuse.lowering.layout import cdiv, padded, present
 from vendorfuse.lowering.ops.gemv.config import MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig, reference
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
-from vendorfuse.lowering.ops.linear.plan import blas_plan, gemm_plan, runs_on_own_hardware
+from vendorfuse.lowering.ops.linear.plan import blas_plan, gemm_plan
 from vendorfuse.lowering.ops.norm.config import NormConfig
 from vendorfuse.lowering.ops.norm.plan import forward_launch
-from vendorfuse.lowering.runtime import availability, recording
+from vendorfuse.lowering.runtime import availability, pdl, recording
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, launch_tiles
 from vendorfuse.lowering.targets.base import Target
@@ -31,33 +31,19 @@ def _allocate(args: GemvArgs, config: GemvConfig) -> list[Tensor]:
 
 def _plan(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Target) -> Plan:
     shape, count, norm = config.shape(args), len(args.linears), config.norm
-    uses_pdl = _uses_pdl(target, shape, args.x.device)
+    uses_pdl = shape.rows <= MAX_ROWS and pdl.is_available(target, args.x.device)
     first: list[Launch] = []
     if norm and not (shape.rows <= MAX_ROWS and target.repeats_norm(shape)):
         dtype = named_dtype(norm.dtype, args.x.dtype)
         y = results[count] if config.keep_normed else args.x.new_empty(args.x.shape, dtype=dtype)
         outputs = {"y": y} | ({"sum": results[-1]} if norm.sum_dtype else {})
-        first = [_with_pdl(forward_launch(args.of_norm, norm, outputs, target), uses_pdl)]
+        first = [pdl.applied(forward_launch(args.of_norm, norm, outputs, target), uses_pdl)]
         # The norm has waited for all before it by the time that the linears start.
         args = args._replace(x=y, residual=None, norm_weight=None, norm_bias=None, branch_weight=None, pdl_dependency=y)
         config, results = replace(config, norm=None, keep_normed=False), results[:count]
     if shape.rows <= MAX_ROWS:
-        return [*first, _with_pdl(_gemv_launch(args, config, results, target), uses_pdl)]
+        return [*first, pdl.applied(_gemv_launch(args, config, results, target), uses_pdl)]
     return [*first, *_large_batch(args, config, results, target)]
-
-
-def _uses_pdl(target: Target, shape: GemmShape, device: torch.device) -> bool:
-    """Programmatic dependent launch, by which a kernel starts while the one before it still runs."""
-    from vendorfuse.kernels.compat import launch_options
-
-    if shape.rows > MAX_ROWS or not target.chains_launches or not runs_on_own_hardware(target, device):
-        return False
-    return recording.is_active() or "launch_pdl" in launch_options()
-
-
-def _with_pdl(launch: Launch, uses_pdl: bool) -> Launch:
-    options = {"launch_pdl": True} if uses_pdl else {}
-    return replace(launch, options=launch.options | options, constants=launch.constants | {"PDL": uses_pdl})
 
 
 def _gemv_launch(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Target) -> Launch:

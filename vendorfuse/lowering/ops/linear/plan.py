@@ -6,24 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vendorfuse.lowering import targets
 from vendorfuse.lowering.layout import cdiv, padded
 from vendorfuse.lowering.ops.linear import gluon, reference
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
-from vendorfuse.lowering.runtime import availability, recording
+from vendorfuse.lowering.runtime import availability
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, TorchCall, launch_tiles
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import GemmShape, Problem
 from vendorfuse.torch_compat.sizes import hint
 from vendorfuse.torch_compat.tensors import below_autograd
-
-
-def runs_on_own_hardware(target: Target, device: torch.device) -> bool:
-    """Whether a launch may use what only that has."""
-    if recording.is_active():
-        return True
-    return not availability.interpreting() and targets.detect(device).name in (target.name, target.family)
 
 
 def _allocate(args: GemmArgs, config: GemmConfig) -> list[Tensor]:
@@ -36,7 +28,7 @@ def _allocate(args: GemmArgs, config: GemmConfig) -> list[Tensor]:
 def gemm_plan(args: GemmArgs, config: GemmConfig, results: Sequence[Tensor], target: Target) -> Plan:
     if config.blas_if_slower and isinstance(gluon.estimate(target, args, config), str):
         return blas_plan(args, config, results, target)
-    if runs_on_own_hardware(target, args.a.device) and target.gluon and not gluon.why_unfit(target, args):
+    if availability.runs_on_own_hardware(target, args.a.device) and target.gluon and not gluon.why_unfit(target, args):
         return [gluon.of(target).launch(target, args, padded(results, 3), config)]
     return [_plain_launch(target, args, padded(results, 3), config)]
 

@@ -1,0 +1,55 @@
+"""Summarise each mask once, for all the attention that reads it."""
+
+import bisect
+import operator
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import Graph
+
+from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.passes.state import GraphState
+from vendorfuse.compiler.patterns.attention.match import AttentionMatch
+from vendorfuse.compiler.select import placement
+from vendorfuse.lowering.layout import present
+from vendorfuse.lowering.ops.attention.live_keys import LIVE_KEYS, LiveKeysArgs, LiveKeysConfig
+from vendorfuse.lowering.ops.attention.op import has_live_keys
+from vendorfuse.lowering.tag import compile_tag
+from vendorfuse.torch_compat.tensors import fake_mode_of
+
+
+def share_live_keys(state: GraphState) -> None:
+    """An op that is given no summary makes its own, as it must if the graph goes on to update the mask."""
+    shared: dict[Any, list[Value]] = {}
+    for index, decision in enumerate(state.decisions if state.edits else ()):
+        match = decision.match
+        if decision.reason or not isinstance(match, AttentionMatch) or not has_live_keys(match.args, match.config):
+            continue
+        args = LiveKeysArgs(match.args.mask, match.args.bias)
+        if any(map(state.view.writes_after, present(args))):
+            continue
+        layouts = tuple(pair for pair in match.config.axes.layouts if pair[0] in args._fields)
+        config = LiveKeysConfig(
+            replace(match.config.axes, layouts=layouts), match.config.masking, match.config.dtype == "float16"
+        )
+        stream = bisect.bisect(state.view.barriers, placement.position(match))
+        if (key := (args, config, stream)) not in shared:
+            with state.gm.graph.inserting_before(match.result.node):
+                shared[key] = _insert(state.gm.graph, args, config, decision.target.name)
+        first, last = shared[key]
+        state.decisions[index] = replace(
+            decision, match=replace(match, args=match.args._replace(first=first, last=last))
+        )
+
+
+def _insert(graph: Graph, args: LiveKeysArgs, config: LiveKeysConfig, target: str) -> list[Value]:
+    rest = config.to_json(), compile_tag(target).to_json()
+    call = graph.call_function(LIVE_KEYS.overload, (*(arg and arg.fx_nodes[0] for arg in args), *rest))
+    with fake_mode_of(args.mask.tensor):
+        call.meta["example_value"] = LIVE_KEYS.overload(*(arg and arg.tensor for arg in args), *rest)
+    bounds = []
+    for output, tensor in enumerate(call.meta["example_value"]):
+        node = graph.call_function(operator.getitem, (call, output))
+        node.meta["example_value"] = tensor
+        bounds.append(Value(node, args.mask.index, tensor, fx_nodes=[node]))
+    return bounds

@@ -1,0 +1,127 @@
+"""Follow a tensor of attention through views, keeping track of what each of its dims stands for.
+
+The letters are those of `lowering.ops.attention.config.Axes`. A dim has a string of them, outermost first.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from vendorfuse.compiler.ir.value import Value, constant
+from vendorfuse.compiler.patterns.quick_gelu import MAX_FACTOR
+from vendorfuse.torch_compat.sizes import Size, expression, hint, is_static
+
+Dims = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    value: Value
+    dims: Dims
+    scale: float = 1.0  # by which the graph multiplies it on its way to the product
+
+    def has(self, axis: str) -> bool:
+        return any(axis in dim for dim in self.dims)
+
+    @property
+    def can_be_passed(self) -> bool:
+        """The op splits a dim by the sizes of its inner axes, which must not be dynamic."""
+        return bool(self.value.fx_nodes) and not any("b" in dim[1:] or "s" in dim[1:] for dim in self.dims)
+
+
+class Sizes:
+    """Of the axes. Only the batch and the slots stay dynamic: the others are taken at their present values."""
+
+    def __init__(self, batch: Size, slots: Size) -> None:
+        self.of: dict[str, Any] = {"b": batch, "s": slots}
+        self.assumed: list[torch.SymInt] = []
+
+    def fixed(self, size: Size) -> int:
+        if isinstance(size, torch.SymInt) and not is_static(size):
+            self.assumed.append(size)
+        return int(hint(size))
+
+    def dims(self, *dims: str) -> Dims:
+        """Without the axes of size 1."""
+        return tuple("".join(axis for axis in dim if self._resolved(self.of[axis]) != 1) for dim in dims)
+
+    def fits(self, dim: str, size: Size) -> bool:
+        return bool(math.prod(self._resolved(self.of[axis]) for axis in dim) == self._resolved(size))
+
+    def reshaped(self, dims: Dims, shape: Sequence[Size]) -> Dims | None:
+        left, found = "".join(dims), []
+        for size in shape:
+            count = next((count for count in range(len(left) + 1) if self.fits(left[:count], size)), None)
+            if count is None:
+                return None
+            found.append(left[:count])
+            left = left[count:]
+        return None if left else tuple(found)
+
+    def broadcast(self, value: Value, dims: Dims) -> Operand | None:
+        """The value, if it is broadcast against a tensor with these dims."""
+        if len(value.shape) > len(dims):
+            return None
+        pairs = list(zip(dims[len(dims) - len(value.shape) :], value.shape))
+        if not all(self.fits(dim, size) or self.fits("", size) for dim, size in pairs):
+            return None
+        return Operand(value, tuple(dim if self.fits(dim, size) else "" for dim, size in pairs))
+
+    def after(self, operand: Operand, user: Value) -> Operand | None:
+        """The user of a value, if it is a view, a copy or a cast."""
+        dims = operand.dims if user.is_cast else None
+        if user.is_reshape:
+            dims = self.reshaped(operand.dims, user.shape)
+        elif user.permutation:
+            dims = tuple(operand.dims[dim] for dim in user.permutation)
+        return None if dims is None else Operand(user, dims)
+
+    def sources(self, operand: Operand, dtype: torch.dtype | None = None, scales: bool = False) -> list[Operand]:
+        """The operand and what it is made from, by views, copies and casts that lose nothing or that go to `dtype`.
+
+        It ends at a value that has other users, since they may share it.
+        """
+        found = [operand]
+        while not (found[-1].can_be_passed and len(found[-1].value.users) > 1):
+            value = found[-1].value
+            if value.is_exact_cast or (value.is_cast and value.dtype == dtype):
+                source: Operand | None = replace(found[-1], value=value.operands[0])
+            elif scales and (step := scaling(value)) and 1 / MAX_FACTOR <= found[-1].scale * step <= MAX_FACTOR:
+                source = Operand(value.operands[0], found[-1].dims, found[-1].scale * step)
+            else:
+                source = self._viewed(found[-1])
+            if source is None:
+                break
+            found.append(source)
+        return found
+
+    def _viewed(self, operand: Operand) -> Operand | None:
+        value, dims = operand.value, None
+        if value.is_reshape:
+            dims = self.reshaped(operand.dims, value.operands[0].shape)
+        elif value.permutation:
+            dims = tuple(operand.dims[value.permutation.index(dim)] for dim in range(len(operand.dims)))
+        elif value.op == "expand" and (source := self.broadcast(value.operands[0], operand.dims)):
+            dims = source.dims
+        return None if dims is None else Operand(value.operands[0], dims, operand.scale)
+
+    def _resolved(self, size: Size) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        return expression(size).xreplace({expression(assumed): hint(assumed) for assumed in self.assumed})
+
+
+def earliest(sources: Iterable[Operand]) -> Operand | None:
+    """Of those that the op can be given."""
+    return next((source for source in reversed(list(sources)) if source.can_be_passed), None)
+
+
+def scaling(value: Value) -> float | None:
+    """The number by which it multiplies its one operand."""
+    if value.op not in ("mul", "div") or len(value.operands) != 1 or value.args.get("rounding_mode"):
+        return None
+    number = constant(value.args["other"]) if value.dtype == value.operands[0].dtype else None
+    return number and (number if value.op == "mul" else 1 / number)

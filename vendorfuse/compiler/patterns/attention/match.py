@@ -1,0 +1,106 @@
+"""A match of attention, which the cache's write and the heads' prologues extend."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vendorfuse.compiler.ir.value import Value, is_normal
+from vendorfuse.compiler.patterns.attention.axes import Operand, Sizes, earliest
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.ops.attention.config import MAX_TOKENS, MAX_WIDTH, AttentionArgs, AttentionConfig, Axes
+from vendorfuse.torch_compat.sizes import Size, hint, is_static, statically_known_true
+
+NAME = "attention"
+PRIORITY = 3  # above the linears' and the pair of rotations', which it includes
+
+
+class UnsupportedError(Exception):
+    """It is attention of a few tokens, but not one that the op can take. Says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionMatch(Match):
+    config: AttentionConfig
+    args: AttentionArgs
+    sizes: Sizes = field(compare=False)
+    operands: Mapping[str, Operand] = field(compare=False)  # by the argument's name, and the result
+
+    def with_operands(self, operands: Mapping[str, Operand | None], **options: Any) -> "AttentionMatch":
+        """These in place of its own, and these options in its config. None removes an operand."""
+        kept = {name: operand for name, operand in {**self.operands, **operands}.items() if operand}
+        layouts = tuple(sorted((name, ",".join(operand.dims)) for name, operand in kept.items()))
+        args = AttentionArgs(**{name: operand.value for name, operand in kept.items() if name != "result"})
+        if args.cos is not None and args.cos.dtype.is_complex:
+            args = args._replace(sin=None)
+        config = dataclasses.replace(
+            self.config, axes=dataclasses.replace(self.config.axes, layouts=layouts), **options
+        )
+        return dataclasses.replace(self, config=config, args=args, operands=kept)
+
+
+def has_few_tokens(tokens: Size, slots: Size) -> bool:
+    """One key leaves nothing to attend to."""
+    if not 0 < hint(tokens) <= MAX_TOKENS or hint(slots) < 2:
+        return False
+    if not is_static(tokens):
+        raise UnsupportedError("its number of new tokens is dynamic")
+    return True
+
+
+def group_sizes(heads: int) -> list[int]:
+    """Largest first."""
+    return [group for group in range(heads, 0, -1) if heads % group == 0]
+
+
+def required(sizes: Sizes, operand: Operand | None, what: str, **steps: Any) -> Operand:
+    found = operand and earliest(sizes.sources(operand, **steps))
+    if found is None:
+        raise UnsupportedError(f"its {what} is not laid out by sequence, head, token and key")
+    return found
+
+
+def described(
+    anchor: Value, sizes: Sizes, operands: Mapping[str, Operand | None], result: Operand, scale: float, **options: Any
+) -> AttentionMatch:
+    """`scale` leaves out those of the operands."""
+    q, keys, values = (operands[name] for name in ("q", "keys", "values"))
+    assert q and keys and values
+    widths = sizes.of["d"], sizes.of["e"]
+    if not 2 <= min(widths) <= max(widths) <= MAX_WIDTH:
+        raise UnsupportedError(f"its heads are not 2 to {MAX_WIDTH} wide")
+    for operand, wanted in ((q, "bhgtd"), (keys, "sd"), (values, "se")):
+        if not all(map(operand.has, sizes.dims(wanted)[0])) or (operand is not q and operand.has("t")):
+            raise UnsupportedError("its queries, keys or values are broadcast along an axis of their own")
+    for cache, column in ((keys, "d"), (values, "e")):
+        dim = next(index for index, dim in enumerate(cache.dims) if column in dim)
+        if not (cache.dims[dim].endswith(column) and statically_known_true(cache.value.tensor.stride(dim) == 1)):
+            raise UnsupportedError("the columns of its keys or values are not contiguous")
+    scale *= q.scale * keys.scale
+    if not (scale and is_normal(scale)):
+        raise UnsupportedError(f"its scale of {scale:.3g} is outside the range of float32")
+
+    def stride(axis: str) -> int:
+        return next((hint(s) for dim, s in zip(result.dims, result.value.tensor.stride()) if axis in dim), 0)
+
+    axes = Axes(*(sizes.of[axis] for axis in "hgtde"), layouts=())
+    tokens_outer = stride("t") > max(stride("h"), stride("g"))
+    config = AttentionConfig(dtype_name(result.value.dtype), axes, scale, tokens_outer=tokens_outer, **options)
+    match = AttentionMatch(
+        (NAME,), config, AttentionArgs(None), anchor, result.value, sizes=sizes, operands={},
+        rounds_like_eager=anchor is result.value and q.scale == keys.scale == 1, assumed_sizes=tuple(sizes.assumed),
+        priority=PRIORITY, loses_to_user_fusion=False,
+    )  # fmt: skip
+    return match.with_operands({**operands, "result": result})
+
+
+def leading_dims(shape: tuple[Size, ...], tokens: Size, slots: Size) -> tuple[Sizes, tuple[str, ...], int]:
+    """For scores with this shape before their last two dims: the sizes, those dims, and the number of query heads."""
+    if len(shape) > 3:
+        raise UnsupportedError("it has more dims than a batch, heads and groups")
+    dims = [(), ("hg",) if all(map(is_static, shape)) else ("b",), ("b", "hg"), ("b", "h", "g")][len(shape)]
+    sizes = Sizes(shape[0] if "b" in dims else 1, slots)
+    sizes.of |= {"h": 1, "g": 1, "t": hint(tokens)}
+    sizes.of |= {dim[0]: sizes.fixed(size) for dim, size in zip(dims, shape) if dim != "b"}
+    return sizes, dims, sizes.of["h"] * sizes.of["g"]

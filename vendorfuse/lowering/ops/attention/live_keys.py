@@ -1,0 +1,58 @@
+"""For each sequence, the first slot that a mask lets count and the one after the last. Attention reads no others.
+
+These are torch's own ops, so Inductor fuses them with whatever builds the mask.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vendorfuse.lowering.args import Float, Mask
+from vendorfuse.lowering.config import OpConfig
+from vendorfuse.lowering.layout import present
+from vendorfuse.lowering.op import FusedOp
+from vendorfuse.lowering.ops.attention import layouts
+from vendorfuse.lowering.ops.attention.config import Axes, Masking
+from vendorfuse.lowering.ops.attention.reference import masked
+from vendorfuse.lowering.runtime.dispatch import register
+
+# A key is hidden if its mask lies this far below its row's highest, which is beyond any score. -1e9 does.
+GAP = 2.0**29
+FLOAT16_GAP = 60000.0  # its lowest number is -65504
+
+
+class LiveKeysArgs(NamedTuple):
+    mask: Mask
+    bias: Float = None
+
+
+@dataclass(frozen=True)
+class LiveKeysConfig(OpConfig):
+    axes: Axes
+    masking: Masking
+    in_float16: bool
+
+
+def bounds(mask: Tensor, bias: Tensor | None, masking: Masking, in_float16: bool) -> list[Tensor]:
+    """For the standard layout. A row that is filled throughout with one finite number weighs all its keys alike."""
+    if mask.dtype == torch.bool and masking.fill is None and bias is None:
+        is_live = mask != masking.inverted
+    else:
+        terms = masked(mask.new_zeros(1, dtype=torch.float32), mask, bias, masking)
+        gap = FLOAT16_GAP if in_float16 or any(t.dtype == torch.float16 for t in present([mask, bias])) else GAP
+        is_live = ~((terms < terms.amax(-1, keepdim=True) - gap) | (terms == -math.inf))
+    slots = mask.shape[-1]
+    slot = torch.arange(slots, dtype=torch.int32, device=mask.device)
+    return [torch.where(is_live, slot, slots).amin((1, 2, 3)), torch.where(is_live, slot + 1, 0).amax((1, 2, 3))]
+
+
+def reference(args: LiveKeysArgs, config: LiveKeysConfig) -> list[Tensor]:
+    return bounds(*layouts.standard(args, config.axes), config.masking, config.in_float16)
+
+
+LIVE_KEYS = register(
+    FusedOp(name="live_keys", kernel="amax", args=LiveKeysArgs, config=LiveKeysConfig, reference=reference)
+)
