@@ -86,6 +86,12 @@ def source_read_elsewhere(scale, quantized, table, rows, mask):
     return (table * mask[:, None]).sum(0), source
 
 
+def step_read_elsewhere(scale, quantized, table, rows, mask):
+    table.index_copy_(0, rows, quantized * scale)
+    product = table * mask[:, None]
+    return product.sum(0), product
+
+
 def index_changed_between(scale, quantized, table, rows, mask):
     table.index_copy_(0, rows, quantized * scale)
     rows += 1
@@ -99,6 +105,7 @@ def index_changed_between(scale, quantized, table, rows, mask):
         (read_afterwards, without_inductor),
         (read_afterwards, build),
         (index_changed_between, without_inductor),
+        (source_read_elsewhere, without_inductor),
     ],
 )
 def test_the_op_makes_the_write(fn, compiler):
@@ -108,7 +115,7 @@ def test_the_op_makes_the_write(fn, compiler):
 
 
 @pytest.mark.parametrize(
-    ("fn", "reason"), [(read_between, "is used before the op could stand"), (source_read_elsewhere, "another reader")]
+    ("fn", "reason"), [(read_between, "is used before the op could stand"), (step_read_elsewhere, "another reader")]
 )
 def test_a_write_that_cannot_move_is_declined(fn, reason):
     with vendorfuse.record() as report:

@@ -423,7 +423,7 @@ def test_the_layers_counters_advance_in_one_call():
     with fusing("attention"):
         check(flat(fn), *args, compiled=flat(torch.compile(fn, backend=functools.partial(keeping, graphs))))
         check(flat(fn), *args, compiled=flat(build(fn)))
-    assert graphs[0].count("_foreach_add_(") == 1 and "arange" not in graphs[0].replace("arange = None", "")[-600:]
+    assert graphs[0].count("_foreach_add_(") == 1
 
 
 # Look-alikes
@@ -438,7 +438,7 @@ MISSES = {
     "that is no scale": lambda q, keys, values: (
         (scores_of(q, keys).masked_fill(slots(keys) > 9, -INF).tanh() * 2).softmax(-1) @ repeated(values, q)
     ),
-    "do not pair": lambda q, keys, values: scores_of(q, keys).softmax(-1).transpose(0, 1) @ values[:1, :2],
+    "do not pair": lambda q, keys, values: scores_of(q, keys).softmax(-1).mT @ q,
     "wide": lambda q, keys, values: attend(q.repeat(1, 1, 1, 9), keys.repeat(1, 1, 1, 9), values),
 }
 

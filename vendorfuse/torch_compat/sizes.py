@@ -35,8 +35,7 @@ def hint(number: Any) -> Any:
         return number
     if number.node.hint is not None or isinstance(number, torch.SymFloat):
         return math.nan if number.node.hint is None else number.node.hint
-    shape_env, size = number.node.shape_env, expression(number)
-    examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    size, examples = expression(number), _examples(number)
     return int(size.subs({symbol: examples.get(symbol, 4096) for symbol in size.free_symbols}))
 
 
@@ -51,6 +50,20 @@ def guard(number: torch.SymInt | torch.SymFloat) -> None:
 
 def expression(number: torch.SymInt | torch.SymFloat) -> Any:
     return number.node.expr
+
+
+def symbols(size: Size) -> dict[Any, torch.SymInt]:
+    """Those that it is made of and that do not depend on data, each as a size of its own."""
+    if isinstance(size, int):
+        return {}
+    shape_env, examples = size.node.shape_env, _examples(size)
+    found = (symbol for symbol in expression(size).free_symbols if symbol in examples)
+    return {symbol: shape_env.create_symintnode(symbol, hint=int(examples[symbol])) for symbol in found}
+
+
+def _examples(size: torch.SymInt | torch.SymFloat) -> dict[Any, Any]:
+    shape_env = size.node.shape_env
+    return shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
 
 
 def is_static(size: Size) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vendorfuse.compiler.ir.value import Value
-from vendorfuse.compiler.ir.view import AtenView
+from vendorfuse.compiler.ir.view import AtenView, storages
 from vendorfuse.compiler.ir.walk import downstream, subgraph, walk_forward
 from vendorfuse.lowering.config import OpConfig, Roundings, dtype_name
 from vendorfuse.lowering.op import FusedOp, op_of
@@ -50,7 +50,11 @@ class Match:
     def fake_args(self) -> Any:
         return self.args._make(arg.tensor if isinstance(arg, Value) else arg for arg in self.args)
 
-    @property
+    @functools.cached_property
+    def read_storages(self) -> set[int]:
+        return {storage for value in self.inputs for storage in storages(value.fx_nodes[0])}
+
+    @functools.cached_property
     def written_storages(self) -> set[int]:
         return {storage_id(write.tensor) for write in self.writes}
 

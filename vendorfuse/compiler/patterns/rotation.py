@@ -92,9 +92,8 @@ def after(head: Value) -> Rotation | None:
             continue
         columns_of[value] = columns
         if len(columns) == width and same_shape(value.shape, head.shape) and (found := _as_rotation(columns)):
-            return Rotation(
-                head, value, frozenset(downstream(head, subgraph([head], value, head.index)) - {head}), *found
-            )
+            region = downstream(head, subgraph([head], value, since=head.index)) - {head}
+            return Rotation(head, value, frozenset(region), *found)
         for user in value.users:
             heapq.heappush(waiting, (user.index, user))
     return None
@@ -171,10 +170,10 @@ def _times(columns: Columns, product: Value, factor: Value, columns_of: dict[Val
 
     if not is_complex:
         return [(times(i, i),) for i in range(len(columns))]
-    pairs = (
-        [(times(i, i), times(i + 1, i + 1, -1)), (times(i, i + 1), times(i + 1, i))] for i in range(0, len(columns), 2)
-    )
-    return [terms for pair in pairs for terms in pair]
+    result: Columns = []
+    for re, im in zip(range(0, len(columns), 2), range(1, len(columns), 2)):
+        result += [(times(re, re), times(im, im, sign=-1)), (times(re, im), times(im, re))]
+    return result
 
 
 def _joined(given: Sequence[Columns], value: Value, leading: int) -> Columns | None:

@@ -65,17 +65,18 @@ def _without_overlaps(ranked: Sequence[Decision]) -> list[Decision]:
     """The first that share no work, and of which none would read memory before another has written it."""
     taken: set[Value] = set()
     chosen: list[Decision] = []
-    writers: list[Match] = []
+    legal: list[Match] = []
     for candidate in ranked:
         match = candidate.match
         # Casts, views and squares may serve two matches; an add, a write and what follows an anchor may not.
-        own = match.own_values | {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
-        own |= set(match.writes)
-        is_early = any(placement.reads_too_early(match, writer) for writer in writers)
-        is_late = bool(match.writes) and any(placement.reads_too_early(other.match, match) for other in chosen)
-        if taken.isdisjoint(own) and not (is_early or is_late):
-            taken |= own
-            chosen.append(candidate)
-            if match.writes and candidate.reason is None:
-                writers.append(match)
+        adds = {value for value in match.interior if value.op == "add" and len(value.operands) == 2}
+        own = match.own_values | adds | set(match.writes)
+        if not taken.isdisjoint(own):
+            continue
+        if candidate.reason is None:
+            if any(placement.clash(match, other) for other in legal if match.writes or other.writes):
+                continue
+            legal.append(match)
+        taken |= own
+        chosen.append(candidate)
     return chosen

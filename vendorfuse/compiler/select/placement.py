@@ -67,15 +67,14 @@ def _why_writes_cannot_move(match: Match, place: Node) -> str | None:
     return None
 
 
-def reads_too_early(reader: Match, writer: Match) -> bool:
-    """Whether one op would stand between the old place of another's write and the new, and take that memory."""
-    read = {storage for value in reader.inputs for node in value.fx_nodes[:1] for storage in storages(node)}
-    if read.isdisjoint(writer.written_storages):
-        return False
-    places = [position(writer), *(write.node for write in writer.writes)]
-    return not all(value.fx_nodes for value in (*reader.inputs, *reader.results)) or (
-        min(places) <= position(reader) <= max(places)
-    )
+def clash(a: Match, b: Match) -> bool:
+    """Whether one op would stand between the old place of the other's write and the new, and take that memory."""
+    for reader, writer in ((a, b), (b, a)):
+        if writer.writes and not writer.written_storages.isdisjoint(reader.read_storages):
+            places = [position(writer), *(write.node for write in writer.writes)]
+            if min(places) <= position(reader) <= max(places):
+                return True
+    return False
 
 
 def shape_sources(result: Value, match: Match) -> list[int | tuple[Value, int] | None]:

@@ -125,9 +125,7 @@ def attention_decode(
         values_at = VALUES + batch * aligned(values_batch, ALIGN) + cache_head * aligned(values_head, ALIGN)
         keys_step, values_step = aligned(keys_slot, ALIGN), aligned(values_slot, ALIGN)
         if PDL:
-            if (
-                PREFETCH
-            ):  # only a hint, so it does no harm if an earlier kernel has yet to write the bounds or the cache
+            if PREFETCH:  # only a hint, so it does no harm if the bounds or the cache have yet to be written
                 _, _, soon, soon_end = _share(FIRST, LAST, batch * bounds_batch, slots, split, SPLITS)
                 _prefetch(keys_at, keys_step, soon, soon_end, WIDTH, PREFETCH, COLUMNS)
                 _prefetch(values_at, values_step, soon, soon_end, VALUE_WIDTH, PREFETCH, VALUE_COLUMNS)

@@ -12,7 +12,7 @@ import torch
 
 from vendorfuse.compiler.ir.value import Value, constant
 from vendorfuse.compiler.patterns.quick_gelu import MAX_FACTOR
-from vendorfuse.torch_compat.sizes import Size, expression, hint, is_static
+from vendorfuse.torch_compat.sizes import Size, expression, hint, symbols
 
 Dims = tuple[str, ...]
 
@@ -37,11 +37,11 @@ class Sizes:
 
     def __init__(self, batch: Size, slots: Size) -> None:
         self.of: dict[str, Any] = {"b": batch, "s": slots}
-        self.assumed: list[torch.SymInt] = []
+        self.assumed: dict[Any, torch.SymInt] = {}  # by symbol
+        self._dynamic = {*symbols(batch), *symbols(slots)}
 
     def fixed(self, size: Size) -> int:
-        if isinstance(size, torch.SymInt) and not is_static(size):
-            self.assumed.append(size)
+        self.assumed |= symbols(size)
         return int(hint(size))
 
     def dims(self, *dims: str) -> Dims:
@@ -111,7 +111,8 @@ class Sizes:
     def _resolved(self, size: Size) -> Any:
         if not isinstance(size, torch.SymInt):
             return size
-        return expression(size).xreplace({expression(assumed): hint(assumed) for assumed in self.assumed})
+        self.assumed |= {symbol: value for symbol, value in symbols(size).items() if symbol not in self._dynamic}
+        return expression(size).subs({symbol: hint(value) for symbol, value in self.assumed.items()})
 
 
 def earliest(sources: Iterable[Operand]) -> Operand | None:

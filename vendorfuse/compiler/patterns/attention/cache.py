@@ -29,7 +29,9 @@ def with_write(match: AttentionMatch) -> AttentionMatch | None:
     if (keys.position.value, keys.position.dims) != (values.position.value, values.position.dims):
         return None
     writes = (*keys.values, *values.values)
-    first_position = _first_position(sizes, keys.position, set().union(*(subgraph([keys.position.value], w, keys.position.value.index) for w in writes)))  # fmt: skip
+    source = keys.position.value
+    inside = set().union(*(subgraph([source], write, since=source.index) for write in writes))
+    first_position = _first_position(sizes, keys.position, inside)
     operands = {"keys": None, "values": None, "key_cache": keys.cache, "value_cache": values.cache}
     operands |= {"k": keys.new, "v": values.new, "position": first_position or keys.position}
     extended = match.with_operands(operands, consecutive=bool(first_position), wraps=writes[0].op == "index_put")
@@ -71,7 +73,11 @@ def _along_slots(sizes: Sizes, update: Value, dims: Dims) -> tuple[Operand | Non
         return None
     if update.op == "index_copy":
         return _exactly(sizes, source, new_dims), _exactly(sizes, index, sizes.dims("t")[: len(index.shape)])
-    return _exactly(sizes, source, new_dims), _exactly(sizes, index, new_dims)
+    if _exactly(sizes, index, new_dims) is None:
+        return None
+    return _exactly(sizes, source, new_dims), sizes.broadcast(
+        walk_back(index, lambda v: v.op == "expand")[-1], new_dims
+    )
 
 
 def _exactly(sizes: Sizes, value: Value, dims: Dims) -> Operand | None:

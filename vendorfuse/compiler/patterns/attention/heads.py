@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.walk import walk_forward
 from vendorfuse.compiler.patterns import rope, rotation
 from vendorfuse.compiler.patterns.attention.axes import Operand, earliest
 from vendorfuse.compiler.patterns.attention.match import NAME, AttentionMatch
@@ -50,8 +51,9 @@ def _with_rotation(match: AttentionMatch, side: str, earlier: Earlier) -> Attent
             return None
         tables = {}
     config = HeadConfig(half=turn.half, roundings=turn.roundings + roundings_at("sum", turn.result))
+    match = match.with_operands({side: head, **tables}, interleaved=turn.interleaved, **{side: config})
     return dataclasses.replace(
-        match.with_operands({side: head, **tables}, interleaved=turn.interleaved, **{side: config}),
+        match,
         patterns=_with_pattern(match, rope.NAME),
         input_aliases=(*match.input_aliases, *turn.table_aliases),
         rounds_like_eager=match.rounds_like_eager and turn.rounds_like_eager,
@@ -73,14 +75,13 @@ def _is_same(a: Operand, b: Operand | None) -> bool:
 
 def _with_norm(match: AttentionMatch, side: str, earlier: Earlier) -> AttentionMatch | None:
     given = match.operands[side]
-    norm = earlier.get(given.value)
+    casts = walk_forward(given.value, lambda value: value.is_cast)  # the norm's match may end in one
+    norm = next(filter(None, map(earlier.get, casts)), None)
     if not (isinstance(norm, NormMatch) and given.dims[-1:] == ("d",) and _is_private(match, given)):
         return None
     norm = rms_norm.in_its_own_shape(norm)
-    x, weight = (
-        Operand(norm.args.x, given.dims),
-        norm.args.weight and match.sizes.broadcast(norm.args.weight, given.dims),
-    )
+    x = Operand(norm.args.x, given.dims)
+    weight = norm.args.weight and match.sizes.broadcast(norm.args.weight, given.dims)
     if not (rms_norm.is_bare(norm, dims=1) and x.can_be_passed):
         return None
     if norm.args.weight and not (weight and "".join(weight.dims) == "d"):
@@ -88,8 +89,9 @@ def _with_norm(match: AttentionMatch, side: str, earlier: Earlier) -> AttentionM
     head = getattr(match.config, side)
     roundings = norm.config_with(roundings_at("result", norm.result) + head.roundings).roundings
     head = dataclasses.replace(head, eps=norm.args.eps, offset=norm.config.offset, roundings=roundings)
+    match = match.with_operands({side: x, f"{side}_weight": weight}, **{side: head})
     return dataclasses.replace(
-        match.with_operands({side: x, f"{side}_weight": weight}, **{side: head}),
+        match,
         patterns=_with_pattern(match, rms_norm.NAME),
         merged_anchors=(*match.merged_anchors, norm.anchor),
         input_aliases=(*match.input_aliases, *norm.input_aliases),

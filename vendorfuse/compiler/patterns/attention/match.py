@@ -10,7 +10,7 @@ from vendorfuse.compiler.patterns.attention.axes import Operand, Sizes, earliest
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.attention.config import MAX_TOKENS, MAX_WIDTH, AttentionArgs, AttentionConfig, Axes
-from vendorfuse.torch_compat.sizes import Size, hint, is_static, statically_known_true
+from vendorfuse.torch_compat.sizes import Size, depends_on_data, hint, is_static, statically_known_true
 
 NAME = "attention"
 PRIORITY = 3  # above the linears' and the pair of rotations', which it includes
@@ -20,12 +20,12 @@ class UnsupportedError(Exception):
     """It is attention of a few tokens, but not one that the op can take. Says why."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AttentionMatch(Match):
     config: AttentionConfig
     args: AttentionArgs
-    sizes: Sizes = field(compare=False)
-    operands: Mapping[str, Operand] = field(compare=False)  # by the argument's name, and the result
+    sizes: Sizes = field(kw_only=True, compare=False)
+    operands: Mapping[str, Operand] = field(kw_only=True, compare=False)  # by the argument's name, and the result
 
     def with_operands(self, operands: Mapping[str, Operand | None], **options: Any) -> "AttentionMatch":
         """These in place of its own, and these options in its config. None removes an operand."""
@@ -37,7 +37,8 @@ class AttentionMatch(Match):
         config = dataclasses.replace(
             self.config, axes=dataclasses.replace(self.config.axes, layouts=layouts), **options
         )
-        return dataclasses.replace(self, config=config, args=args, operands=kept)
+        assumed = (*self.assumed_sizes, *self.sizes.assumed.values())
+        return dataclasses.replace(self, config=config, args=args, operands=kept, assumed_sizes=assumed)
 
 
 def has_few_tokens(tokens: Size, slots: Size) -> bool:
@@ -77,6 +78,8 @@ def described(
         dim = next(index for index, dim in enumerate(cache.dims) if column in dim)
         if not (cache.dims[dim].endswith(column) and statically_known_true(cache.value.tensor.stride(dim) == 1)):
             raise UnsupportedError("the columns of its keys or values are not contiguous")
+    if any(depends_on_data(size) for operand in (q, keys, values) for size in operand.value.shape):
+        raise UnsupportedError("its size depends on data")
     scale *= q.scale * keys.scale
     if not (scale and is_normal(scale)):
         raise UnsupportedError(f"its scale of {scale:.3g} is outside the range of float32")
@@ -89,7 +92,7 @@ def described(
     config = AttentionConfig(dtype_name(result.value.dtype), axes, scale, tokens_outer=tokens_outer, **options)
     match = AttentionMatch(
         (NAME,), config, AttentionArgs(None), anchor, result.value, sizes=sizes, operands={},
-        rounds_like_eager=anchor is result.value and q.scale == keys.scale == 1, assumed_sizes=tuple(sizes.assumed),
+        rounds_like_eager=anchor is result.value and q.scale == keys.scale == 1,
         priority=PRIORITY, loses_to_user_fusion=False,
     )  # fmt: skip
     return match.with_operands({**operands, "result": result})

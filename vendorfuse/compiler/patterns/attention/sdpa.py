@@ -21,9 +21,6 @@ def read(call: Value) -> AttentionMatch | None:
         raise UnsupportedError("it has dropout, or is causal from the first key")
     sizes, leading, heads = leading_dims(call.shape[:-2], call.shape[-2], key.shape[-2])
     sizes.of |= {"d": sizes.fixed(query.shape[-1]), "e": sizes.fixed(value.shape[-1])}
-    if "hg" in leading:
-        for cache in (key, value):
-            sizes.fixed(cache.shape[-3] if len(cache.shape) > 2 else 1)
 
     for group in group_sizes(heads) if "hg" in leading else [sizes.of["g"]]:
         sizes.of |= {"h": heads // group, "g": group}

@@ -159,10 +159,7 @@ def _with_group(softmax: Value, scores: _Scores, sizes: Sizes, dims: Dims) -> At
         return None
     sizes.of |= {"d": sizes.fixed(first.value.operands[0].shape[-1]), "e": sizes.fixed(second.shape[-1])}
     (batch, rows, columns), dtype = first.dims, second.dtype
-    q, keys = (
-        Operand(first.value.operands[0], (batch, rows, "d")),
-        Operand(first.value.operands[1], (batch, "d", columns)),
-    )
+    q, keys = map(Operand, first.value.operands, [(batch, rows, "d"), (batch, "d", columns)])
     if rows == "s":
         q, keys = keys, q
     values = Operand(second.operands[1], (weights.dims[0], "s", "e"))

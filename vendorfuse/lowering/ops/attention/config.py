@@ -45,7 +45,7 @@ class Axes(OpConfig):
         h  the cache's head                s  the cache's slot  e  a value's column
         g  the query head among those that read one head of the cache
 
-    So a q of [batch, tokens, heads * width] has the layout "b,t,hgd". A tensor is broadcast along an axis that it lacks.
+    So a q of [batch, tokens, heads * width] has the layout "b,t,hgd". A tensor is broadcast along axes it lacks.
     """
 
     heads: int
@@ -73,7 +73,7 @@ class HeadConfig(OpConfig):
 
 @dataclass(frozen=True)
 class Masking(OpConfig):
-    """The scores get the bias and then the mask. A mask of floats is added, and a boolean one fills where it is false."""
+    """The scores get the bias, then the mask. A mask of floats is added, and a boolean one fills where false."""
 
     fill: float | None = None  # None for -inf
     inverted: bool = False  # it fills where it is true

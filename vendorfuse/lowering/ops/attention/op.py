@@ -14,7 +14,7 @@ from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat.sizes import statically_known_true
+from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
 
 def _standard(args: AttentionArgs, config: AttentionConfig) -> AttentionArgs:
@@ -62,7 +62,7 @@ def _estimate(args: AttentionArgs, config: AttentionConfig, target: Target, trai
     caches = _standard(args, config).caches
     if "float32" in config.dtype or any(cache.dtype == torch.float32 for cache in caches):
         return "in float32 its kernel cannot use the tensor cores"
-    if not all(is_aligned(cache) and alignment(cache.shape[3], cache.stride(2)) == 8 for cache in caches):
+    if not all(is_aligned(cache) and alignment(hint(cache.shape[3]), hint(cache.stride(2))) == 8 for cache in caches):
         return "its keys or values do not start at multiples of 16 bytes, so its loads would be narrow"
     return 1.0
 

@@ -65,7 +65,8 @@ def examples(target: Target) -> Iterator[Example]:
 
     if not target.masks_safely:
         return
-    writes, normed, turned = "q key_cache value_cache k v position cos sin mask", HeadConfig(1e-6, half=16), HeadConfig(half=8)  # fmt: skip
+    writes = "q key_cache value_cache k v position cos sin mask"
+    normed, turned = HeadConfig(1e-6, half=16), HeadConfig(half=8)
     yield example(
         "rms_norm+rope+attention (1 token)", f"{writes} q_weight k_weight", 4, 1, empty_is_zero=True, q=normed, k=normed
     )
