@@ -22,7 +22,6 @@ from vendorfuse.benchmark.contenders import check_installed, compilers
 from vendorfuse.benchmark.errors import UsageError, as_usage_error
 from vendorfuse.benchmark.models import Request
 from vendorfuse.benchmark.models.builtin import BUILT_IN
-from vendorfuse.benchmark.models.workload import PHASES
 from vendorfuse.benchmark.trial import Method, default_device, environment
 from vendorfuse.cli import arguments
 
@@ -134,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--extended", "--corners", action="store_true", help="other sizes, settings and baselines, at cut depth"
     )
-    parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
+    parser.add_argument("--phases", nargs="+", choices=suite.PHASES, default=suite.PHASES)
     parser.add_argument("--rows", nargs="+", default=["*"], metavar="ROW", help="only these: '*/train/*/autocast'")
     parser.add_argument("--layers", type=arguments.positive, help="cut each model to this depth")
     parser.add_argument("--batch", type=arguments.positive, help="in place of each row's own")

@@ -9,6 +9,7 @@ import torch
 
 from vendorfuse.benchmark.models import Request, builtin, hugging_face
 
+PHASES = ("prefill", "decode", "train")
 DECODE_BATCHES = (1, 8)
 TRAIN_TOKEN_BATCH = 4  # so that the fp32 reference fits on 80 GB
 TRAIN_BATCHES = {"llama-3.1-8b": 1}

@@ -17,7 +17,6 @@ from tests.support.models import MODELS
 from tests.support.observe import ROOT
 from vendorfuse.benchmark.models import Request, load
 from vendorfuse.benchmark.models.builtin import BUILT_IN
-from vendorfuse.benchmark.models.workload import PHASES
 from vendorfuse.benchmark.trial import Method
 
 H100, H200 = 85e9, 150e9
@@ -25,7 +24,7 @@ H100, H200 = 85e9, 150e9
 
 @pytest.fixture(scope="module")
 def jobs():
-    return list(suite.jobs(BUILT_IN, PHASES, Request("", dtype="bfloat16")))
+    return list(suite.jobs(BUILT_IN, suite.PHASES, Request("", dtype="bfloat16")))
 
 
 @pytest.fixture

@@ -256,7 +256,7 @@ def graphs(monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "SPARE_POSITIONS", 2)
+    monkeypatch.setattr("vendorfuse.benchmark.models.workload.SPARE_POSITIONS", 2)
 
     def save(name):
         config = MODELS[name]().config
@@ -271,7 +271,7 @@ def folder(tmp_path, monkeypatch):
 def test_a_decode_step_continues_the_prompt_however_often_it_is_called_or_replayed(name, folder, graphs):
     with mock.patch.object(decoding, "workload", wraps=decoding.workload) as made:
         workload = load(Request(folder(name), "decode", batch=2, seq=5, dtype="float32"), CPU)
-    model, prompt = made.call_args.args
+    model, prompt, _ = made.call_args.args
     text = torch.cat([prompt, prompt[:, :1]], 1)
     wanted = model(**({"input_ids": prompt, "decoder_input_ids": text} if name == "t5" else {"input_ids": text}))
     step = Step(workload)

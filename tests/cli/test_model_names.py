@@ -102,6 +102,12 @@ def test_a_function_gets_the_sizes_and_its_model_the_dtype(place):
         (["not a name"], "The built-in models are llama-3.2-1b"),
         (["t5-base", "--weights", "pretrained"], "has only random weights"),
         (["clip-vit-b-32", "--layers", "1", "--phase", "decode"], "has no decode phase"),
+        (["t5-base", "--capacity", "2048"], "--capacity applies to --phase decode or generate, not prefill"),
+        (["t5-base", "--phase", "decode", "--capacity", "128"], "128 tokens and 1 more; it needs 129"),
+        (["t5-base", "--phase", "generate", "--seq", "8", "--capacity", "71"], "8 tokens and 64 more; it needs 72"),
+        (["t5-base", "--phase", "decode", "--tokens", "8"], "--tokens applies to --phase generate, not decode"),
+        (["t5-base", "--phase", "generate", "--tokens", "1"], "--tokens must be at least 2"),
+        ([f"{FILE}:small", "--phase", "generate"], "needs a transformers model"),
     ],
 )
 def test_a_bad_model_is_one_line(command, argv, cause, capsys):

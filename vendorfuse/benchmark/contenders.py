@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,24 +32,33 @@ def compilers(extras: tuple[str, ...]) -> list[str]:
 def make(name: str, workload: Workload, mode: str, dynamic: bool) -> Call:
     """All share the weights and the inputs. Nothing is compiled until the first call."""
 
-    def compiled(model: Callable[..., Any]) -> Callable[..., Any]:
-        if name in EAGER:
-            return model
+    def options() -> dict[str, Any]:
         own: dict[str, dict[str, Any]] = {
             "vendorfuse": {"vendorfuse.strict": True},  # or a failure would time Inductor under our name
             "max-autotune": mode_options("max-autotune-no-cudagraphs"),
             "coordinate-descent": {"coordinate_descent_tuning": True},
         }
-        options = mode_options(mode) | own.get(name, {})
-        if name in own and options == mode_options(mode):
+        merged = mode_options(mode) | own.get(name, {})
+        if name in own and merged == mode_options(mode):
             raise UsageError(f"{name} is left out: in the mode {mode} it is the same as inductor")
+        return merged
+
+    def compiled(model: Any) -> Any:
+        if workload.tokens:  # transformers copies the settings, so the backend goes by its name
+            settings = {"backend": "vendorfuse" if name == "vendorfuse" else "inductor", "options": options()}
+            # Not False: a sliding window counts its tokens in Python, and each count would compile.
+            return model.contender(None if name in EAGER else settings | {"dynamic": dynamic or None})
+        if name in EAGER:
+            return model
         if name == "liger+inductor":  # a backend of its own, or Dynamo would give its graph breaks to inductor too
-            return torch.compile(model, backend=functools.partial(inductor_wrapper(None, options)), dynamic=dynamic)
+            return torch.compile(model, backend=functools.partial(inductor_wrapper(None, options())), dynamic=dynamic)
         compiler: Any = backend if name == "vendorfuse" else "inductor"
-        return torch.compile(model, backend=compiler, options=options, dynamic=dynamic)
+        return torch.compile(model, backend=compiler, options=options(), dynamic=dynamic)
 
     if "liger" not in name:
         return Step(workload, compiled(workload.model))
+    if workload.tokens:
+        raise UsageError(f"{name} is left out: it has no generate phase")
     model = copied(workload, lambda tensor: tensor).model
     patches = list(_apply_liger(model, compiles=name not in EAGER))
     step = Step(workload, compiled(model))

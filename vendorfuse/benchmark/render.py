@@ -43,6 +43,8 @@ def faults(row: Row) -> list[str]:
 def text(row: Row) -> str:
     settings = [title(row), row["dtype"], row["layers"] and f"{row['layers']} layers", row["dynamic"] and "dynamic"]
     settings.append(row["autocast"] and "autocast")
+    settings.append(row.get("tokens") and f"{row['tokens']} new tokens")
+    settings.append(row.get("capacity") and f"capacity {row['capacity']}")
     sites = f"{row['sites']['lowered']} of {row['sites']['found']} sites lowered"
     parts = [", ".join(filter(None, [*settings, f"mode {row['mode']}", sites]))]
     parts += [_times(row, how) for how in TIMINGS]
@@ -63,10 +65,11 @@ def _times(row: Row, how: str) -> str:
         [name, milliseconds(own["median"], spread_percent(own)), *(f"{speedup(times[b], own):.2f}x" for b in bases)]
         for name, own in times.items()
     ]
-    if row["phase"] == "decode" and row["batch"]:
+    if row["phase"] in ("decode", "generate") and row["batch"]:
         headers.append("tokens/s")
+        tokens = row["batch"] * (row.get("tokens") or 1)
         for cells, own in zip(rows, times.values()):
-            cells.append(f"{1e3 * row['batch'] / own['median']:.0f}")
+            cells.append(f"{1e3 * tokens / own['median']:.0f}")
     return _table(rows, headers)
 
 

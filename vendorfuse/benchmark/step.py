@@ -48,6 +48,11 @@ class Step:
         grads = torch.autograd.grad(outputs, list(self.leaves.values()), self.seeds, materialize_grads=True)
         return {f"output {i}": output.detach() for i, output in enumerate(outputs)} | dict(zip(self.leaves, grads))
 
+    def generate(self) -> Results:
+        """What the generate phase times. A call of the step itself forces the tokens, for the check."""
+        with self.workload.modes():
+            return {"tokens": self.model(*self.workload.args)}
+
 
 def _noise(like: Tensor) -> Tensor:
     """A gradient for an output, the same in every dtype."""

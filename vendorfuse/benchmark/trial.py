@@ -10,7 +10,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -28,6 +28,7 @@ from vendorfuse.torch_compat.inductor import caches_in, mode_options, room_for_b
 
 SCHEMA_VERSION = 1
 EAGER_SHARE = 0.25  # of the others' time: eager is far from the compilers, and needs no fine figure
+GENERATE_MODE = "reduce-overhead"  # the default of transformers' CompileConfig
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Trial:
         progress: Callable[[str], None],
         caches: str | None = None,
     ) -> None:
+        if request.phase == "generate" and method.mode == "default":
+            method = dataclasses.replace(method, mode=GENERATE_MODE)
         self.request, self.method, self.device, self.progress = request, method, device, progress
         self._wait = torch.get_device_module(device).synchronize
         self._own_folder = tempfile.TemporaryDirectory(prefix="vendorfuse-bench-", ignore_cleanup_errors=True)
@@ -124,7 +127,9 @@ class Trial:
                         call()
                     self._check(name, call, check)
                     self._found[name]["peak_bytes"] = self._peak_bytes(call)
-            self._time("plain", self._calls)
+            # `generate` makes the step's inputs itself, and so could make Dynamo compile at any call.
+            with torch.compiler.set_stance("fail_on_recompile") if self.workload.tokens else contextlib.nullcontext():
+                self._time("plain", self._timed_calls)
             if self._captures_graphs:
                 graphs = timing.Graphs()
                 self._time("cuda_graph", self._captured(graphs, check))
@@ -158,7 +163,13 @@ class Trial:
 
     @property
     def _captures_graphs(self) -> bool:
-        return self.device.type == "cuda" and not self._compiles_graphs
+        return self.device.type == "cuda" and not self._compiles_graphs and not self.workload.tokens
+
+    @property
+    def _timed_calls(self) -> dict[str, Call]:
+        if self.workload.tokens:
+            return {name: cast(Step, call).generate for name, call in self._calls.items()}
+        return self._calls
 
     def _warm_up_compilers(self) -> None:
         """What a process loads at its first compile is no part of any contender's."""
@@ -185,7 +196,7 @@ class Trial:
 
     def _peak_bytes(self, call: Call) -> int | None:
         """With the weights and the inputs. The allocator does not see into torch's own CUDA graphs."""
-        if self.device.type == "cpu" or self._compiles_graphs:
+        if self.device.type == "cpu" or self._compiles_graphs or self.workload.tokens:
             return None
         return sum(t.nbytes for t in (*self.workload.weights, *self.workload.inputs)) + timing.peak_bytes(call)
 
@@ -216,7 +227,7 @@ class Trial:
 
     def _profile(self) -> None:
         self.progress("profiling")
-        for name, call in self._calls.items():
+        for name, call in self._timed_calls.items():
             if name not in contenders.EAGER:
                 kernels = kernel_names() if name == "vendorfuse" else ()  # Liger's may have the same names
                 self._found[name]["profile"] = profiling.by_kind(call, kernels, self.device, self._wait)
@@ -239,6 +250,8 @@ class Trial:
         return dataclasses.asdict(self.request) | {
             "batch": workload.batch,
             "seq": workload.seq,
+            "capacity": workload.capacity,
+            "tokens": workload.tokens,
             "dtype": dtype_name(workload.dtypes[0]),
             "mode": self.method.mode,
             "reference": reference,

@@ -11,7 +11,7 @@ from typing import Any
 from vendorfuse.benchmark import contenders
 from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.benchmark.models.builtin import BUILT_IN
-from vendorfuse.benchmark.models.workload import PHASES, Request
+from vendorfuse.benchmark.models.workload import NEW_TOKENS, PHASES, SPARE_POSITIONS, Request
 from vendorfuse.benchmark.trial import Method
 from vendorfuse.names import spelled_as
 
@@ -63,8 +63,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = f"file.py:function, module:function, a Hugging Face id or folder, or one of {', '.join(BUILT_IN)}"
     parser.add_argument("model", metavar="MODEL", type=os.path.expanduser, help=kinds)
     group = parser.add_argument_group("the model and its inputs")
-    group.add_argument("--batch", type=positive, help="sequences or images (default: 8; 1 in decode)")
-    group.add_argument("--seq", type=positive, help="tokens in each (default: 1024; in decode, 128 in the cache)")
+    group.add_argument("--batch", type=positive, help="sequences or images (default: 8; 1 in decode and generate)")
+    group.add_argument("--seq", type=positive, help="tokens in each (default: 1024; 128 in decode and generate)")
+    group.add_argument("--capacity", type=positive, help=f"the cache's slots (default: --seq + {SPARE_POSITIONS})")
+    group.add_argument("--tokens", type=positive, help=f"new tokens in generate (default: {NEW_TOKENS})")
     group.add_argument("--dtype", type=dtype, choices=DTYPES, help="default: bfloat16, or what a function returns")
     group.add_argument("--autocast", action="store_true", help="keep the weights in float32, and autocast to --dtype")
     group.add_argument("--layers", type=count_up_to(MAX_LAYERS), help="cut the model to this depth")

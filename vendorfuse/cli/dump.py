@@ -5,7 +5,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -100,6 +100,9 @@ def _options(target: str | None) -> Options:
 
 
 def _trace(request: models.Request, options: Options, folder: Folder | None) -> Report:
+    if request.phase == "generate" and not models.names_a_function(request.model):  # it compiles only the decode step
+        _, _, capacity = request.cache_sizes()
+        request = replace(request, phase="decode", capacity=capacity, tokens=None)
     has_data = request.weights or models.names_a_function(request.model)
     try:
         with contextlib.nullcontext() if has_data else without_data():

@@ -10,28 +10,35 @@ import transformers
 from vendorfuse.benchmark.models.workload import Workload
 from vendorfuse.torch_compat.tensors import copy_all, tree_leaves
 
-SPARE_POSITIONS = 128  # positions in the cache after the prompt
+
+def static_cache(model: Any, seq: int, capacity: int) -> Any:
+    cache = transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    if getattr(model.config, "is_encoder_decoder", False):
+        return transformers.EncoderDecoderCache(cache, transformers.StaticCache(config=model.config, max_cache_len=seq))
+    return cache
+
+
+def cache_argument(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 @torch.no_grad()
-def workload(model: Any, prompt: torch.Tensor) -> Workload:
+def workload(model: Any, prompt: torch.Tensor, capacity: int) -> Workload:
     """The step that follows the prompt."""
     batch, seq = prompt.shape
-    cache = transformers.StaticCache(config=model.config, max_cache_len=seq + SPARE_POSITIONS)
-    layers = list(cache.layers)
-    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    kwargs: dict[str, Any] = {"use_cache": True, cache_name: cache}
-    tokens = "input_ids"
+    cache = static_cache(model, seq, capacity)
+    kwargs: dict[str, Any] = {"use_cache": True, cache_argument(model): cache}
+    tokens, caches = "input_ids", [cache]
     if getattr(model.config, "is_encoder_decoder", False):  # the prompt serves both halves
-        cross = transformers.StaticCache(config=model.config, max_cache_len=seq)
-        layers += cross.layers
-        kwargs[cache_name] = transformers.EncoderDecoderCache(cache, cross)
         kwargs["encoder_outputs"] = model.get_encoder()(input_ids=prompt)
-        tokens = "decoder_input_ids"
-    model(**{tokens: prompt}, **kwargs)
+        tokens, caches = "decoder_input_ids", [cache.self_attention_cache, cache.cross_attention_cache]
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    model(**{tokens: prompt}, **kwargs, **last_only)
     kwargs[tokens] = prompt[:, :1].clone(memory_format=torch.contiguous_format)
+    layers = [layer for part in caches for layer in part.layers]
     held = [leaf for layer in layers for leaf in tree_leaves(vars(layer)) if torch.is_tensor(leaf)]
-    return Workload(model, (), kwargs, train=False, batch=batch, seq=seq, cache=held, rewind=_rewinder(cache.layers))
+    rewind = _rewinder(caches[0].layers)
+    return Workload(model, (), kwargs, train=False, batch=batch, seq=seq, capacity=capacity, cache=held, rewind=rewind)
 
 
 def _rewinder(layers: Sequence[Any]) -> Callable[[], None]:

@@ -22,6 +22,8 @@ def load(request: Request, device: torch.device) -> Workload:
     """On a device other than the CPU, a module and its inputs are moved there."""
     if request.weights:
         raise UsageError(f"--weights does not apply to {request.model}, which makes its own")
+    if request.phase == "generate":
+        raise UsageError(f"--phase generate needs a transformers model's name or folder, not {request.model}")
     function = _find(request.model)
     with as_usage_error(f"{request.model} failed"):
         made = function(**_settings(function, request))
@@ -44,12 +46,12 @@ def load(request: Request, device: torch.device) -> Workload:
             model.to(device=place, dtype=dtype).train(train)
         args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
         args, kwargs = tree_map_only(torch.Tensor, converted, (args, kwargs))
-    return Workload(model, args, kwargs, train=train, batch=request.batch, seq=request.seq)
+    return Workload(model, args, kwargs, train=train, batch=request.batch, seq=request.seq, capacity=request.capacity)
 
 
 def _settings(function: Callable[..., Any], request: Request) -> dict[str, Any]:
     """Only the function knows what a batch, a token or a layer is, so it must take those that are given."""
-    settings = {name: value for name in ("batch", "seq", "layers") if (value := getattr(request, name))}
+    settings = {name: value for name in ("batch", "seq", "layers", "capacity") if (value := getattr(request, name))}
     parameters = inspect.signature(function).parameters
     if request.phase == "decode" or "phase" in parameters:
         settings["phase"] = request.phase

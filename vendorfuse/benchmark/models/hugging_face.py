@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from vendorfuse.benchmark.errors import UsageError, as_usage_error, one_line
-from vendorfuse.benchmark.models import builtin, decoding
+from vendorfuse.benchmark.models import builtin, decoding, generation
 from vendorfuse.benchmark.models.workload import Request, Workload
 
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -25,9 +25,8 @@ def load(request: Request, device: torch.device) -> Workload:
         raise UsageError(f"the built-in {request.model} has only random weights; name its Hugging Face id instead")
     architecture, config = class_and_config(request.model, request.layers)
     dtype = getattr(torch, request.dtype or "bfloat16")
-    decodes = request.phase == "decode"
-    batch = request.batch or (1 if decodes else known.batch if known else 8)
-    seq = request.seq or (128 if decodes else None)
+    batch = request.batch or (1 if request.has_cache else known.batch if known else 8)
+    seq = request.cache_sizes()[0] if request.has_cache else request.seq
     with as_usage_error(f"cannot build {request.model}"):
         if architecture.main_input_name == "input_ids":  # if one layer's input cannot fit, spare the model's build
             width = getattr(config.get_text_config(), "hidden_size", 1)
@@ -41,15 +40,23 @@ def load(request: Request, device: torch.device) -> Workload:
                 model = architecture._from_config(config, dtype=dtype)
     model.train(request.phase == "train")
 
-    if decodes:
-        if not model.can_generate() or model.main_input_name != "input_ids":
-            raise UsageError(f"{request.model} has no decode phase: {architecture.__name__} does not continue text")
+    if request.has_cache:
         with device, as_usage_error(f"cannot fill a static cache for {request.model}"):
-            return decoding.workload(model, _tokens(config, batch, seq))
+            return _with_cache(model, request, batch)
     with device, as_usage_error(f"cannot make inputs for {request.model}"):
         kwargs = _inputs(model, batch, seq, dtype)
     seq = kwargs["input_ids"].shape[1] if "input_ids" in kwargs else seq
     return Workload(model, (), kwargs, train=model.training, batch=batch, seq=seq)
+
+
+def _with_cache(model: Any, request: Request, batch: int) -> Workload:
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise UsageError(f"{request.model} has no {request.phase} phase: {type(model).__name__} does not continue text")
+    seq, new, capacity = request.cache_sizes()
+    if request.phase == "decode":
+        return decoding.workload(model, _tokens(model.config, batch, seq), capacity)
+    text = _tokens(model.config, batch, seq + new, flags="--seq plus --tokens")
+    return generation.workload(model, text, tokens=new, capacity=capacity)
 
 
 def class_and_config(name: str, layers: int | None) -> tuple[Any, Any]:
@@ -114,15 +121,15 @@ def _architecture(config: Any) -> Any:
     raise UsageError(f"transformers has no model class for a {type(config).__name__}")
 
 
-def _tokens(config: Any, batch: int, seq: int | None) -> torch.Tensor:
-    return torch.randint(config.get_text_config().vocab_size, (batch, _length(config, seq)))
+def _tokens(config: Any, batch: int, seq: int | None, flags: str = "--seq") -> torch.Tensor:
+    return torch.randint(config.get_text_config().vocab_size, (batch, _length(config, seq, flags)))
 
 
-def _length(config: Any, seq: int | None) -> int:
+def _length(config: Any, seq: int | None, flags: str = "--seq") -> int:
     text = config.get_text_config()
     limit = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None) or 0
     if seq and 0 < limit < seq and not getattr(text, "rope_parameters", None):
-        raise UsageError(f"--seq {seq} is more than the model's {limit} positions")
+        raise UsageError(f"{flags} {seq} is more than the model's {limit} positions")
     # A power of two, as some models keep a few positions for themselves.
     longest = 1 << limit.bit_length() - 1 if 0 < limit < 1024 else 1024
     return seq or longest

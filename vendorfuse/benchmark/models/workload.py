@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 
+from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.torch_compat.tensors import tree_leaves
 
-PHASES = ("prefill", "decode", "train")
+PHASES = ("prefill", "decode", "generate", "train")
+PROMPT_TOKENS = 128
+NEW_TOKENS = 64
+SPARE_POSITIONS = 128  # in the cache after the prompt
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,31 @@ class Request:
     dynamic: bool = False
     weights: str | None = None
     autocast: bool = False  # to `dtype`, with fp32 weights
+    capacity: int | None = None  # the static cache's slots
+    tokens: int | None = None  # the new ones, in generate
+
+    def __post_init__(self) -> None:
+        if self.capacity is not None and not self.has_cache:
+            raise UsageError(f"--capacity applies to --phase decode or generate, not {self.phase}")
+        if self.tokens is not None and self.phase != "generate":
+            raise UsageError(f"--tokens applies to --phase generate, not {self.phase}")
+        if self.tokens is not None and self.tokens < 2:
+            raise UsageError("--tokens must be at least 2, as generate compiles nothing for the first")
+
+    @property
+    def has_cache(self) -> bool:
+        return self.phase in ("decode", "generate")
+
+    def cache_sizes(self) -> tuple[int, int, int]:
+        """For a transformers model: the prompt's tokens, the new ones, and the slots that hold both."""
+        seq = self.seq or PROMPT_TOKENS
+        new = (self.tokens or NEW_TOKENS) if self.phase == "generate" else 1
+        capacity = seq + max(new, SPARE_POSITIONS) if self.capacity is None else self.capacity
+        if capacity < seq + new:
+            raise UsageError(
+                f"--capacity {capacity} cannot hold the prompt's {seq} tokens and {new} more; it needs {seq + new}"
+            )
+        return seq, new, capacity
 
 
 @dataclass
@@ -35,6 +64,8 @@ class Workload:
     train: bool
     batch: int | None = None
     seq: int | None = None
+    capacity: int | None = None
+    tokens: int | None = None  # the new ones, if the model is a `Generation`
     cache: list[torch.Tensor] = field(default_factory=list)  # held by an argument, and written by each call
     rewind: Callable[[], None] = lambda: None  # after a call, so that the next does the same work
     autocast: tuple[str, torch.dtype] | None = None  # the device's type, and the dtype
