@@ -36,10 +36,9 @@ def share_live_keys(state: GraphState) -> None:
         if (key := (args, config, stream)) not in shared:
             with state.gm.graph.inserting_before(match.result.node):
                 shared[key] = _insert(state.gm.graph, args, config, decision.target.name)
-        first, last = shared[key]
-        state.decisions[index] = replace(
-            decision, match=replace(match, args=match.args._replace(first=first, last=last))
-        )
+        given = match.args._replace(**dict(zip(("first", "last", *args._fields), shared[key])))
+        match = replace(match, args=given, input_aliases=(*match.input_aliases, *present(args)))
+        state.decisions[index] = replace(decision, match=match)
 
 
 def _insert(graph: Graph, args: LiveKeysArgs, config: LiveKeysConfig, target: str) -> list[Value]:
@@ -47,9 +46,9 @@ def _insert(graph: Graph, args: LiveKeysArgs, config: LiveKeysConfig, target: st
     call = graph.call_function(LIVE_KEYS.overload, (*(arg and arg.fx_nodes[0] for arg in args), *rest))
     with fake_mode_of(args.mask.tensor):
         call.meta["example_value"] = LIVE_KEYS.overload(*(arg and arg.tensor for arg in args), *rest)
-    bounds = []
+    results = []
     for output, tensor in enumerate(call.meta["example_value"]):
         node = graph.call_function(operator.getitem, (call, output))
         node.meta["example_value"] = tensor
-        bounds.append(Value(node, args.mask.index, tensor, fx_nodes=[node]))
-    return bounds
+        results.append(Value(node, args.mask.index, tensor, fx_nodes=[node]))
+    return results

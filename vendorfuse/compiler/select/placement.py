@@ -51,7 +51,7 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
 
 def _why_writes_cannot_move(match: Match, place: Node) -> str | None:
     """The op makes them where it stands. So nothing else may use their memory between their old place and that."""
-    if any(value.requires_grad for value in (*match.inputs, *match.writes)):
+    if match.trains or any(write.requires_grad for write in match.writes):
         return "it updates a tensor in place, and autograd would have to record that"
     derived = set().union(*(downstream(write, match.interior) for write in match.writes))
     if not all(match.interior.issuperset(value.users) for value in derived.difference(match.results, match.writes)):

@@ -4,7 +4,7 @@ The letters are those of `lowering.ops.attention.config.Axes`. A dim has a strin
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,13 +79,15 @@ class Sizes:
             dims = tuple(operand.dims[dim] for dim in user.permutation)
         return None if dims is None else Operand(user, dims)
 
-    def sources(self, operand: Operand, dtype: torch.dtype | None = None, scales: bool = False) -> list[Operand]:
+    def sources(
+        self, operand: Operand, dtype: torch.dtype | None = None, scales: bool = False, own: Set[Value] = frozenset()
+    ) -> list[Operand]:
         """The operand and what it is made from, by views, copies and casts that lose nothing or that go to `dtype`.
 
-        It ends at a value that has other users, since they may share it.
+        It ends at a value that has other users than the match's `own`, since they may share it.
         """
         found = [operand]
-        while not (found[-1].can_be_passed and len(found[-1].value.users) > 1):
+        while not (found[-1].can_be_passed and len(set(found[-1].value.users) - own) > 1):
             value = found[-1].value
             if value.is_exact_cast or (value.is_cast and value.dtype == dtype):
                 source: Operand | None = replace(found[-1], value=value.operands[0])

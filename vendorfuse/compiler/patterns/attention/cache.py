@@ -75,9 +75,8 @@ def _along_slots(sizes: Sizes, update: Value, dims: Dims) -> tuple[Operand | Non
         return _exactly(sizes, source, new_dims), _exactly(sizes, index, sizes.dims("t")[: len(index.shape)])
     if _exactly(sizes, index, new_dims) is None:
         return None
-    return _exactly(sizes, source, new_dims), sizes.broadcast(
-        walk_back(index, lambda v: v.op == "expand")[-1], new_dims
-    )
+    position = walk_back(index, lambda value: value.op == "expand")[-1]
+    return _exactly(sizes, source, new_dims), sizes.broadcast(position, new_dims)
 
 
 def _exactly(sizes: Sizes, value: Value, dims: Dims) -> Operand | None:

@@ -41,7 +41,7 @@ def _with_rotation(match: AttentionMatch, side: str, earlier: Earlier) -> Attent
     if not (turn and turn.is_closed):
         return None
     dims = sources[-1].dims
-    head = earliest(match.sizes.sources(Operand(turn.head, dims)))
+    head = earliest(match.sizes.sources(Operand(turn.head, dims), own=turn.region))
     tables = {name: _table(match, table, dims) for name, table in (("cos", turn.cos), ("sin", turn.sin))}
     if not (head and tables["cos"] and tables["sin"] and same_shape(turn.cos.shape, turn.sin.shape)):
         return None

@@ -18,6 +18,7 @@ from vendorfuse.lowering.ops.attention import layouts
 from vendorfuse.lowering.ops.attention.config import Axes, Masking
 from vendorfuse.lowering.ops.attention.reference import masked
 from vendorfuse.lowering.runtime.dispatch import register
+from vendorfuse.torch_compat.inductor import in_memory
 
 # A key is hidden if its mask lies this far below its row's highest, which is beyond any score. -1e9 does.
 GAP = 2.0**29
@@ -50,7 +51,9 @@ def bounds(mask: Tensor, bias: Tensor | None, masking: Masking, in_float16: bool
 
 
 def reference(args: LiveKeysArgs, config: LiveKeysConfig) -> list[Tensor]:
-    return bounds(*layouts.standard(args, config.axes), config.masking, config.in_float16)
+    """After the bounds come its arguments, stored. Inductor would compute a view of one again for each reader."""
+    stored = LiveKeysArgs(*map(in_memory, present(args)))
+    return [*bounds(*layouts.standard(stored, config.axes), config.masking, config.in_float16), *present(stored)]
 
 
 LIVE_KEYS = register(

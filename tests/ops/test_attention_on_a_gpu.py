@@ -1,0 +1,98 @@
+"""What the interpreter cannot show of decode attention: races, streams, CUDA graphs and assertions on the device."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.compare import BF16, build, check, needs_gpu, rand
+from tests.support.decoding import decode, halves, ints, step
+from tests.support.observe import ROOT, fusing
+
+pytestmark = [needs_gpu, pytest.mark.usefixtures("unforced")]
+
+CAPACITIES = 200, 3000  # one launch, and two
+
+
+def block(x, weights, keys, values, position, cos, sin):
+    """A chain of dependent launches."""
+    normed = F.rms_norm(x, x.shape[-1:])
+    q, k, v = (F.linear(normed, weight).view(len(x), 1, -1, 64).transpose(1, 2) for weight in weights[:3])
+    y = decode(halves(q, cos, sin), halves(k, cos, sin), v, keys, values, position)
+    return x + F.linear(y.transpose(1, 2).flatten(2), weights[3])
+
+
+def two_layers(x, weights, caches, position, cos, sin):
+    for layer in range(2):
+        x = block(x, weights, *caches[2 * layer : 2 * layer + 2], position, cos, sin)
+    return x
+
+
+def state(capacity):
+    weights = [torch.nn.Parameter(rand(n, 512, dtype=BF16, scale=0.04), False) for n in (512, 128, 128, 512)]
+    caches = [rand(2, 2, capacity, 64, dtype=BF16) for _ in range(4)]
+    return rand(2, 1, 512, dtype=BF16), weights, caches, ints(0), *rand(2, 1, 32, dtype=BF16)
+
+
+def generated(run, x, weights, caches, position, *tables):
+    """Enqueues 150 steps, each on the last one's result."""
+    caches, position, results = [cache.clone() for cache in caches], position.clone(), [x]
+    for _ in range(150):
+        results.append(F.rms_norm(run(results[-1], weights, caches, position, *tables), (512,)))
+        position += 1
+    return [results[-1], *caches]
+
+
+@pytest.mark.parametrize("capacity", CAPACITIES)
+def test_two_streams_give_the_bits_of_one_without_waiting_for_the_device(capacity):
+    compiled, args = build(two_layers), state(capacity)
+    with fusing("rms_norm+linear", "rope+attention", "linear+add"):
+        alone = generated(compiled, *args)
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = []
+        for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(10**8)  # so that the two queues fill, and then run together
+                results.append(generated(compiled, *args))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert all(torch.equal(a, b) for result in results for a, b in zip(result, alone))
+
+
+@pytest.mark.parametrize("capacity", CAPACITIES)
+def test_a_cuda_graph_follows_the_mask_as_it_changes(capacity):
+    compiled, (q, k, v, keys, values) = build(decode), step(capacity=capacity, width=64)
+    position, graph = ints(3), torch.cuda.CUDAGraph()
+    with fusing("attention"):
+        compiled(q, k, v, keys, values, position)
+    with torch.cuda.graph(graph):
+        result = compiled(q, k, v, keys, values, position)
+    for slot in (0, capacity - 1, 77):
+        position.fill_(slot)
+        expected = keys.clone(), values.clone()
+        graph.replay()
+        torch.testing.assert_close(result, decode(q, k, v, *expected, position), atol=0.02, rtol=0.02)
+        assert torch.equal(keys, expected[0]) and torch.equal(values, expected[1])
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "tokens", "width"), [(1, 32, 8, 1, 128), (33, 12, 4, 8, 80), (2, 8, 1, 3, 256)]
+)
+def test_at_real_sizes(batch, heads, kv_heads, tokens, width):
+    with fusing("attention"):
+        check(decode, *step(batch, heads, kv_heads, tokens, 1500, width), ints(*range(1200, 1200 + tokens)))
+
+
+@pytest.mark.slow
+def test_a_position_outside_the_cache_is_an_error():
+    script = """
+from tests.support.decoding import *
+print(torch.compile(decode, backend="vendorfuse")(*step(), ints(48)).sum().item())
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode and "a position is outside the cache" in done.stdout + done.stderr, done.stderr
