@@ -85,7 +85,7 @@ class Budgeted(Target):
 
     def attention(self, shape: AttentionShape) -> AttentionPlan:
         plan = super().attention(shape)
-        launch = self.tile(plan.tile.block, 2 * power_of_two(shape.width))  # a step's keys and values
+        launch = self.tile(16, 128)  # about the sums that a program holds. More warps would have too few registers
         tile = dataclasses.replace(launch, rows=plan.tile.rows, block=plan.tile.block)
         return AttentionPlan(tile, plan.splits, self.tile(plan.join.rows, plan.join.block))
 
