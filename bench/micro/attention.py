@@ -128,7 +128,8 @@ def main() -> None:
     with torch.cuda.stream(torch.cuda.Stream()):
         bandwidth = ceiling_bytes_per_us()
         rows = [measure(shape, bandwidth) for shape in SHAPES]
-    conditions = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bfloat16. The ceiling is {bandwidth / 1e6:.2f} TB/s."
+    card = torch.cuda.get_device_name()
+    conditions = f"{card}, torch {torch.__version__}, bfloat16. The ceiling is {bandwidth / 1e6:.2f} TB/s."
     print(conditions, tabulate(rows, "keys", tablefmt="github"), sep="\n\n")
     if path:
         path.write_text(json.dumps({"title": "The kernels alone", "conditions": conditions, "rows": rows}, indent=1))

@@ -1,7 +1,7 @@
 """Attention of a few new tokens to a cache, with their norm, their rotation and their write to the cache.
 
 A program has one head of the cache. Its rows are all the query heads and tokens that read that head, so each key is
-loaded once. The live slots are dealt out among `splits` programs, whose partial results `attention_join` adds up in a
+loaded once. The live slots are dealt out among SPLITS programs, whose partial results `attention_join` adds up in a
 fixed order. A new token is written by the program that goes on to read its slot, so none waits for another.
 """
 
@@ -15,7 +15,6 @@ from vendorfuse.kernels.compat import let_next_start, prefetch_to_l2, wait_for_e
 from vendorfuse.kernels.linear.gemm import dot
 
 NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
-MIN_SHARE = tl.constexpr(16)  # slots; a program's share is a multiple of it
 
 
 @triton.jit
@@ -27,13 +26,13 @@ def _tanh(x):
 
 
 @triton.jit
-def _share(FIRST, LAST, at, slots, split, splits):
+def _share(FIRST, LAST, at, slots, split, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
     """The live slots, and this program's part of them. It is within the cache, whatever the two bounds hold."""
     first, last = 0, slots
     if FIRST is not None:
         first = tl.minimum(tl.maximum(tl.load(FIRST + at, volatile=True), 0), slots)
         last = tl.minimum(tl.maximum(tl.load(LAST + at, volatile=True), first), slots)
-    size = tl.cdiv(last - first, splits * MIN_SHARE) * MIN_SHARE
+    size = tl.cdiv(last - first, SPLITS * BLOCK) * BLOCK
     start = tl.minimum(first + split * size, last)
     return first, last, start, tl.minimum(start + size, last)
 
@@ -126,14 +125,14 @@ def attention_decode(
         keys_step, values_step = aligned(keys_slot, ALIGN), aligned(values_slot, ALIGN)
         if PDL:
             if PREFETCH:  # only a hint, so it does no harm if the bounds or the cache have yet to be written
-                _, _, soon, soon_end = _share(FIRST, LAST, batch * bounds_batch, slots, split, SPLITS)
+                _, _, soon, soon_end = _share(FIRST, LAST, batch * bounds_batch, slots, split, SPLITS, BLOCK)
                 _prefetch(keys_at, keys_step, soon, soon_end, WIDTH, PREFETCH, COLUMNS)
                 _prefetch(values_at, values_step, soon, soon_end, VALUE_WIDTH, PREFETCH, VALUE_COLUMNS)
             wait_for_earlier()
             let_next_start()
 
         # All the small loads come first, since the compiler moves none over a reduction.
-        first, last, start, end = _share(FIRST, LAST, batch * bounds_batch, slots, split, SPLITS)
+        first, last, start, end = _share(FIRST, LAST, batch * bounds_batch, slots, split, SPLITS, BLOCK)
         cols, value_cols = tl.arange(0, COLUMNS)[None, :], tl.arange(0, VALUE_COLUMNS)[None, :]
         row = (row_tile * ROWS + tl.arange(0, ROWS))[:, None]
         live = row < GROUP * TOKENS

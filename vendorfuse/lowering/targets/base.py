@@ -15,7 +15,6 @@ from vendorfuse.lowering.targets.plans import (
     Problem,
     ReductionPlan,
     Tile,
-    attention_splits,
     power_of_two,
     reduction_plan,
     reduction_tile,
@@ -120,11 +119,10 @@ class Target:
         return "its kernel has not been timed"
 
     def attention(self, shape: AttentionShape) -> AttentionPlan:
-        """For a few new tokens. A step's keys and values take 16 KiB, unless that is too few for a product."""
-        slot_bytes = 2 * power_of_two(shape.width) * shape.itemsize
+        """For a few new tokens."""
         rows = 16 if shape.width > 128 else min(max(power_of_two(shape.rows), 16), 32)
-        tile = Tile(rows, min(max(16384 // slot_bytes, 16), 64), 4, options=(("num_stages", 2),))
-        splits = attention_splits(shape, tile, programs=2 * self.cores)
+        tile = Tile(rows, min(shape.slots_in(16384), 64), 4, options=(("num_stages", 2),))
+        splits = 1 if shape.is_short else shape.splits_for(2 * self.cores, rows)
         return AttentionPlan(tile, splits, Tile(power_of_two(splits), 32, 4))
 
     def column_sums(self, problem: Problem) -> Tile:

@@ -18,7 +18,6 @@ from vendorfuse.lowering.targets.plans import (
     Problem,
     ReductionPlan,
     Tile,
-    attention_splits,
     power_of_two,
     reduction_plan,
     reduction_tile,
@@ -204,14 +203,24 @@ class Nvidia(Target):
         return "its weight has too few rows, and too long ones, to keep the card busy" if loses else None
 
     def attention(self, shape: AttentionShape) -> AttentionPlan:
+        """Swept at widths of 64 to 256, alone and inside Llama-3.2-1B and Qwen3-0.6B."""
         plan = super().attention(shape)
         if shape.itemsize == 4:
             return plan
-        step_bytes = 32768 if self.shared_bytes >= 160 * 1024 else 16384
-        block = min(step_bytes // (2 * power_of_two(shape.width) * shape.itemsize), 128)
-        tile = Tile(plan.tile.rows, block, 4, options=(("num_stages", 3),))
-        splits = attention_splits(shape, tile, programs=2 * self.cores)
-        return AttentionPlan(tile, splits, Tile(power_of_two(splits), 32, 4), prefetch=2 * block)
+        rows, step_bytes = plan.tile.rows, 32768 if self.shared_bytes >= 160 * 1024 else 16384
+        block, warps, stages = min(shape.slots_in(step_bytes), 128), 4, 3
+        splits = 1 if shape.is_short else shape.splits_for(3 * self.cores, rows)
+        # With few heads the batch is 1, and shared memory is taken from the L1 cache of the linears around it.
+        # 72 KiB of it in place of 36 cost Llama-3.2-1B 4 us a layer.
+        if shape.heads <= 32 and shape.is_short:
+            block, stages, splits = 32, 1, 8
+        elif shape.heads <= 32:
+            block = min(block, 64)
+            stages = 1 + shape.slots_in(step_bytes) // block
+        elif shape.is_short and shape.heads > 3 * self.cores and rows == 16:  # 768 heads: 25 us, against 30
+            block, warps, stages = shape.slots_in(16384), 2, 2
+        tile = Tile(rows, min(block, 128), warps, options=(("num_stages", min(stages, 3)),))
+        return AttentionPlan(tile, splits, Tile(power_of_two(splits), 16, 1), prefetch=tile.block)
 
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64

@@ -9,9 +9,6 @@ import torch
 from vendorfuse.lowering.layout import Rows
 from vendorfuse.torch_compat.sizes import Size, hint, is_static
 
-MAX_UNSPLIT_SLOTS = 256
-MAX_ATTENTION_SPLITS = 64
-
 
 @dataclass(frozen=True)
 class Problem:
@@ -104,6 +101,19 @@ class AttentionShape:
     width: int
     itemsize: int
 
+    @property
+    def is_short(self) -> bool:
+        """Settings follow the capacity no further, or a growing cache would need many builds."""
+        return self.slots <= 256
+
+    def slots_in(self, step_bytes: int) -> int:
+        """Of keys and values. A product needs 16."""
+        return max(step_bytes // (2 * power_of_two(self.width) * self.itemsize), 16)
+
+    def splits_for(self, programs: int, rows: int) -> int:
+        """The most that give no more programs, of this many rows each."""
+        return max(min(programs // (self.heads * -(-self.rows // rows)), 64), 1)
+
 
 @dataclass(frozen=True)
 class AttentionPlan:
@@ -140,10 +150,3 @@ def finish_tile(problem: Problem, splits: int) -> Tile:
     """Latency decides here, so a tile takes all the splits in one step if it can."""
     tile = reduction_tile(dataclasses.replace(problem, width=splits), True, 2048, 8, 8)
     return dataclasses.replace(tile, warps=min(max(tile.rows * tile.block // 128, 1), 8))
-
-
-def attention_splits(shape: AttentionShape, tile: Tile, programs: int) -> int:
-    """Up to that many programs. The count does not follow the slots, as a growing cache would need many builds."""
-    if shape.slots <= MAX_UNSPLIT_SLOTS:
-        return 1
-    return max(min(programs // (shape.heads * -(-shape.rows // tile.rows)), MAX_ATTENTION_SPLITS), 1)
