@@ -1,7 +1,7 @@
 """Decode attention's kernels alone: `python -m bench.micro.attention [--json FILE]`.
 
-Ours rotates one new token, writes it to the cache and goes by the mask. SDPA is given only the live keys, and does none
-of that. Its time is that of its fastest backend, with the group's heads either as heads or as queries.
+Ours rotates one new token, writes it to the cache and goes by the mask. "Bare" leaves out the rotation and the write.
+SDPA is given only the live keys. Its time is that of its fastest backend, with a group's heads as heads or as queries.
 """
 
 import argparse
@@ -86,6 +86,11 @@ def layers(shape: Shape) -> list[AttentionArgs]:
     return [shared._replace(key_cache=cache(), value_cache=cache()) for _ in range(count)]
 
 
+def bare(config: AttentionConfig, args: AttentionArgs) -> Tensor:
+    given = AttentionArgs(args.q, *args.caches, mask=args.mask, first=args.first, last=args.last)
+    return call(given, replace(config, q=HeadConfig(), k=HeadConfig()), unguarded(""))[0]
+
+
 def sdpa(shape: Shape, backend: SDPBackend, as_queries: bool, args: AttentionArgs) -> Tensor:
     q = args.q.view(shape.batch, shape.cache_heads, -1, shape.width) if as_queries else args.q
     with sdpa_kernel(backend):
@@ -96,18 +101,21 @@ def sdpa(shape: Shape, backend: SDPBackend, as_queries: bool, args: AttentionArg
 def measure(shape: Shape, bytes_per_us: float) -> dict[str, Any]:
     sets, config = layers(shape), config_for(shape)
     calls: dict[str, Callable[..., Any]] = {"ours": lambda args: call(args, config, unguarded(""))[0]}
-    unrotated = call(sets[0], replace(config, q=HeadConfig()), unguarded(""))[0]
+    calls["bare"] = functools.partial(bare, config)
+    unrotated = bare(config, sets[0])
     for backend, as_queries in itertools.product(BACKENDS, (False, True)):
         peer = functools.partial(sdpa, shape, backend, as_queries)
         with contextlib.suppress(RuntimeError), warnings.catch_warnings(record=True):  # it lacks this case
             torch.testing.assert_close(unrotated, peer(sets[0]), atol=0.01, rtol=0.02)
             calls[backend.name.partition("_")[0].lower() + " (as queries)" * as_queries] = peer
     times = timing.time_us(calls, [(args,) for args in sets])
-    ours, best = times.pop("ours"), min(times, key=times.__getitem__)
+    ours, without_write = times.pop("ours"), times.pop("bare")
+    best = min(times, key=times.__getitem__)
     return shape._asdict() | {
         "live MB": round(shape.live_bytes / 1e6, 1),
         "ours, us": round(ours, 2),
         "% of ceiling": round(100 * shape.live_bytes / ours / bytes_per_us),
+        "bare, us": round(without_write, 2),
         "SDPA, us": round(times[best], 2),
         "its backend": best,
     }

@@ -13,6 +13,8 @@ from vendorfuse import ops
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
 from vendorfuse.lowering.op import OPS, op_of
+from vendorfuse.lowering.ops.attention.config import Axes, Masking
+from vendorfuse.lowering.ops.attention.live_keys import LIVE_KEYS, LiveKeysConfig
 from vendorfuse.lowering.ops.linear.accumulate import LINEAR_ACCUMULATE, AccumulateConfig
 from vendorfuse.lowering.ops.linear.config import LinearArgs
 from vendorfuse.lowering.ops.materialize import MATERIALIZE, MaterializeConfig
@@ -65,7 +67,9 @@ def calls_without_an_example():
     materialize = MATERIALIZE.overload, (x, MaterializeConfig().to_json(), TAG)
     linear = LinearArgs(x, rand(64, 64), residual=rand(6, 64))
     accumulate = LINEAR_ACCUMULATE.overload, (*linear, AccumulateConfig().to_json(), TAG)
-    return [(torch.ops.vendorfuse.linalg_vector_norm.default, norm), materialize, accumulate, *kernels.calls]
+    summary = LiveKeysConfig(Axes(1, 1, 1, 64, 64, (("mask", "b,s"),)), Masking(), in_float16=False)
+    live_keys = LIVE_KEYS.overload, (x.mT.contiguous().mT, None, summary.to_json(), TAG)
+    return [(torch.ops.vendorfuse.linalg_vector_norm.default, norm), materialize, accumulate, live_keys, *kernels.calls]
 
 
 def opcheck(calls, checks):
@@ -86,6 +90,7 @@ def cases(first, others):
 def test_no_registered_op_is_left_out():
     assert all(map(dispatch.load_kernels, OPS.values()))
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("vendorfuse::")}
+    registered.discard("vendorfuse::store_and_sum")  # test_match_kinds.py's own
     registered -= {name for name in registered if name.endswith("_fallback")}  # after a fault: see `offline_faults`
     calls = calls_without_an_example()
     for name in (*FIRST_OF_EACH_OP, *EXAMPLES):

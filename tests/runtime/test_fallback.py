@@ -276,14 +276,18 @@ class Comparing(torch.utils._python_dispatch.TorchDispatchMode):
     seen = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        written = [declared.is_write for declared in op._schema.arguments]
+        copies = [arg.clone() if is_written and torch.is_tensor(arg) else arg for arg, is_written in zip(args, written)]
         results = op(*args, **kwargs or {})
         if op.namespace == "vendorfuse" and op.name() != "vendorfuse::blas_accumulate":
             assert not fallback._failed
             with failing(""), pytest.warns(UserWarning, match="injected"):
-                others = op(*args)
+                others = op(*copies)
+            found = results or [arg for arg, is_written in zip(args, written) if is_written and arg is not None]
+            others = others or [arg for arg, is_written in zip(copies, written) if is_written and arg is not None]
             fallback._failed.clear(), fallback._warned.clear()
             self.seen += 1
-            for got, wanted in zip(*map(torch.utils._pytree.tree_leaves, (others, results)), strict=True):
+            for got, wanted in zip(*map(torch.utils._pytree.tree_leaves, (others, found)), strict=True):
                 # Codes are compared as bits, which may land on a neighbour.
                 scale = 1 if wanted.dtype == torch.int8 else 0.02 * wanted.abs().max().item()
                 torch.testing.assert_close(got, wanted, rtol=0, atol=scale, check_stride=True)

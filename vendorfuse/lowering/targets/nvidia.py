@@ -203,24 +203,30 @@ class Nvidia(Target):
         return "its weight has too few rows, and too long ones, to keep the card busy" if loses else None
 
     def attention(self, shape: AttentionShape) -> AttentionPlan:
-        """Swept at widths of 64 to 256, alone and inside Llama-3.2-1B and Qwen3-0.6B."""
+        """Swept at widths of 64 to 256, alone and inside Llama-3.2-1B, Llama-3.1-8B and Qwen3-0.6B."""
         plan = super().attention(shape)
         if shape.itemsize == 4:
             return plan
-        rows, step_bytes = plan.tile.rows, 32768 if self.shared_bytes >= 160 * 1024 else 16384
-        block, warps, stages = min(shape.slots_in(step_bytes), 128), 4, 3
-        splits = 1 if shape.is_short else shape.splits_for(3 * self.cores, rows)
-        # With few heads the batch is 1, and shared memory is taken from the L1 cache of the linears around it.
-        # 72 KiB of it in place of 36 cost Llama-3.2-1B 4 us a layer.
-        if shape.heads <= 32 and shape.is_short:
-            block, stages, splits = 32, 1, 8
-        elif shape.heads <= 32:
-            block = min(block, 64)
-            stages = 1 + shape.slots_in(step_bytes) // block
-        elif shape.is_short and shape.heads > 3 * self.cores and rows == 16:  # 768 heads: 25 us, against 30
-            block, warps, stages = shape.slots_in(16384), 2, 2
-        tile = Tile(rows, min(block, 128), warps, options=(("num_stages", min(stages, 3)),))
-        return AttentionPlan(tile, splits, Tile(power_of_two(splits), 16, 1), prefetch=tile.block)
+        step_bytes, warps, stages, splits = self._attention_steps(shape, plan.tile.rows)
+        if self.shared_bytes < 160 * 1024:
+            step_bytes = min(step_bytes, 16384)
+        block = min(shape.slots_in(step_bytes), 128 if stages > 1 else 32)
+        tile = Tile(plan.tile.rows, block, warps, options=(("num_stages", stages),))
+        return AttentionPlan(tile, splits, Tile(power_of_two(splits), 16, 1), prefetch=block)
+
+    def _attention_steps(self, shape: AttentionShape, rows: int) -> tuple[int, int, int, int]:
+        """The bytes of a step, the warps, the stages and the splits."""
+        if shape.tokens == 1:
+            # Shared memory comes out of the L1 cache, which the one-row linears around it need for their loads.
+            # With two buffers in place of one, Llama-3.1-8B at 1024 keys took 20 us more for each layer.
+            splits = min(shape.splits_for(2 * self.cores, rows), 8 if shape.is_short else 32)
+            return 32768, 4, 1 if shape.is_short else 2, splits
+        if shape.is_short:  # 768 heads of 200 keys: 25 us with small programs, against 30
+            return (16384, 2, 2, 1) if shape.heads > 3 * self.cores and rows == 16 else (32768, 4, 3, 1)
+        splits = shape.splits_for(self.cores, rows)
+        if 0.7 * self.cores <= shape.heads * splits <= self.cores:  # Qwen3-0.6B at batch 8: 4 us a layer faster
+            return 65536, 4, 3, splits
+        return 32768, 4, 3, shape.splits_for(3 * self.cores, rows)
 
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64

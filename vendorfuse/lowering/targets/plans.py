@@ -95,6 +95,7 @@ class GemmPlan:
 class AttentionShape:
     """At the sizes of one call."""
 
+    tokens: int  # new ones, in all sequences
     heads: int  # of the cache, in all sequences
     rows: int  # the queries that read one of them
     slots: int  # the cache's capacity. How many are live is known only on the device

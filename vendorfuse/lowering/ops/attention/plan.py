@@ -25,9 +25,13 @@ def _plan(args: AttentionArgs, config: AttentionConfig, results: list[Tensor], t
 
     axes, (keys, values), out = config.axes, args.caches, args.out
     shape = AttentionShape(
-        heads=hint(out.shape[0]) * axes.heads, rows=axes.group * axes.tokens, slots=hint(keys.shape[2]),
-        width=max(axes.width, axes.value_width), itemsize=max(keys.itemsize, values.itemsize, out.itemsize),
-    )  # fmt: skip
+        tokens=hint(out.shape[0]) * axes.tokens,
+        heads=hint(out.shape[0]) * axes.heads,
+        rows=axes.group * axes.tokens,
+        slots=hint(keys.shape[2]),
+        width=max(axes.width, axes.value_width),
+        itemsize=max(keys.itemsize, values.itemsize, out.itemsize),
+    )
     settings, uses_pdl = target.attention(shape), pdl.is_available(target, out.device)
     if settings.splits == 1:
         return [pdl.applied(_decode(args, config, settings, (None, None, None)), uses_pdl)]
