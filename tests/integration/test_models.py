@@ -53,7 +53,7 @@ def test_generate_with_a_static_cache_goes_through_the_decode_kernels():
     expected = model.generate(ids, **settings)
     config = hf.CompileConfig(backend="vendorfuse", fullgraph=True)
     config._compile_all_devices = True  # else it compiles only on a GPU
-    with fusing("rms_norm+linear", "linear+add"):
+    with fusing("rms_norm+linear", "rope+attention", "linear+add"):
         assert torch.equal(
             model.generate(ids, **settings, cache_implementation="static", compile_config=config), expected
         )

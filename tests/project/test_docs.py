@@ -29,7 +29,13 @@ SHAPES = {
     "head_weight": (64,),
     "cos": (1024, 64),
     "sin": (1024, 64),
+    "q": (1, 32, 1, 64),
+    **dict.fromkeys(("k", "v"), (1, 8, 1, 64)),
+    **dict.fromkeys(("keys", "values"), (1, 8, 2048, 64)),
+    "position": (1,),
+    "mask": (1, 2048),
 }
+DTYPES = {"position": torch.int64, "mask": torch.bool}
 PATTERN_EXAMPLES = examples("docs/patterns.md")
 PUBLIC = (ROOT / "tests/project/public.txt").read_text()
 
@@ -53,7 +59,7 @@ def test_a_patterns_example_does_what_its_comment_says(example):
     exec(PATTERN_EXAMPLES[0], scope)  # it has the page's imports
     exec(example, scope)
     names = inspect.signature(scope[name]).parameters
-    arguments = [torch.empty(SHAPES[argument], dtype=torch.bfloat16, device="meta") for argument in names]
+    arguments = [torch.empty(SHAPES[name], dtype=DTYPES.get(name, torch.bfloat16), device="meta") for name in names]
     report = vendorfuse.explain(scope[name], "sm90")(*arguments)
     if claim == "near miss":
         assert report.near_misses and not report.sites, report

@@ -24,6 +24,7 @@ KERNELS = {
     "rms_norm_forward", "rms_norm_dots", "rms_norm_backward", "sum_rows", "rope_forward", "rope_backward",
     "quick_gelu", "vector_norm_forward", "vector_norm_backward",
 }  # fmt: skip
+ATTENTION = {"attention_decode", "attention_join"}
 # The largest tile of each size class. The widths are aligned.
 SIZES = [(64, 4096), (65536, 128), (8192, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (2048, 16384), (256, 65536)]
 UNEVEN = [(4096, 5120), (70001, 2080), (2**20 + 1, 128)]  # in blocks that divide, with overhangs, in taller tiles
@@ -88,6 +89,8 @@ def is_too_small_for_wide_loads(launch):
         return launch.arguments["rows"] * constants["WIDTH"] <= SMALL
     if launch.kernel == "rope_pair":  # likewise
         return constants["WIDTH"] <= 256
+    if launch.kernel == "attention_join":  # a few partial results
+        return True
     if launch.kernel == "linear_decode":  # a thread's share of a step of the weights
         step_bytes = constants["BLOCK"] * constants["DEPTH_BLOCK"] * launch.arguments["W0"].dtype.itemsize
         return step_bytes < 16 * 32 * launch.options["num_warps"]
@@ -124,6 +127,14 @@ def test_gpu_sample_of_linears(name):
     assert_no_faults(gpu_faults(name, launches))
 
 
+@slow
+@pytest.mark.parametrize("name", GPUS)
+def test_gpu_sample_of_attention(name):
+    launches = launches_at(name, lambda _, example: "attention" in example.name and (4096, 128), BF16)
+    assert {launch.kernel for launch in launches.values()} == ATTENTION
+    assert_no_faults(gpu_faults(name, launches))
+
+
 @exhaustive
 @pytest.mark.parametrize(("name", "size", "dtype"), list(itertools.product(GPUS, SIZES, [BF16, F32])), ids=str)
 def test_gpu_size_class(name, size, dtype):
@@ -135,7 +146,8 @@ def test_gpu_size_class(name, size, dtype):
 
 def foreign(compiler, launches):
     """By label, the result of `foreign_triton.py`."""
-    names = {BF16: "bf16", F16: "fp16", F32: "fp32", torch.int8: "i8"}
+    names = {BF16: "bf16", F16: "fp16", F32: "fp32", torch.int8: "i8", torch.bool: "i1"}
+    names |= {torch.int32: "i32", torch.int64: "i64"}
 
     def plain(launch):
         pointers = {name: names[arg.dtype] for name, arg in launch.arguments.items() if isinstance(arg, Pointer)}
@@ -169,7 +181,8 @@ def in_turn(index, _):
 @needs_foreign
 def test_ascend_sample():
     launches = launches_at("ascend", in_turn, BF16)
-    assert {launch.kernel for launch in launches.values()} == KERNELS | {"linear_plain", "linear_decode", "rope_pair"}
+    others = {"linear_plain", "linear_decode", "rope_pair"}
+    assert {launch.kernel for launch in launches.values()} == KERNELS | ATTENTION | others
     assert_no_faults(errors("ascend", launches))
 
 

@@ -141,16 +141,20 @@ def attention_decode(
         q_at = Q + batch * q_batch + head * q_head + token * q_token
         q, q_partner = load_heads(q_at, live, cols, WIDTH, Q_HALF, INTERLEAVED)
         q_gain, q_partner_gain = load_gains(Q_W, cols, WIDTH, Q_HALF, INTERLEAVED)
-        q_table = batch * table_batch + token * table_token
-        q_cos, q_sin = load_tables(COS, SIN, q_table, table_step, live, cols, Q_HALF, INTERLEAVED, PAIRED)
+        q_table = batch * table_batch
+        if TOKENS > 1:  # else one row serves all. Ascend has no stride of zero
+            q_table += token * table_token
+        q_cos, q_sin = load_tables(COS, SIN, q_table, table_step, cols, Q_HALF, INTERLEAVED, PAIRED)
         if K is not None:
             new = tl.arange(0, NEW_ROWS)[:, None]
             is_new = new < TOKENS
             k_at = K + batch * k_batch + cache_head * k_head + new * k_token
             k, k_partner = load_heads(k_at, is_new, cols, WIDTH, K_HALF, INTERLEAVED)
             k_gain, k_partner_gain = load_gains(K_W, cols, WIDTH, K_HALF, INTERLEAVED)
-            k_table = batch * table_batch + new * table_token
-            k_cos, k_sin = load_tables(COS, SIN, k_table, table_step, is_new, cols, K_HALF, INTERLEAVED, PAIRED)
+            k_table = batch * table_batch
+            if TOKENS > 1:
+                k_table += tl.minimum(new, TOKENS - 1) * table_token
+            k_cos, k_sin = load_tables(COS, SIN, k_table, table_step, cols, K_HALF, INTERLEAVED, PAIRED)
             v_at = V + batch * v_batch + cache_head * v_head + new * v_token
             v = tl.load(v_at + value_cols, is_new & (value_cols < VALUE_WIDTH), 0.0)
 

@@ -35,15 +35,15 @@ def load_gains(W, cols, WIDTH: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl
 
 
 @triton.jit
-def load_tables(COS, SIN, at, step, live, cols, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, PAIRED: tl.constexpr):
+def load_tables(COS, SIN, at, step, cols, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, PAIRED: tl.constexpr):
     """PAIRED tables have one column for each pair."""
     cos, sin = 1.0, 0.0
     if HALF:
         column = cols
         if PAIRED:
             column = cols // 2 if INTERLEAVED else cols % HALF
-        cos = tl.load(COS + at + column * step, live & (cols < 2 * HALF), 0.0)
-        sin = tl.load(SIN + at + column * step, live & (cols < 2 * HALF), 0.0)
+        cos = tl.load(COS + at + column * step, cols < 2 * HALF, 0.0)
+        sin = tl.load(SIN + at + column * step, cols < 2 * HALF, 0.0)
     return cos, sin
 
 
