@@ -36,7 +36,7 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
     if barrier < len(view.barriers) and view.barriers[barrier] < max(nodes):
         return "the grad mode or other global state changes inside it"
     place = position(match)
-    if match.writes and (reason := _why_writes_cannot_move(match, place)):
+    if match.writes and (reason := _why_writes_cannot_move(view, match, place)):
         return reason
     early = match.results if match.result.available_after < place else match.side_results
     if any(_is_read_before(match, value, place) for value in early):
@@ -49,13 +49,17 @@ def why_not_replaceable(view: AtenView, match: Match) -> str | None:
     return None
 
 
-def _why_writes_cannot_move(match: Match, place: Node) -> str | None:
+def _why_writes_cannot_move(view: AtenView, match: Match, place: Node) -> str | None:
     """The op makes them where it stands. So nothing else may use their memory between their old place and that."""
     if match.trains or any(write.requires_grad for write in match.writes):
         return "it updates a tensor in place, and autograd would have to record that"
     derived = set().union(*(downstream(write, match.interior) for write in match.writes))
     if not all(match.interior.issuperset(value.users) for value in derived.difference(match.results, match.writes)):
         return "it updates a tensor in place, and a value computed from that has another reader"
+    # The graph's other updates stay, and would not see the write.
+    updates = {node for storage in match.written_storages for node in view.writes[storage]}
+    if any(value.overwrites_visible or value.node in updates for value in derived.difference(match.writes)):
+        return "it updates a tensor in place, and another update depends on that"
     own = {value.node for value in match.interior}
     for write in match.writes:
         node, last = sorted((write.node, place))
