@@ -19,14 +19,16 @@ from vendorfuse.torch_compat.tensors import fake_mode_of
 
 
 def share_live_keys(state: GraphState) -> None:
-    """An op that is given no summary makes its own, as it must if the graph goes on to update the mask."""
+    """An op that is given no summary makes its own, as it must if the mask is a DTensor or is updated later."""
     shared: dict[Any, list[Value]] = {}
-    for index, decision in enumerate(state.decisions if state.edits else ()):
+    # A summary stands before its first reader, so that no op has to wait for it.
+    in_order = sorted(enumerate(state.decisions), key=lambda pair: pair[1].match.result.node)
+    for index, decision in in_order if state.edits else ():
         match = decision.match
         if decision.reason or not isinstance(match, AttentionMatch) or not has_live_keys(match.args, match.config):
             continue
         args = LiveKeysArgs(match.args.mask, match.args.bias)
-        if any(map(state.view.writes_after, present(args))):
+        if any(term.subclass is not None or state.view.writes_after(term) for term in present(args)):
             continue
         layouts = tuple(pair for pair in match.config.axes.layouts if pair[0] in args._fields)
         config = LiveKeysConfig(
