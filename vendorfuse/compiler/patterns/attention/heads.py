@@ -41,7 +41,8 @@ def _with_rotation(match: AttentionMatch, side: str, earlier: Earlier) -> Attent
     if not (turn and turn.is_closed):
         return None
     dims = sources[-1].dims
-    head = earliest(match.sizes.sources(Operand(turn.head, dims), own=turn.region))
+    heads = match.sizes.sources(Operand(turn.head, dims), own=turn.region)
+    head = earliest(source for source in heads if all(map(source.has, "".join(dims))))  # none before an expand
     tables = {name: _table(match, table, dims) for name, table in (("cos", turn.cos), ("sin", turn.sin))}
     if not (head and tables["cos"] and tables["sin"] and same_shape(turn.cos.shape, turn.sin.shape)):
         return None
