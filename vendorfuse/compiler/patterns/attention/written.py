@@ -21,6 +21,7 @@ from vendorfuse.lowering.ops.attention.config import Masking
 from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
 MAX_STEPS = 24  # between the first product and the softmax
+_CARRY = ("cat", "masked_fill", "_to_copy", "clone", "_softmax")  # pass scores on, as views and pointwise ops do
 
 
 @dataclass
@@ -61,20 +62,21 @@ def read(softmax: Value) -> AttentionMatch | None:
     raise UnsupportedError("its products do not pair each query with the keys and values of one head")
 
 
-def _follows_product(value: Value, steps: int = MAX_STEPS) -> bool:
-    """Along the largest operands."""
-    while value.op != "bmm":
-        if not (steps and value.op and value.operands and (value.is_pointwise or value.is_view or value.op in _CARRY)):
-            return False
-        value, steps = max(value.operands, key=lambda v: (hint(v.tensor.numel()), _may_be_scores(v))), steps - 1
-    return True
+def _follows_product(value: Value) -> bool:
+    reached = {value}
+    for _ in range(MAX_STEPS):
+        if any(step.op == "bmm" for step in reached):
+            return True
+        reached = {operand for step in reached for operand in _carried(step)}
+    return False
 
 
-_CARRY = ("cat", "masked_fill", "_to_copy", "clone", "_softmax")
-
-
-def _may_be_scores(value: Value) -> bool:
-    return value.dtype in FLOATS and _follows_product(value, steps=8)
+def _carried(step: Value) -> list[Value]:
+    """The operands that may be scores: the largest of its floats."""
+    if not (step.is_pointwise or step.is_view or step.op in _CARRY):
+        return []
+    counts = {operand: hint(operand.tensor.numel()) for operand in step.operands if operand.dtype in FLOATS}
+    return [operand for operand, count in counts.items() if count == max(counts.values())]
 
 
 def _leads_to_product(value: Value) -> bool:
