@@ -12,7 +12,7 @@ import torch
 
 from vendorfuse.compiler.ir.value import Value, constant
 from vendorfuse.compiler.patterns.quick_gelu import MAX_FACTOR
-from vendorfuse.torch_compat.sizes import Size, expression, hint, symbols
+from vendorfuse.torch_compat.sizes import Size, expression, guard_or_true, hint, symbols
 
 Dims = tuple[str, ...]
 
@@ -38,7 +38,6 @@ class Sizes:
     def __init__(self, batch: Size, slots: Size) -> None:
         self.of: dict[str, Any] = {"b": batch, "s": slots}
         self.assumed: dict[Any, torch.SymInt] = {}  # by symbol
-        self._dynamic = {*symbols(batch), *symbols(slots)}
 
     def fixed(self, size: Size) -> int:
         self.assumed |= symbols(size)
@@ -66,6 +65,10 @@ class Sizes:
         if len(value.shape) > len(dims):
             return None
         pairs = list(zip(dims[len(dims) - len(value.shape) :], value.shape))
+        for dim, size in pairs:
+            # An input's dynamic size may have a symbol of its own. The graph fails unless the two are equal.
+            if dim in ("b", "s") and hint(size) == hint(self.of[dim]):
+                guard_or_true(size == self.of[dim])
         if not all(self.fits(dim, size) or self.fits("", size) for dim, size in pairs):
             return None
         return Operand(value, tuple(dim if self.fits(dim, size) else "" for dim, size in pairs))
@@ -113,7 +116,8 @@ class Sizes:
     def _resolved(self, size: Size) -> Any:
         if not isinstance(size, torch.SymInt):
             return size
-        self.assumed |= {symbol: value for symbol, value in symbols(size).items() if symbol not in self._dynamic}
+        dynamic = symbols(self.of["b"]) | symbols(self.of["s"])
+        self.assumed |= {symbol: value for symbol, value in symbols(size).items() if symbol not in dynamic}
         return expression(size).subs({symbol: hint(value) for symbol, value in self.assumed.items()})
 
 

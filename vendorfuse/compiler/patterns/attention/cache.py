@@ -46,7 +46,7 @@ def _write(sizes: Sizes, read: Operand) -> _Write | None:
     if update.op not in ("index_copy", "index_put", "scatter") or not _is_same_memory(update, read.value):
         return None
     cache = walk_back(update.operands[0], lambda v: v.is_view and not v.fx_nodes)[-1]
-    is_whole = all(map(read.has, sizes.dims("bh")[0])) and "s" in read.dims
+    is_whole = all(map(read.has, sizes.dims("bh")[0])) and "s" in read.dims and read.dims[-1].endswith(("d", "e"))
     if not (is_whole and cache.fx_nodes and _is_same_memory(cache, update)):
         return None
     found = _indexed(sizes, update, read.dims) if update.op == "index_put" else _along_slots(sizes, update, read.dims)
@@ -80,8 +80,8 @@ def _along_slots(sizes: Sizes, update: Value, dims: Dims) -> tuple[Operand | Non
 
 
 def _exactly(sizes: Sizes, value: Value, dims: Dims) -> Operand | None:
-    fits = len(value.shape) == len(dims) and all(map(sizes.fits, dims, value.shape))
-    return Operand(value, dims) if fits else None
+    found = sizes.broadcast(value, dims)
+    return found if found and found.dims == dims else None
 
 
 def _indexed(sizes: Sizes, update: Value, dims: Dims) -> tuple[Operand | None, Operand | None] | None:
@@ -111,9 +111,9 @@ def _indexed(sizes: Sizes, update: Value, dims: Dims) -> tuple[Operand | None, O
 def _counts_from_zero(value: Value) -> bool:
     made = walk_back(value, lambda v: v.is_reshape)[-1]
     call = made.node
-    if made.args or call.target is not torch.arange or {"start", "step"} & call.kwargs.keys():
+    if made.args or call.target is not torch.arange or {"start", "end", "step"} & call.kwargs.keys():
         return False
-    return len(call.args) == 1 or (len(call.args) == 2 and call.args[0] == 0)
+    return len(call.args) == 1 or (len(call.args) == 2 and isinstance(call.args[0], int) and call.args[0] == 0)
 
 
 def _first_position(sizes: Sizes, position: Operand, inside: set[Value]) -> Operand | None:

@@ -36,7 +36,8 @@ def _reference(args: AttentionArgs, config: AttentionConfig) -> list[Tensor]:
 
 def _implementation(args: AttentionArgs, config: AttentionConfig, tag: CompileTag) -> list[Tensor]:
     args = _standard(args, config)
-    args = args._replace(**{name: _with_dense_rows(getattr(args, name)) for name in ("q", "k", "v")})
+    with_rows = "q", "k", "v", "keys", "values"
+    args = args._replace(**{name: _with_dense_rows(getattr(args, name)) for name in with_rows})
     args = args._replace(**{name: contiguous(getattr(args, name)) for name in ("q_weight", "k_weight", "sinks")})
     if args.cos is not None and not same_shape(args.cos.stride(), args.sin.stride()):
         args = args._replace(cos=args.cos.contiguous(), sin=args.sin.contiguous())
