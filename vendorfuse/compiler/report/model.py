@@ -64,7 +64,8 @@ class Report:
         data = dataclasses.asdict(self)
         for launch in (launch for site in data["sites"] for launch in site["launches"]):
             del launch["module"], launch["arguments"]
-        return {"schema_version": SCHEMA_VERSION, **json.loads(json.dumps(data, default=str))}
+        # JSON has no number for a kernel's constant such as -inf, so that becomes a string.
+        return {"schema_version": SCHEMA_VERSION, **json.loads(json.dumps(data, default=str), parse_constant=str)}
 
     def __str__(self) -> str:
         return report_text.text(self.to_dict())
