@@ -87,7 +87,7 @@ def described(
     def stride(axis: str) -> int:
         return next((hint(s) for dim, s in zip(result.dims, result.value.tensor.stride()) if axis in dim), 0)
 
-    axes = Axes(*(sizes.of[axis] for axis in "hgtde"), layouts=())
+    axes = Axes(sizes.of["h"], sizes.of["g"], sizes.of["t"], *widths, layouts=())
     tokens_outer = stride("t") > max(stride("h"), stride("g"))
     config = AttentionConfig(dtype_name(result.value.dtype), axes, scale, tokens_outer=tokens_outer, **options)
     match = AttentionMatch(

@@ -53,7 +53,8 @@ def bounds(mask: Tensor, bias: Tensor | None, masking: Masking, in_float16: bool
 def reference(args: LiveKeysArgs, config: LiveKeysConfig) -> list[Tensor]:
     """After the bounds come its arguments, stored. Inductor would compute a view of one again for each reader."""
     stored = LiveKeysArgs(*(in_memory(term.contiguous()) for term in present(args)))
-    return [*bounds(*layouts.standard(stored, config.axes), config.masking, config.in_float16), *present(stored)]
+    mask, bias = layouts.standard(stored, config.axes)
+    return [*bounds(mask, bias, config.masking, config.in_float16), *present(stored)]
 
 
 LIVE_KEYS = register(
