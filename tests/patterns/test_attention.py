@@ -1,6 +1,7 @@
 """Attention of a few new tokens: its spellings, what it takes in, its masks and its look-alikes."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -199,6 +200,14 @@ def test_a_rotation_that_cannot_be_taken_leaves_the_rest(case):
     assert "k" not in report.sites[0].variant
 
 
+def test_one_query_is_turned_for_each_sequence():
+    def fn(q, keys, values, cos, sin):
+        return attend(decoding.halves(q[:1].expand_as(q), cos, sin), keys, values)
+
+    q, _, _, keys, values = step(dtype=F32)
+    check_site(fn, q, keys, values, *rand(2, 2, 1, 1, 16), patterns="rope+attention")
+
+
 # Caches
 
 
@@ -209,6 +218,10 @@ def assigned(k, v, keys, values, position):
 
 def counted(k, v, keys, values, position):
     write(k, v, keys, values, torch.arange(k.shape[2], device=DEVICE) + position[0])
+
+
+def counted_from_two(k, v, keys, values, position):
+    write(k, v, keys, values, torch.arange(2, end=2 + k.shape[2], device=DEVICE) + position[0])
 
 
 def from_the_end(k, v, keys, values, position):
@@ -249,7 +262,8 @@ def accumulated(k, v, keys, values, position):
     values.index_add_(2, position, v)
 
 
-TAKEN, LEFT = (write, assigned, counted, from_the_end, by_row, scattered), (rows_swapped, sliced, apart, accumulated)
+TAKEN = write, assigned, counted, counted_from_two, from_the_end, by_row, scattered
+LEFT = rows_swapped, sliced, apart, accumulated
 
 
 @pytest.mark.parametrize(("update", "tokens"), sample(TAKEN + LEFT, (1, 3), every=2))
@@ -305,6 +319,21 @@ def test_a_growing_cache_compiles_once():
     assert len(lowered(report)) == 2
 
 
+@pytest.mark.parametrize("update", [write, assigned])
+def test_each_input_has_its_own_dynamic_sizes(update):
+    def fn(q, k, v, keys, values, mask, position):
+        update(k, v, keys, values, position)
+        return attend(q, keys, values, mask)
+
+    def args(batch, capacity):
+        return *step(batch, capacity=capacity), some_mask(batch, capacity=capacity), ints(9)
+
+    compiled = without_inductor(fn)
+    check(fn, *args(2, 20), compiled=compiled)
+    check_site(fn, *args(3, 24), takes=["key_cache"], compiled=compiled)
+    check(fn, *args(5, 30), compiled=without_recompiling(compiled))
+
+
 def test_layers_share_a_cache_and_steps_follow_each_other():
     def fn(q, k, v, keys, values, position):
         before = attend(q, keys, values)
@@ -323,6 +352,28 @@ def test_the_cache_is_read_between_its_write_and_the_attention():
         return keys * 2, attend(q, keys, values)
 
     check_site(fn, *step(), ints(20), leaves=["key_cache"])
+
+
+@pytest.mark.parametrize("updated", ["the cache", "a copy of the cache", "the bias"])
+def test_an_update_in_place_follows_the_write(updated):
+    def fn(q, k, v, keys, values, position, bias):
+        keys = keys + 1 if updated == "a copy of the cache" else keys
+        write(k, v, keys, values, position)
+        if updated == "the bias":
+            return bias.add_(scores_of(q, keys)).softmax(-1) @ repeated(values, q)
+        return attend(q, keys.mul_(0.5), values)
+
+    check_site(fn, *step(dtype=F32), ints(20), rand(2, 4, 1, 48), leaves=["key_cache"])
+
+
+def test_transposed_keys_pass_the_self_check(monkeypatch):
+    def fn(q, transposed, values):
+        return (q @ transposed).softmax(-1) @ values
+
+    monkeypatch.setenv("VENDORFUSE_SELF_CHECK", "1")
+    monkeypatch.setenv("VENDORFUSE_TARGET", "sm80")
+    q, _, _, keys, values = step(1, 1, 1)
+    check_site(fn, q, keys.mT, values)
 
 
 def test_all_layers_in_one_tensor():
@@ -401,6 +452,36 @@ def test_a_mask_is_summarised_once_unless_it_changes():
         assert graphs[0].count("live_keys.default(") == 1 - changes
 
 
+def test_two_readers_of_a_mask_end_in_the_other_order():
+    def fn(q, k, v, keys, values, position, others, mask):
+        weights = scores_of(q, others).masked_fill(mask, -INF).softmax(-1)
+        write(k, v, keys, values, position)
+        second = scores_of(q, keys).masked_fill(mask, -INF).softmax(-1) @ repeated(values, q) * 2
+        return weights @ repeated(others, q), second
+
+    args = *step(dtype=F32), ints(3), rand(2, 2, 48, 32), torch.arange(48, device=DEVICE) > 9
+    with fusing("attention") as report:
+        check(fn, *args, compiled=without_inductor(fn))
+    assert len(lowered(report)) == 2
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_replicated_dtensors():
+    from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def on_replicas(*args):
+        return without_inductor(filled)(*(DTensor.from_local(x, mesh, [Replicate()]) for x in args)).to_local()
+
+    q, _, _, keys, values = step(dtype=F32)
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        mesh = init_device_mesh(DEVICE, (1,))
+        check_site(filled, q, keys, values, some_mask(), compiled=on_replicas)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def keeping(graphs, gm, inputs):
     forward = rest_in_eager(gm, inputs)
     graphs.append(gm.code)
@@ -424,6 +505,11 @@ def test_the_layers_counters_advance_in_one_call():
         check(flat(fn), *args, compiled=flat(torch.compile(fn, backend=functools.partial(keeping, graphs))))
         check(flat(fn), *args, compiled=flat(build(fn)))
     assert graphs[0].count("_foreach_add_(") == 1
+
+
+def test_the_report_of_a_boolean_mask_is_valid_json():
+    report = vendorfuse.explain(decode, "sm90")(*(x.to("meta") for x in (*step(), ints(9))))
+    assert lowered(report) == ["attention"] and '"FILL": "-Infinity"' in json.dumps(report.to_dict(), allow_nan=False)
 
 
 # Look-alikes
@@ -457,3 +543,15 @@ def test_a_prompt_and_training_are_left_alone(tokens, grad):
     with vendorfuse.record() as report:
         check(attend, q, keys, values, grad=grad, compiled=without_inductor(attend))
     assert not report.sites and not report.near_misses
+
+
+def test_a_long_chain_before_a_softmax():
+    """A search that retraced its steps would never end."""
+
+    def fn(x):
+        for _ in range(60):
+            x = x.sin()
+        return x.softmax(-1)
+
+    with fusing():
+        check(fn, rand(2, 2, 8), compiled=without_inductor(fn))
