@@ -62,35 +62,40 @@ def slow(*values):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "prompt", "tokens"),
+    ("name", "kind", "prompt", "tokens", "backend"),
     [
-        ("llama", "static", 9, 1),
-        ("qwen3", "static", 9, 4),
-        slow("llama", "dynamic", 9, 1),
-        slow("gemma3", "static", 9, 1),
-        slow("gemma3", "static", 14, 1),  # its window is full
-        *(slow(name, "static", 9, 1) for name in ("gemma2", "gpt_oss", "phi", "cohere", "gpt2", "t5", "whisper")),
+        ("llama", "static", 9, 1, rest_in_eager),
+        ("qwen3", "static", 9, 4, rest_in_eager),
+        slow("llama", "dynamic", 9, 1, rest_in_eager),
+        slow("gemma3", "static", 9, 1, "vendorfuse"),
+        slow("gemma3", "static", 14, 1, "vendorfuse"),  # its window is full
+        slow("gemma2", "static", 9, 1, "vendorfuse"),
+        *(slow(name, "static", 9, 1, rest_in_eager) for name in ("gpt_oss", "phi", "cohere", "gpt2", "t5", "whisper")),
     ],
 )
 @pytest.mark.usefixtures("norms_only")
 @torch.no_grad()
-def test_a_step_gives_eagers_logits_and_cache(name, kind, prompt, tokens):
+def test_a_step_gives_eagers_logits_and_cache(name, kind, prompt, tokens, backend):
     make, sites = MODELS[name]
     model, ids = make().to(DEVICE).eval(), torch.randint(3, 96, (2, prompt + tokens)).to(DEVICE)
     cache, real = new_cache(model, kind), torch.ones_like(ids)
     real[1, :3] = 0  # left padding
+    is_padded = backend is rest_in_eager  # without a mask, Inductor is given one that is partly constant
     prefix, given = "", {"use_cache": True}
     if model.config.is_encoder_decoder:
         prefix, given["encoder_outputs"] = "decoder_", (torch.randn(2, 10, 64).to(DEVICE),)
 
     def call(model, cache, start, end):
-        inputs = {f"{prefix}input_ids": ids[:, start:end], f"{prefix}attention_mask": real[:, :end]}
+        inputs = {
+            f"{prefix}input_ids": ids[:, start:end],
+            f"{prefix}attention_mask": real[:, :end] if is_padded else None,
+        }
         return model(**inputs, **given, past_key_values=cache).logits
 
     call(model, cache, 0, prompt)
     ours = copy.deepcopy(cache)
     with vendorfuse.record() as report, launches() as ran:
-        got = call(torch.compile(model, backend=rest_in_eager), ours, prompt, None)
+        got = call(torch.compile(model, backend=backend), ours, prompt, None)
     torch.testing.assert_close(got, call(model, cache, prompt, None), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(tensors_in(ours), tensors_in(cache), rtol=1e-4, atol=1e-4)
     assert Counter(site for site in lowered(report) if "attention" in site) == sites, report.near_misses

@@ -211,7 +211,10 @@ class Nvidia(Target):
         if self.shared_bytes < 160 * 1024:
             step_bytes = min(step_bytes, 16384)
         block = min(shape.slots_in(step_bytes), 128 if stages > 1 else 32)
-        tile = Tile(plan.tile.rows, block, warps, options=(("num_stages", stages),))
+        options = {"num_stages": stages}
+        if 3 * self.cores < shape.heads <= 4 * self.cores and warps == 4 and shape.rows <= 16 and shape.width <= 128:
+            options = {"num_stages": 2, "maxnreg": 128}  # four to an SM are one wave: 68 us at 448 heads, against 83
+        tile = Tile(plan.tile.rows, block, warps, options=tuple(options.items()))
         return AttentionPlan(tile, splits, Tile(power_of_two(splits), 16, 1), prefetch=block)
 
     def _attention_steps(self, shape: AttentionShape, rows: int) -> tuple[int, int, int, int]:

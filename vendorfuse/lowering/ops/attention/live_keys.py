@@ -16,7 +16,7 @@ from vendorfuse.lowering.layout import present
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.ops.attention import layouts
 from vendorfuse.lowering.ops.attention.config import Axes, Masking
-from vendorfuse.lowering.ops.attention.reference import masked
+from vendorfuse.lowering.ops.attention.reference import allowed, masked
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.torch_compat.inductor import in_memory
 
@@ -40,7 +40,7 @@ class LiveKeysConfig(OpConfig):
 def bounds(mask: Tensor, bias: Tensor | None, masking: Masking, in_float16: bool) -> list[Tensor]:
     """For the standard layout. A row that is filled throughout with one finite number weighs all its keys alike."""
     if mask.dtype == torch.bool and masking.fill is None and bias is None:
-        is_live = mask != masking.inverted
+        is_live = allowed(mask, masking)
     else:
         terms = masked(mask.new_zeros(1, dtype=torch.float32), mask, bias, masking)
         gap = FLOAT16_GAP if in_float16 or any(t.dtype == torch.float16 for t in present([mask, bias])) else GAP

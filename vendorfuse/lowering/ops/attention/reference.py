@@ -36,13 +36,18 @@ def attention(args: AttentionArgs, config: AttentionConfig) -> list[Tensor]:
     return []
 
 
+def allowed(mask: Tensor, masking: Masking) -> Tensor:
+    """For a boolean mask. Inductor can fail on a comparison of one with a constant."""
+    return ~mask if masking.inverted else mask
+
+
 def masked(scores: Tensor, mask: Tensor | None, bias: Tensor | None, masking: Masking) -> Tensor:
     if bias is not None and not masking.bias_last:
         scores = scores + bias
     if mask is not None and mask.dtype != torch.bool:
         scores = scores + mask
     elif mask is not None:
-        scores = torch.where(mask != masking.inverted, scores, -math.inf if masking.fill is None else masking.fill)
+        scores = torch.where(allowed(mask, masking), scores, -math.inf if masking.fill is None else masking.fill)
     return scores + bias if bias is not None and masking.bias_last else scores
 
 
