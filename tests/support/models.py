@@ -18,7 +18,8 @@ def decoder(config):
 
 
 def t5():
-    sizes = {"d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 2, "num_heads": 2}
+    """Enough heads that the gradient of its position bias is a fair sample of eager's error."""
+    sizes = {"d_model": 64, "d_kv": 8, "d_ff": 96, "num_layers": 2, "num_heads": 8}
     return hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=96, dropout_rate=0.0, use_cache=False, **sizes))
 
 
