@@ -152,6 +152,7 @@ def test_rotation(rotation, norm, tokens):
     assert len(report.sites) == 1 and report.sites[0].variant["k"]["half"] == (6 if rotation == "partial" else 16)
 
 
+@pytest.mark.smoke
 def test_complex_rotation():
     table = torch.polar(rand(2, 16).abs(), rand(2, 16))
 
@@ -307,6 +308,7 @@ def test_a_position_outside_the_cache_is_an_error(position):
         without_inductor(decode)(*step(), ints(position))
 
 
+@pytest.mark.smoke
 def test_a_growing_cache_compiles_once():
     def fn(q, k, v, keys, values):
         keys, values = torch.cat([keys, k], 2), torch.cat([values, v], 2)
@@ -488,6 +490,7 @@ def keeping(graphs, gm, inputs):
     return forward
 
 
+@pytest.mark.smoke
 def test_the_layers_counters_advance_in_one_call():
     def fn(q, k, v, caches, counts):
         for (keys, values), count in zip(caches, counts):
