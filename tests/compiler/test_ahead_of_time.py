@@ -29,7 +29,8 @@ def projected(x, w):
 
 
 @pytest.fixture(autouse=True)
-def enabled():
+def enabled(monkeypatch):
+    monkeypatch.setattr("torch._dynamo.convert_frame.initial_global_state", None)  # 2.9 would take the last compile's
     with torch._dynamo.config.patch(enable_aot_compile=True):
         yield
 
