@@ -33,7 +33,7 @@ def as_users_run(request, monkeypatch):
         monkeypatch.delenv("VENDORFUSE_FORCE")
     with vendorfuse.record() as report, launches() as ran:
         yield
-    assert {site.kernel for site in report.sites} - {None, "blas_accumulate"} <= set(ran), report
+    assert {site.kernel for site in report.sites} - {None, "blas_accumulate", "sdpa"} <= set(ran), report
     marker = request.node.get_closest_marker("fuses")
     if marker and not (DEVICE == "cuda" and marker.kwargs.get("only_forced")):
         assert ran, report

@@ -15,6 +15,7 @@ from vendorfuse.lowering import targets
 from vendorfuse.lowering.op import OPS, op_of
 from vendorfuse.lowering.ops.attention.config import Axes, Masking
 from vendorfuse.lowering.ops.attention.live_keys import LIVE_KEYS, LiveKeysConfig
+from vendorfuse.lowering.ops.attention.sdpa import SDPA, SdpaConfig
 from vendorfuse.lowering.ops.linear.accumulate import LINEAR_ACCUMULATE, AccumulateConfig
 from vendorfuse.lowering.ops.linear.config import LinearArgs
 from vendorfuse.lowering.ops.materialize import MATERIALIZE, MaterializeConfig
@@ -69,7 +70,10 @@ def calls_without_an_example():
     accumulate = LINEAR_ACCUMULATE.overload, (*linear, AccumulateConfig().to_json(), TAG)
     summary = LiveKeysConfig(Axes(1, 1, 1, 64, 64, (("mask", "b,s"),)), Masking(), in_float16=False)
     live_keys = LIVE_KEYS.overload, (x.mT.contiguous().mT, None, summary.to_json(), TAG)
-    return [(torch.ops.vendorfuse.linalg_vector_norm.default, norm), materialize, accumulate, live_keys, *kernels.calls]
+    heads = (rand(1, count, 6, 16).requires_grad_() for count in (2, 1, 1))
+    sdpa = SDPA.overload, (*heads, None, SdpaConfig("float32", is_causal=True).to_json(), TAG)
+    vector_norm = torch.ops.vendorfuse.linalg_vector_norm.default, norm
+    return [vector_norm, materialize, accumulate, live_keys, sdpa, *kernels.calls]
 
 
 def opcheck(calls, checks):

@@ -137,7 +137,7 @@ def fusing(*patterns, backward=False):
     with vendorfuse.record() as report, launches() as ran, watching as passes:
         yield report
     assert set(lowered(report)) == set(patterns), report
-    kernels = {site.kernel for site in report.sites if site.kernel}
+    kernels = {site.kernel for site in report.sites} - {None, "sdpa"}  # that one is torch's
     assert kernels <= set(ran) and bool(ran) == bool(kernels), ran
     if backward:
         assert all(ran[kernel.replace("forward", "backward")] for kernel in kernels), ran

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from vendorfuse.torch_compat.tensors import real_tensors
+
 _aten = torch.ops.aten
 
 
@@ -66,13 +68,6 @@ def evaluate_constant(node: Node) -> torch.Tensor | None:
         return None
     with real_tensors():
         return evaluate(node)
-
-
-def real_tensors() -> Any:
-    """Inside the block, ops run on real tensors although a graph is being compiled."""
-    from torch._subclasses.fake_tensor import unset_fake_temporarily
-
-    return unset_fake_temporarily()
 
 
 @dataclasses.dataclass(frozen=True)

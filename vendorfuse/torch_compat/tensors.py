@@ -171,6 +171,13 @@ def fake_run(values: Any) -> Iterator[None]:
         yield
 
 
+def real_tensors() -> Any:
+    """Inside the block, ops run on real tensors although a graph is being compiled."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
 def without_data() -> Any:
     """Tensors made inside the block have a device and a shape, but no memory."""
     from torch._subclasses.fake_tensor import FakeTensorMode

@@ -66,6 +66,11 @@ def is_shape_query(node: Node) -> bool:
     return _gives_numbers(node) and _name(node) in _SHAPE_QUERIES
 
 
+def is_tensor_api(node: Node) -> bool:
+    is_function = node.target is getattr or getattr(node.target, "__module__", "") in _TENSOR_API
+    return node.op == "call_method" or (node.op == "call_function" and is_function)
+
+
 def _gives_numbers(node: Node) -> bool:
     found = leaves(example(node))
     return bool(found) and all(isinstance(leaf, _NUMBERS) for leaf in found)
@@ -201,13 +206,9 @@ class AtenView:
         if _name(node) in _AUTOGRAD_EDITS:
             self.pinned.update(_storages([value.as_traced for value in inputs]))
             return False
-        is_tensor_api = node.op == "call_method" or (
-            node.op == "call_function"
-            and (node.target is getattr or getattr(node.target, "__module__", "") in _TENSOR_API)
-        )
         results = [] if node.target is operator.setitem else leaves(example(node))
         return (
-            is_tensor_api
+            is_tensor_api(node)
             and bool(inputs)
             and all(_is_plain(value.tensor) for value in inputs)
             and all(_is_plain(result) or _has_stand_in(result) for result in results)

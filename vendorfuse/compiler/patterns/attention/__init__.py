@@ -5,14 +5,14 @@
     after:   y = vendorfuse.attention(q, key_cache=keys, value_cache=values, k=k, v=v, ...)
 
 `axes` follows a tensor through views. `sdpa` and `written` read the two spellings, and `cache` and `heads` extend
-what they find.
+what they find. `prompt` is for any number of tokens, and has no kernel of ours.
 """
 
 from collections.abc import Iterator
 
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import SDPA
-from vendorfuse.compiler.patterns.attention import cache, heads, sdpa, written
+from vendorfuse.compiler.patterns.attention import cache, heads, prompt, sdpa, written
 from vendorfuse.compiler.patterns.attention.match import NAME, AttentionMatch, UnsupportedError
 from vendorfuse.compiler.patterns.match import Match, Miss
 from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
@@ -37,4 +37,4 @@ def _extend(match: Match, earlier: Earlier) -> Iterator[Match]:
         yield from heads.with_prologues(writing, earlier, sides=("q", "k"))
 
 
-PATTERN = Pattern(NAME, anchors=(SDPA, "_softmax"), match=_match, extend=_extend)
+PATTERN = Pattern(NAME, anchors=(SDPA, "_softmax"), match=_match, extend=_extend, combine=prompt.find)

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from vendorfuse.compiler.safeguards.attention.written import Written, require
-from vendorfuse.torch_compat.attention_patterns import evaluate_constant, real_tensors
+from vendorfuse.torch_compat.attention_patterns import evaluate_constant
 from vendorfuse.torch_compat.sizes import Size, hint
+from vendorfuse.torch_compat.tensors import real_tensors
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

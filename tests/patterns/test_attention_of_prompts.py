@@ -1,0 +1,152 @@
+"""SDPA of many queries loses a mask that is causal or all true, and its repeated heads."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import vendorfuse
+from tests.support.compare import BF16, DEVICE, F16, F32, INF, build, check, rand, without_recompiling
+from tests.support.decoding import attend, repeated, sdpa
+from tests.support.models import MODELS, inputs
+from tests.support.observe import lowered, rest_in_eager, sample, without_inductor
+
+LENGTH = 24
+
+
+@contextlib.contextmanager
+def rewritten_calls():
+    """(is_causal, enable_gqa) of each call that our op makes on real tensors."""
+    calls = []
+
+    def noting(q, *args, **options):
+        if type(q) is torch.Tensor:
+            calls.append((options["is_causal"], options["enable_gqa"]))
+        return sdpa(q, *args, **options)
+
+    with mock.patch("vendorfuse.lowering.ops.attention.sdpa.F", mock.Mock(scaled_dot_product_attention=noting)):
+        yield calls
+
+
+def heads(dtype=BF16, length=LENGTH, batch=2):
+    return [rand(batch, length, count, 32, dtype=dtype).transpose(1, 2) for count in (4, 2, 2)]
+
+
+def at():
+    return torch.arange(LENGTH, device=DEVICE)
+
+
+def filled_in_place(q):
+    mask = torch.zeros(LENGTH, LENGTH, dtype=q.dtype, device=DEVICE)
+    mask.masked_fill_(at() > at()[:, None], torch.finfo(F16 if q.dtype == F16 else BF16).min)
+    return mask[None, None]
+
+
+def opened_in_place(q):
+    mask = at() <= at()[:, None]
+    view = mask[None]
+    mask[:4, :4] = True
+    return view
+
+
+CAUSAL = {
+    "arange": lambda q: (at() <= at()[:, None]).expand(2, 1, -1, -1),
+    "tril": lambda q: torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=DEVICE).tril(),
+    "additive": lambda q: torch.full((LENGTH, LENGTH), -INF, dtype=q.dtype, device=DEVICE).triu(1),
+    "in place": filled_in_place,
+    "a wide window": lambda q: (at() <= at()[:, None]) & (at() > at()[:, None] - 100),
+}
+OTHERS = {
+    "a window": lambda q: (at() <= at()[:, None]) & (at() > at()[:, None] - 23),
+    "one key ahead": lambda q: at() <= at()[:, None] + 1,
+    "a mild penalty": lambda q: torch.full((LENGTH, LENGTH), -2.0, dtype=q.dtype, device=DEVICE).triu(1),
+    "one sequence differs": lambda q: torch.stack([at() <= at()[:, None], at() >= at()[:, None]])[:, None],
+    "it depends on data": lambda q: (at() <= at()[:, None]) | (q[0, 0, 0, 0] > 100),
+    "a prefix is opened in place": opened_in_place,
+}
+
+
+@pytest.mark.parametrize(("name", "dtype", "grad"), sample(CAUSAL, (BF16, F16, F32), (False, True), every=5), ids=str)
+def test_a_causal_mask_is_dropped(name, dtype, grad):
+    def fn(q, k, v):
+        return attend(q, k, v, CAUSAL[name](q))
+
+    with vendorfuse.record() as report, rewritten_calls() as calls:
+        check(fn, *heads(dtype), grad=grad, compiled=without_inductor(fn))
+    assert lowered(report) == ["attention"] and calls == [(True, DEVICE == "cpu" or dtype != F32)], report
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_mask_stays(name):
+    def fn(q, k, v):
+        return attend(q, k, v, OTHERS[name](q))
+
+    with vendorfuse.record() as report:
+        check(fn, *heads(), compiled=without_inductor(fn))
+    assert not report.sites, report
+
+
+def test_a_random_mask_stays_and_no_number_is_drawn_for_it():
+    def fn(q, k, v):
+        return attend(q, k, v, (at() <= at()[:, None]) | (torch.rand(LENGTH, device=DEVICE) > 2)), torch.rand(3)
+
+    args, results = heads(), []
+    with vendorfuse.record() as report:
+        for run in (without_inductor(fn), fn):
+            torch.manual_seed(1)
+            results.append(run(*args))
+    assert not report.sites and torch.equal(results[0][1], results[1][1])
+
+
+def test_a_mask_that_changes_between_two_calls():
+    def fn(q, k, v):
+        mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=DEVICE)
+        first = attend(q, k, v, mask)
+        mask.tril_()
+        second = attend(q, k, v, mask)
+        mask[:, 3] = False
+        return first, second, attend(q, k, v, mask)
+
+    with rewritten_calls() as calls:
+        check(fn, *heads(), compiled=without_inductor(fn))
+    assert calls == [(False, True), (True, True)]
+
+
+@pytest.mark.smoke
+def test_repeated_heads_with_dynamic_shapes():
+    def fn(q, k, v):
+        return sdpa(q, repeated(k, q), repeated(v, q), is_causal=True, scale=0.3)
+
+    compiled = build(fn, dynamic=True)
+    with vendorfuse.record() as report:
+        check(fn, *heads(batch=3), grad=True, compiled=compiled)
+        check(fn, *heads(length=40, batch=5), grad=True, compiled=without_recompiling(compiled))
+    assert lowered(report) == ["attention"], report
+
+
+def test_under_autocast_the_repeats_gradients_are_still_summed_in_float32():
+    def fn(q, k, v):
+        with torch.autocast(DEVICE, F16):
+            return attend(q, k, v, CAUSAL["tril"](q))
+
+    with rewritten_calls() as calls:
+        check(fn, *heads(F32), grad=True, compiled=without_inductor(fn))
+    assert calls == [(True, False)]
+
+
+def test_dropout_is_left_alone():
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, repeated(k, q), repeated(v, q), CAUSAL["tril"](q), dropout_p=0.5)
+
+    assert not vendorfuse.explain(fn, "sm90")(*heads()).sites
+
+
+@pytest.mark.usefixtures("norms_only")
+def test_transformers_without_an_attention_mask():
+    model, ids = MODELS["llama"]().to(DEVICE, BF16), inputs("llama", DEVICE, BF16)["input_ids"][:2]
+    with rewritten_calls() as calls:
+        got = torch.compile(model, backend=rest_in_eager)(ids).logits
+    assert calls == [(True, True)] * 2
+    torch.testing.assert_close(got, model(ids).logits, atol=0.05, rtol=0.05)

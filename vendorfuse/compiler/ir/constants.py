@@ -1,0 +1,65 @@
+"""The contents of a value that depends on none of the graph's inputs."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from vendorfuse.compiler.ir.trees import leaves
+from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.view import AtenView, callable_of, example, is_tensor_api, storages
+from vendorfuse.torch_compat.sizes import hint
+from vendorfuse.torch_compat.tensors import TorchDispatchMode, real_tensors, storage_id
+
+MAX_BYTES = 2**31  # of all the steps to it. transformers' mask of 8 x 4096 tokens takes a third of that
+
+
+class _OnlyRepeatable(TorchDispatchMode):
+    """Raises before a call would draw random numbers or hand out memory as it finds it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags or "empty" in func.name() or "resize" in func.name():
+            raise RuntimeError(f"{func} does not give the same result twice")
+        return func(*args, **(kwargs or {}))
+
+
+def evaluate(view: AtenView, value: Value) -> torch.Tensor | None:
+    """By running the nodes that make it, on their own device. None if that cannot be done."""
+    nodes = _sources(view, value) if value.fx_nodes else None
+    if nodes is None:
+        return None
+    results: dict[Node, Any] = {}
+    try:
+        with real_tensors(), _OnlyRepeatable():
+            for node in sorted(nodes):
+                args, kwargs = map_arg(map_aggregate((node.args, node.kwargs), _off_meta), results.__getitem__)
+                with contextlib.ExitStack() as stack:
+                    for settings in view.autocasts[node]:
+                        stack.enter_context(torch.autocast(*settings))
+                    results[node] = callable_of(node)(*args, **kwargs)
+    except (RuntimeError, AssertionError, IndexError):  # also if its device is absent, or has no room
+        return None
+    return results[value.fx_nodes[0]]
+
+
+def _sources(view: AtenView, value: Value) -> set[Node] | None:
+    """The nodes that it is computed from, with the updates in place that they have had by then."""
+    found: set[Node] = set()
+    waiting = [value.fx_nodes[0]]
+    while waiting:
+        if (node := waiting.pop()) in found:
+            continue
+        if not is_tensor_api(node):
+            return None
+        found.add(node)
+        waiting += node.all_input_nodes
+        waiting += (write for s in storages(node) for write in view.writes[s] if write <= value.available_after)
+    tensors = (leaf for node in found for leaf in leaves(example(node)) if torch.is_tensor(leaf))
+    sizes = {storage_id(tensor): hint(tensor.untyped_storage().nbytes()) for tensor in tensors}
+    return found if sum(sizes.values()) <= MAX_BYTES else None
+
+
+def _off_meta(argument: Any) -> Any:
+    return torch.device("cpu") if isinstance(argument, torch.device) and argument.type == "meta" else argument
