@@ -72,7 +72,7 @@ def test_generate_with_a_static_cache_goes_through_the_decode_kernels():
 )
 def test_what_pays(name, kinds):
     report = vendorfuse.explain((MODELS | OTHER_MODELS)[name]().to(BF16), "sm90")(**inputs(name, "cpu", BF16))
-    assert Counter(lowered(report)) == kinds
+    assert Counter(lowered(report)) == kinds | {"attention": 2}
 
 
 @pytest.mark.parametrize(("name", "kind"), [("mamba2", "gate+rms_norm"), ("qwen3_next", "rms_norm+gate")])
@@ -251,12 +251,12 @@ def test_llama_1b_prefill(llama_1b):
 def test_llama_1b_generates_with_a_static_cache(llama_1b):
     ids = torch.randint(128256, (1, 32), device="cuda")
     config = hf.CompileConfig(backend="vendorfuse", fullgraph=True)
-    with fusing("rms_norm+linear", "linear+add") as report:
+    with fusing("rms_norm+linear", "rope+attention", "linear+add") as report:
         output = llama_1b.generate(
             ids, max_new_tokens=8, min_new_tokens=8, do_sample=False, cache_implementation="static",
             compile_config=config, output_logits=True, return_dict_in_generate=True,
         )  # fmt: skip
-    assert len(lowered(report)) == 4 * 16 + 1
+    assert len(lowered(report)) == 5 * 16 + 1
     # Random weights leave near ties between tokens, so compare the logits along the sequence that was chosen.
     with torch.no_grad():
         eager, exact = (model()(output.sequences[:, :-1]).logits[0, -8:] for model in (llama_1b.eval, llama_1b.float))

@@ -511,7 +511,7 @@ def test_the_layers_counters_advance_in_one_call():
 
 
 def test_the_report_of_a_boolean_mask_is_valid_json():
-    report = vendorfuse.explain(decode, "sm90")(*(x.to("meta") for x in (*step(), ints(9))))
+    report = vendorfuse.explain(decode, "sm90")(*step(), ints(9))
     assert lowered(report) == ["attention"] and '"FILL": "-Infinity"' in json.dumps(report.to_dict(), allow_nan=False)
 
 
@@ -537,15 +537,16 @@ def test_near_miss(reason):
     q, _, _, keys, values = step(tokens=2, dtype=F32)
     with vendorfuse.record() as report:
         check(MISSES[reason], q, keys, values, compiled=without_inductor(MISSES[reason]))
-    assert not report.sites and [reason in miss.reason for miss in report.near_misses] == [True], report
+    assert {site.kernel for site in report.sites} <= {"sdpa"}, report
+    assert [reason in miss.reason for miss in report.near_misses] == [True], report
 
 
 @pytest.mark.parametrize(("tokens", "grad"), [(9, False), (1, True)])
-def test_a_prompt_and_training_are_left_alone(tokens, grad):
+def test_a_prompt_and_training_stay_with_torchs_kernels(tokens, grad):
     q, _, _, keys, values = step(tokens=tokens)
     with vendorfuse.record() as report:
         check(attend, q, keys, values, grad=grad, compiled=without_inductor(attend))
-    assert not report.sites and not report.near_misses
+    assert [site.kernel for site in report.sites] == ["sdpa"] and not report.near_misses
 
 
 def test_a_long_chain_before_a_softmax():

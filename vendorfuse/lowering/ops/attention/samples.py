@@ -56,6 +56,8 @@ def _example(
     wanted = layouts.STANDARD | {"mask": "b,,t,s"}
     given = tuple((name, layouts.without_units(wanted[name], axes, has_batch=True)) for name in (*dtypes, "result"))
     config = AttentionConfig(dtype_name(dtype), replace(axes, layouts=given), scale=width**-0.5, **options)
+    head = replace(config.q, half=min(config.q.half, width // 2))
+    config = replace(config, q=head, k=head)
     return _sample(config, dtypes, min(max(rows, FEW_SLOTS), MAX_EXAMPLE_SLOTS), table_width=2 * config.q.half)
 
 
