@@ -515,6 +515,26 @@ def test_the_report_of_a_boolean_mask_is_valid_json():
     assert lowered(report) == ["attention"] and '"FILL": "-Infinity"' in json.dumps(report.to_dict(), allow_nan=False)
 
 
+@pytest.mark.usefixtures("unforced")
+@pytest.mark.parametrize(
+    ("target", "dtype", "capacity", "is_masked", "kernel"),
+    [
+        ("sm90", BF16, 2**16, True, "attention_decode"),
+        ("sm80", F16, 1024, False, "attention_decode"),
+        ("gfx942", BF16, 1024, True, "attention_decode"),
+        ("sm90", BF16, 2**16, False, "sdpa"),
+        ("sm90", F32, 1024, True, None),
+        ("metax", BF16, 1024, True, None),
+    ],
+    ids=str,
+)
+def test_where_it_is_on_by_default(target, dtype, capacity, is_masked, kernel):
+    q, keys = (torch.empty(1, *shape, 128, dtype=dtype, device="meta") for shape in ((32, 1), (8, capacity)))
+    mask = torch.empty(1, capacity, dtype=torch.bool, device="meta") if is_masked else None
+    report = vendorfuse.explain(attend, target)(q, keys, torch.empty_like(keys), mask)
+    assert [site.kernel for site in report.sites] == [kernel], report
+
+
 # Look-alikes
 
 

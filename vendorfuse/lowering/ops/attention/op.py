@@ -16,6 +16,8 @@ from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
+MAX_UNMASKED_BYTES = 50e6  # on an H200, cuDNN is level with us at 34 MB, and up to 14% faster at 67
+
 
 def _standard(args: AttentionArgs, config: AttentionConfig) -> AttentionArgs:
     """With room for the result."""
@@ -65,6 +67,10 @@ def _estimate(args: AttentionArgs, config: AttentionConfig, target: Target, trai
         return "in float32 its kernel cannot use the tensor cores"
     if not all(is_aligned(cache) and alignment(hint(cache.shape[3]), hint(cache.stride(2))) == 8 for cache in caches):
         return "its keys or values do not start at multiples of 16 bytes, so its loads would be narrow"
+    is_plain_sdpa = config.empty_is_zero and args.mask is None and args.key_cache is None
+    is_long = sum(hint(cache.numel()) * cache.itemsize for cache in caches) > MAX_UNMASKED_BYTES
+    if is_plain_sdpa and is_long and config.axes.width <= 128:
+        return "with no mask and so many keys, torch's own kernels are faster"
     return 1.0
 
 
