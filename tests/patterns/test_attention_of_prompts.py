@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 
 import vendorfuse
 from tests.support.compare import BF16, DEVICE, F16, F32, INF, build, check, rand, without_recompiling
@@ -26,7 +28,7 @@ def rewritten_calls():
             calls.append((options["is_causal"], options["enable_gqa"]))
         return sdpa(q, *args, **options)
 
-    with mock.patch("vendorfuse.lowering.ops.attention.sdpa.F", mock.Mock(scaled_dot_product_attention=noting)):
+    with mock.patch("vendorfuse.lowering.ops.attention.sdpa._attend", noting):
         yield calls
 
 
@@ -150,3 +152,101 @@ def test_transformers_without_an_attention_mask():
         got = torch.compile(model, backend=rest_in_eager)(ids).logits
     assert calls == [(True, True)] * 2
     torch.testing.assert_close(got, model(ids).logits, atol=0.05, rtol=0.05)
+
+
+def tril():
+    return CAUSAL["tril"](None)
+
+
+def with_new_storage(q, k, v):
+    mask = tril()
+    view = mask[None]
+    mask.fill_(True)
+    y = attend(q, k, v, view)
+    mask.set_(tril())
+    return y
+
+
+def written_through_a_view_that_moves(q, k, v):
+    mask = tril()
+    row = mask[0]
+    row.fill_(True)
+    row.set_(at() > 0)
+    return attend(q, k, v, mask)
+
+
+def written_by(write):
+    def fn(q, k, v):
+        mask = tril()
+        write(mask)
+        return attend(q, k, v, mask)
+
+    return fn
+
+
+def repeated_without_grad(q, k, v):
+    with torch.no_grad():
+        keys = repeated(k, q)
+    return sdpa(q, keys, repeated(v, q)), k * 2
+
+
+def flash_only(q, k, v):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return sdpa(q, repeated(k.mT.contiguous().mT, q), repeated(v, q), is_causal=True)
+
+
+EDGES = {
+    "a scale of zero": lambda q, k, v: sdpa(q, k, v, tril(), scale=0.0, enable_gqa=True),
+    "a negative scale": lambda q, k, v: sdpa(q, k, v, tril(), scale=-0.2, enable_gqa=True),
+    "one head of queries": lambda q, k, v: sdpa(q[:, :1], k, v, tril()),
+    "no sequences": lambda q, k, v: attend(q[:0], k[:0], v[:0], tril()),
+    "one key": lambda q, k, v: attend(q, k[:, :, :1], v[:, :, :1], tril()[:, :1]),
+    "one row for all queries": lambda q, k, v: attend(q, k, v, tril()[:1].expand(LENGTH, -1)),
+    "set_": with_new_storage,
+    "set_ of a view": written_through_a_view_that_moves,
+    "data is written": written_by(lambda mask: mask.data.fill_(True)),
+    "out": written_by(lambda mask: torch.ones(LENGTH, dtype=torch.bool, device=DEVICE, out=mask[0])),
+    "transposed in place": written_by(lambda mask: mask.t_()),
+    "repeated without grad": repeated_without_grad,
+    "detached repeats": lambda q, k, v: (sdpa(q, repeated(k, q).detach(), repeated(v, q)), k * 2),
+    "flash only, with strided keys": flash_only,
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_an_unusual_call_gives_what_eager_gives(name):
+    fn, results = EDGES[name], []
+    args = [tensor.requires_grad_() for tensor in heads()]
+    for run in (without_inductor(fn), fn):
+        outputs = tree_leaves(run(*args))
+        gradients = torch.autograd.grad(sum(y.sum() for y in outputs), args, materialize_grads=True)
+        results.append((outputs, gradients))
+    torch.testing.assert_close(*results, atol=0.1, rtol=0.03)
+
+
+def test_a_users_wrapper_of_sdpa_is_applied_once(monkeypatch):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, tril(), enable_gqa=True)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *args, **options: -sdpa(*args, **options))
+    with vendorfuse.record() as report:
+        check(fn, *heads(), compiled=without_inductor(fn))
+    assert lowered(report) == ["attention"], report
+
+
+def test_a_mask_on_the_meta_device():
+    def fn(q, k, v):
+        return attend(q, k, v, torch.ones(LENGTH, LENGTH, dtype=torch.bool, device="meta").tril())
+
+    with vendorfuse.record() as report:
+        y = without_inductor(fn)(*(tensor.to("meta") for tensor in heads()))
+    assert y.shape == (2, 4, LENGTH, 32) and not report.fallbacks, report
+
+
+def test_an_expanded_mask_is_not_written_out():
+    def fn(q):
+        mask = torch.full((256, 256), -INF, dtype=BF16).triu(1)
+        return sdpa(q, q, q, mask.expand(2**20, 32, -1, -1))
+
+    report = vendorfuse.explain(fn, "sm90")(torch.empty(2**20, 32, 256, 8, dtype=BF16, device="meta"))
+    assert lowered(report) == ["attention"], report

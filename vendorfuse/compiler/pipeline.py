@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch.fx import GraphModule
 
+from vendorfuse.compiler.ir.view import swaps_storage
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.passes import counters, live_keys, matching, pdl, rewrite, rope_tables, workarounds
 from vendorfuse.compiler.passes.state import Declined, GraphState
@@ -36,6 +37,8 @@ def _decline_unsupported(state: GraphState) -> None:
     graph = state.gm.graph
     if transforms_floats(graph.nodes):
         raise Declined("it takes derivatives or applies a torch.func transform")
+    if any(map(swaps_storage, graph.nodes)):
+        raise Declined("it gives a tensor other memory, with set_ or by assigning to .data")
     if subclass := next(filter(None, map(unseen_subclass, graph.find_nodes(op="placeholder"))), None):
         raise Declined(f"one of its inputs is a {subclass.__name__}, a subclass of Tensor")
 

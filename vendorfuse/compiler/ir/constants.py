@@ -41,7 +41,8 @@ def evaluate(view: AtenView, value: Value) -> torch.Tensor | None:
                     results[node] = callable_of(node)(*args, **kwargs)
     except (RuntimeError, AssertionError, IndexError):  # also if its device is absent, or has no room
         return None
-    return results[value.fx_nodes[0]]
+    result = results[value.fx_nodes[0]]
+    return None if result.is_meta else result
 
 
 def _sources(view: AtenView, value: Value) -> set[Node] | None:

@@ -66,6 +66,11 @@ def is_shape_query(node: Node) -> bool:
     return _gives_numbers(node) and _name(node) in _SHAPE_QUERIES
 
 
+def swaps_storage(node: Node) -> bool:
+    """After `set_`, Dynamo's example no longer tells which tensors shared its memory before."""
+    return node.op.startswith("call") and _name(node) == "set_"
+
+
 def is_tensor_api(node: Node) -> bool:
     is_function = node.target is getattr or getattr(node.target, "__module__", "") in _TENSOR_API
     return node.op == "call_method" or (node.op == "call_function" and is_function)

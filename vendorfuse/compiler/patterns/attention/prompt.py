@@ -36,7 +36,10 @@ def _match(call: Value, kind_of: Callable[[Value], MaskKind]) -> Match | None:
     is_causal, scale = call.args["is_causal"], call.args["scale"]
     if constant(call.args["dropout_p"]) != 0 or not isinstance(is_causal, bool) or (mask and is_causal):
         return None
-    if (scale is not None and constant(scale) is None) or not all(len(v.shape) == 4 for v in (q, keys, values)):
+    # Under `is_causal`, torch's kernels scale the scores after they have set the hidden ones to -inf.
+    if scale is not None and (constant(scale) or 0) < torch.finfo(torch.float32).tiny:
+        return None
+    if not all(len(v.shape) == 4 for v in (q, keys, values)) or not same_shape(q.shape[:-1], call.shape[:-1]):
         return None
     if not (same_shape(keys.shape[:-1], values.shape[:-1]) and statically_known_true(q.shape[0] == keys.shape[0])):
         return None
@@ -71,6 +74,7 @@ def _kind_of(view: AtenView, mask: Value) -> MaskKind:
     if (given := constants.evaluate(view, mask)) is None:
         return None
     with real_tensors():
+        given = given[tuple(slice(None if stride else 1) for stride in given.stride())]  # without its repeats
         allowed = given if given.dtype == torch.bool else given == 0
         if allowed.all():
             return "all true"

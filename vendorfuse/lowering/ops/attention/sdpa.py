@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vendorfuse.lowering.args import Float, Mask
@@ -12,6 +11,10 @@ from vendorfuse.lowering.config import OpConfig, named_dtype
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat.sizes import statically_known_true
+
+# Programs replace the function in `torch.nn.functional` by wrappers, whose work is already in the graph.
+_attend = torch.ops.aten.scaled_dot_product_attention.default
 
 
 class SdpaArgs(NamedTuple):
@@ -30,12 +33,13 @@ class SdpaConfig(OpConfig):
 
 def reference(args: SdpaArgs, config: SdpaConfig) -> list[Tensor]:
     q, keys, values = (tensor.to(named_dtype(config.dtype, tensor.dtype)) for tensor in args[:3])
+    # The graph's repeats had dense rows, which the fused kernels need.
+    keys, values = (t if statically_known_true(t.stride(-1) == 1) else t.contiguous() for t in (keys, values))
     is_grouped = bool(keys.shape[1] != q.shape[1])
     if is_grouped and not _fuses_groups(q, keys, values, config.is_causal):
         keys, values = (tensor.repeat_interleave(q.shape[1] // keys.shape[1], 1) for tensor in (keys, values))
         is_grouped = False
-    options = {"is_causal": config.is_causal, "scale": config.scale, "enable_gqa": is_grouped}
-    return [F.scaled_dot_product_attention(q, keys, values, **options)]  # type: ignore[arg-type]
+    return [_attend(q, keys, values, is_causal=config.is_causal, scale=config.scale, enable_gqa=is_grouped)]
 
 
 def _fuses_groups(q: Tensor, keys: Tensor, values: Tensor, is_causal: bool) -> bool:
