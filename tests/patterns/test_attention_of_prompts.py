@@ -1,6 +1,7 @@
 """SDPA of many queries loses a mask that is causal or all true, and its repeated heads."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import vendorfuse
 from tests.support.compare import BF16, DEVICE, F16, F32, INF, build, check, rand, without_recompiling
@@ -249,4 +251,27 @@ def test_an_expanded_mask_is_not_written_out():
         return sdpa(q, q, q, mask.expand(2**20, 32, -1, -1))
 
     report = vendorfuse.explain(fn, "sm90")(torch.empty(2**20, 32, 256, 8, dtype=BF16, device="meta"))
+    assert lowered(report) == ["attention"], report
+
+
+def test_a_graph_that_assigns_to_data_goes_to_inductor():
+    def fn(q, k, v, other):
+        other.data = q + 1
+        return attend(q, k, v, tril())
+
+    report = vendorfuse.explain(fn, "sm90")(*heads(), heads()[0])
+    assert not report.sites and "set_" in report.fallbacks[0], report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [None, CheckpointPolicy.PREFER_RECOMPUTE], ids=str)
+def test_in_a_checkpointed_region(policy):
+    contexts = functools.partial(create_selective_checkpoint_contexts, lambda *args, **kwargs: policy)
+    options = {} if policy is None else {"context_fn": contexts}
+
+    def fn(q, k, v):
+        return checkpoint(lambda *args: attend(*args, tril()) * 2, q, k, v, use_reentrant=False, **options)
+
+    with vendorfuse.record() as report:
+        check(fn, *heads(), grad=True, compiled=build(fn))
     assert lowered(report) == ["attention"], report
