@@ -170,7 +170,7 @@ def test_clip_with_its_linears_fused_too():
 
 @pytest.mark.slow
 def test_clip_with_its_quick_gelus_fused_meets_the_accuracy_rule(monkeypatch):
-    monkeypatch.setenv("VENDORFUSE_DISABLE", "layer_norm,vector_norm,linear")
+    monkeypatch.setenv("VENDORFUSE_DISABLE", "layer_norm,vector_norm,linear,attention")
     trial = Trial("clip", BF16)
     stock = functools.cache(lambda: trial.compiled("inductor"))
     with fusing("quick_gelu", backward=True):
