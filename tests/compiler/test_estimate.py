@@ -21,7 +21,7 @@ from vendorfuse.lowering.ops.linear.accumulate import LINEAR_ACCUMULATE
 from vendorfuse.lowering.ops.linear.blas import ACCUMULATE
 from vendorfuse.lowering.runtime import availability, dispatch
 from vendorfuse.lowering.tag import compile_tag
-from vendorfuse.lowering.tuning import autotune, cache
+from vendorfuse.lowering.tuning import autotune, cache, card
 from vendorfuse.torch_compat.sizes import hint
 from vendorfuse.torch_compat.tensors import without_data
 
@@ -58,7 +58,7 @@ def test_at_small_sizes_the_other_patterns_keep_their_place():
     ],
 )
 def test_the_report_says_why_not(target, depth, dtype, reason):
-    (site,) = vendorfuse.explain(swiglu, target)(*(rand(32, depth, dtype=dtype) for _ in range(3))).sites
+    (site,) = vendorfuse.explain(swiglu, target)(*(rand(72, depth, dtype=dtype) for _ in range(3))).sites
     assert site.patterns == ("linear",) and site.kernel is None and reason in site.reason
 
 
@@ -214,24 +214,24 @@ def clock(monkeypatch, tmp_path):
     costs, runs = {}, []
 
     def measure(sample, *args, measure=autotune._measure):
-        def median_ms(steps, device):
+        def cold_us(steps, device):
             for step in steps.values():
                 with launches() as ran:
                     step()
                 runs.append(ran)
-            return {"baseline": 1.0, "ours": costs.get(op_of(sample.config).kernel, 1.0)}
+            return {"baseline": [1.0] * 3, "ours": [costs.get(op_of(sample.config).kernel, 1.0)] * 3}
 
-        with mock.patch.object(autotune, "median_ms", median_ms):
+        with mock.patch.object(autotune, "cold_us", cold_us):
             return measure(sample, *args)
 
     monkeypatch.setattr(autotune, "_measure", measure)
-    monkeypatch.setattr(autotune, "card_name", lambda _: "a card")
+    monkeypatch.setattr(card, "name", lambda *_: "a card")
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(estimate, "can_time", lambda: True)
-    autotune.speed_up.cache_clear()
+    autotune.timing.cache_clear()
     with torch._inductor.config.patch(max_autotune_gemm=True):
         yield costs, runs
-    autotune.speed_up.cache_clear()
+    autotune.timing.cache_clear()
 
 
 def sites_after_tuning(fn, *args, grad=False):
@@ -263,9 +263,9 @@ def test_the_mode_switches_tuning_on(mode, timings, clock, monkeypatch):
 def test_a_site_is_timed_once_and_a_damaged_record_only_costs_another(clock, tmp_path):
     costs, runs = clock
     costs["linear"] = 2.0
-    args = rand(32, 64), rand(40, 64), rand(40, 64)
+    args = rand(70, 64), rand(40, 64), rand(40, 64)
     for damaged, timings in ((False, 1), (False, 1), (True, 2)):
-        autotune.speed_up.cache_clear()
+        autotune.timing.cache_clear()
         for record in list(tmp_path.rglob("vendorfuse/*")) * damaged:
             record.write_bytes(b"\xff")
         ((_, reason),) = sites_after_tuning(swiglu, *args)
@@ -339,8 +339,8 @@ def test_the_blas_adds_into_a_dead_residual_with_no_copy(only_the_blas):
 
 
 @pytest.mark.parametrize("fn", [test_gemv.gemma, test_gemv.halves, test_gemv.projection])
-def test_gemv_is_timed_on_an_unproven_target(fn, clock, monkeypatch):
-    monkeypatch.setenv("VENDORFUSE_TARGET", "sm80")
+def test_max_autotune_times_gemv_on_a_target_without_cuda_graphs(fn, clock, monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_TARGET", "metax")
     clock[0]["linear_decode"] = 0.5
     assert sites_after_tuning(fn, *test_gemv.arguments(2, BF16)) == [(test_gemv.CASES[fn], "linear_decode")]
 
@@ -363,4 +363,4 @@ def test_a_real_timing():
     compiled = torch.compile(activated, backend="vendorfuse", mode="max-autotune-no-cudagraphs")
     with vendorfuse.record() as report:
         check(activated, *args, compiled=compiled)
-    assert autotune.speed_up.cache_info().currsize and len(lowered(report)) == 1
+    assert autotune.timing.cache_info().currsize and len(lowered(report)) == 1

@@ -1,4 +1,4 @@
-"""Linears of 1 to 16 rows in inference, with the norm before them and the activation or the add after."""
+"""Linears of 1 to 64 rows in inference, with the norm before them and the activation or the add after."""
 
 import contextlib
 from collections import Counter
@@ -26,6 +26,8 @@ from tests.support.compare import (
 from tests.support.formulas import gemma_norm, quick_gelu, rms_norm
 from tests.support.hazards import poisoned_lanes
 from tests.support.observe import check_fused, fusing, launches, lowered, sample, without_inductor
+from vendorfuse.lowering.targets.nvidia import Nvidia
+from vendorfuse.lowering.targets.plans import GemmPlan, Tile
 
 K = 72
 TARGETS = ["sm90", "sm100"]
@@ -164,7 +166,7 @@ def test_autocast_makes_no_copy_of_the_weights():
     assert report.sites[0].launches[0].arguments["W0"].dtype == F32
 
 
-@pytest.mark.parametrize("rows", [17, 2])
+@pytest.mark.parametrize("rows", [65, 2])
 def test_more_rows_and_training_keep_the_norm_apart(rows):
     args = [t.requires_grad_(rows == 2) for t in arguments(rows, BF16)]
     assert lowered(vendorfuse.explain(gated, "sm90")(*args)) == ["rms_norm", "linear"]
@@ -285,3 +287,65 @@ def test_the_kernel_just_before_ours_may_write_the_weight(inside, depth):
     assert not torch.equal(*results[:2]) and all(map(torch.equal, results[2:], results))
     model.between = lambda blocks: None
     assert_matches("last", results[-1], model(x), model.double()(x.double()))
+
+
+def conv1d_block(x, r, g, g2, q, k, v, b):
+    """As GPT-2 has it, with weights of [in, out]."""
+    y = F.layer_norm(x, g.shape, g, g2)
+    return F.gelu(torch.addmm(b, y.view(-1, y.shape[-1]), q), approximate="tanh")
+
+
+def by_column(args):
+    return [arg.t().contiguous().t() if arg.dim() == 2 else arg for arg in args]
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_weights_of_in_by_out(rows):
+    args = [arg.t().contiguous() if arg.dim() == 2 else arg for arg in arguments(rows, BF16)]
+    with launches() as ran:
+        check_fused(conv1d_block, "layer_norm+linear", *args)
+    assert ran["linear_decode"] == 1
+
+
+@pytest.mark.parametrize(("fn", "rows"), sample([attention, gated, halves, projection], [1, 8, 40], every=3))
+def test_weights_that_lie_by_column_are_not_copied(fn, rows):
+    args = by_column(arguments(rows, BF16))
+    with fusing(CASES[fn]) as report:
+        check(fn, *args, compiled=without_inductor(fn))
+    if fn is not projection or rows <= 16:  # forced, the GEMM keeps a larger layer that has no norm
+        assert [launch.constants["BY_COLUMN"] for launch in report.sites[0].launches if "W0" in launch.arguments] == [
+            True
+        ]
+
+
+def test_weights_that_lie_differently_have_a_launch_each():
+    x, r, g, g2, q, k, v, b = arguments(1, BF16)
+    with fusing(CASES[attention]):
+        check(attention, x, r, g, g2, q, *by_column([k]), v, b, compiled=without_inductor(attention))
+
+
+@pytest.mark.parametrize(("fn", "rows"), sample([attention, gemma, halves, layer_norm], [17, 33, 64], every=3))
+def test_up_to_64_rows(fn, rows):
+    with launches() as ran:
+        check_fused(fn, CASES[fn], *arguments(rows, BF16))
+    assert ran == {"rms_norm_forward": 1, "linear_decode": 1}
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows", "lay", "dtype"),
+    sample([projection, layer_norm], [1, 5, 16], [list, by_column], [BF16, F16, F32], every=8),
+)
+def test_programs_that_share_the_depth(fn, rows, lay, dtype, monkeypatch):
+    plan = GemmPlan(Tile(1 if rows == 1 else 16, 16, 4), 32, parts=3, norm_apart=True)
+    monkeypatch.setattr(Nvidia, "decode_candidates", lambda *_: [plan])
+    with launches() as ran:
+        check_fused(fn, CASES[fn], *lay(arguments(rows, dtype, depth=120)))
+    assert ran["linear_decode"] == ran["linear_join"] == 1
+
+
+def test_an_lm_head_needs_no_norm_before_it():
+    def head_of(words):
+        args = (torch.empty(rows, 768, dtype=BF16, device="meta") for rows in (1, words))
+        return lowered(vendorfuse.explain(lambda x, w: F.linear(x * 0.036, w), "sm90")(*args))
+
+    assert (head_of(32128), head_of(768)) == (["linear"], [])

@@ -19,6 +19,16 @@ Implementation = Callable[[Any, Any, CompileTag], list[Tensor]]
 
 
 @dataclass(frozen=True)
+class Search:
+    """For an op of a decode step. Where the target has no rule, a few of its settings are timed on the card."""
+
+    why_never: Callable[[Any, Any], str | None]  # it loses, whatever a timing would say
+    has_rule: Callable[[Any, Any, Target], bool]
+    sample: Callable[[Any, Any, bool], Sample]  # the call to time. The flag says whether it may prefetch its weights
+    candidates: Callable[[Sample, Target], list[dict[str, int]]]  # each as the fields of the config that select it
+
+
+@dataclass(frozen=True)
 class Autotuning:
     """For an op that replaces a library's call, or other ops of ours. It is used only where it is known to win."""
 
@@ -26,6 +36,7 @@ class Autotuning:
     as_compiled: Implementation | None = None  # its own work, if Inductor would leave out some of the op's
     on_proven_targets: bool = True  # whether a timing is trusted there more than the estimate
     for_any_size: Callable[[Any], Any] = lambda config: config  # its config if only the estimate has chosen it
+    search: Search | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,16 @@ def inductor_through(wrapper: Any, each_graph: Callable[..., Any]) -> Callable[.
     return functools.partial(compile_fx.compile_fx, inner_compile=inner, config_patches=wrapper.config)
 
 
+def compiled_without_dynamo(
+    function: Callable[..., Any], tensors: Sequence[torch.Tensor], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """For use inside a backend, where Dynamo holds its lock."""
+    from torch._inductor import compile as compile_graph
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return compile_graph(make_fx(function)(*tensors), list(tensors), options)
+
+
 def in_memory(x: torch.Tensor) -> torch.Tensor:
     """x, which Inductor then neither inlines into its readers nor computes again in the backward."""
     from torch._inductor.inductor_prims import force_stride_order
@@ -92,15 +102,25 @@ def autotunes_gemms(options: dict[str, Any]) -> bool:
     return any(options.get(name, getattr(config, name)) for name in ("max_autotune", "max_autotune_gemm"))
 
 
-def fuses_into_matmuls(options: dict[str, Any], one_row: bool) -> bool:
-    """Whether Inductor writes a matmul's kernel itself, and so can compute its operands in it."""
+def _is_on(options: dict[str, Any], name: str) -> bool:
     from torch._inductor import config
 
-    def is_on(name: str) -> bool:
-        return bool(options.get(name, getattr(config, name, False)))
+    return bool(options.get(name, getattr(config, name, False)))
 
-    as_reduction = one_row and is_on("coordinate_descent_tuning")
-    return as_reduction or is_on("triton.native_matmul") or (autotunes_gemms(options) and is_on("prologue_fusion"))
+
+def multiplies_by_reduction(options: dict[str, Any], one_row: bool) -> bool:
+    return one_row and _is_on(options, "coordinate_descent_tuning")
+
+
+def fuses_into_matmuls(options: dict[str, Any], one_row: bool) -> bool:
+    """Whether Inductor writes a matmul's kernel itself, and so can compute its operands in it."""
+    as_template = autotunes_gemms(options) and _is_on(options, "prologue_fusion")
+    return multiplies_by_reduction(options, one_row) or _is_on(options, "triton.native_matmul") or as_template
+
+
+def is_deterministic(options: dict[str, Any]) -> bool:
+    """Whether the user wants the same bits from every run, so that no choice may depend on a timing."""
+    return torch.are_deterministic_algorithms_enabled() or _is_on(options, "deterministic")
 
 
 def allows_tf32() -> bool:

@@ -44,14 +44,25 @@ def _may_prefetch(view: AtenView, match: Match, earlier: Match) -> bool:
         earlier.result.available_after <= position
         and len(barriers_before) == 1  # so both are on one stream
         and not view.writes_after(earlier.result)
-        and all(_is_constant(view, value, match) for value in with_role(match.args, Role.WEIGHT, Role.PREFETCHED))
+        and all(_is_constant(view, value) for value in with_role(match.args, Role.WEIGHT, Role.PREFETCHED))
+        and all(_is_whole(vector, match) for vector in with_role(match.args, Role.PREFETCHED))
+        and all(map(_is_dense, with_role(match.args, Role.WEIGHT)))
     )
 
 
-def _is_constant(view: AtenView, weight: Value, match: Match) -> bool:
-    """An input that is no parameter may be copied on its way in, if it is misaligned. So is one that is broadcast."""
+def _is_whole(vector: Value, match: Match) -> bool:
+    """The op copies one that is broadcast or strided."""
+    fits = bool(vector.shape) and statically_known_true(vector.shape[-1] == match.args[0].shape[-1])
+    return fits and statically_known_true(vector.tensor.stride(-1) == 1)
+
+
+def _is_dense(weight: Value) -> bool:
+    return any(statically_known_true(stride == 1) for stride in weight.tensor.stride())
+
+
+def _is_constant(view: AtenView, weight: Value) -> bool:
+    """An input that is no parameter may be copied on its way in, if it is misaligned."""
     node = walk_back(weight, lambda v: v.is_view)[-1].node
     is_parameter = node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter)
-    is_whole = bool(weight.shape) and statically_known_true(weight.shape[-1] == match.args[0].shape[-1])
     is_written = any(view.writes[storage] for storage in storages(node))
-    return is_parameter and is_whole and statically_known_true(weight.tensor.stride(-1) == 1) and not is_written
+    return is_parameter and not is_written

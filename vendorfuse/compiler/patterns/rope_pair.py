@@ -11,12 +11,12 @@ from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.pattern import Pattern
 from vendorfuse.compiler.patterns.rope import NAME
 from vendorfuse.compiler.patterns.rotation import is_same_view
-from vendorfuse.lowering.ops.gemv.config import MAX_ROWS
+from vendorfuse.lowering.ops.gemv.config import FEW_ROWS
 from vendorfuse.lowering.ops.rope.config import RopeConfig
 from vendorfuse.lowering.ops.rope.pair import RopePairArgs, RopePairConfig
 from vendorfuse.torch_compat.sizes import hint
 
-MAX_HEADS = 128 * MAX_ROWS  # up to here a launch costs more than its work
+MAX_HEADS = 128 * FEW_ROWS  # up to here a launch costs more than its work
 
 
 def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match]:

@@ -20,6 +20,7 @@ from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.op import call
 from vendorfuse.lowering.runtime.recording import launches_of
 from vendorfuse.lowering.tag import compile_tag
+from vendorfuse.lowering.tuning.result import Timing
 from vendorfuse.torch_compat.sizes import hint, is_static
 from vendorfuse.torch_compat.tensors import fake_run, storage_id, tree_map_only
 
@@ -28,7 +29,7 @@ _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.p
 
 
 def site(decision: Decision) -> Site:
-    match = decision.match
+    match, timing = decision.match, decision.timing or Timing()
     return Site(
         patterns=match.patterns,
         kernel=None if decision.reason else match.op.kernel,
@@ -39,6 +40,9 @@ def site(decision: Decision) -> Site:
         shape=tuple(int(size) if is_static(size) else str(size) for size in match.result.shape),
         dtype=dtype_name(match.result.dtype),
         variant=json.loads(match.config.to_json(), object_hook=_without_class),
+        us=timing.us or None,
+        inductor_us=timing.baseline_us or None,
+        awaits_timing=decision.awaits_timing,
     )
 
 

@@ -31,6 +31,9 @@ class Site:
     variant: dict[str, Any] = field(default_factory=dict, hash=False)  # the op's settings that are not its defaults
     launches: tuple[LaunchRecord, ...] = field(default=(), hash=False)  # forward, then backward; none without Triton
     bytes_saved: int = 0  # of memory traffic in one forward pass, against eager
+    us: float | None = None  # of one call, if it was timed on the card
+    inductor_us: float | None = None  # of what would run in its place
+    awaits_timing: bool = False  # from `explain`: a real compile keeps the kernel only if it wins on the card
 
 
 @dataclass(frozen=True)

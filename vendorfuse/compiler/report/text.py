@@ -73,8 +73,15 @@ def _counted(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
 
 def _in_brief(site: Json) -> tuple[str, ...]:
     result = f"{site['dtype']}[{', '.join(map(str, site['shape']))}]"
-    kernel = site["kernel"] or f"Inductor: {site['reason']}"
+    kernel = ", ".join([site["kernel"] or f"Inductor: {site['reason']}", *_timing(site)])
     return site["module"], os.path.basename(site["source"]), "+".join(site["patterns"]), result, kernel
+
+
+def _timing(site: Json) -> list[str]:
+    """A report of an earlier release has none of these fields."""
+    if site.get("us"):
+        return [f"{site['us']:.1f} us against Inductor's {site['inductor_us']:.1f}"]
+    return ["if the card confirms it"] if site.get("awaits_timing") and site["kernel"] else []
 
 
 def _in_detail(site: Json) -> tuple[str, ...]:
@@ -90,7 +97,12 @@ def _in_detail(site: Json) -> tuple[str, ...]:
             f"  {settings(launch)}",
         )
     ]
-    cells = [module, source], [patterns, *config], [result, *saved], launches or [kernel]
+    cells = (
+        [module, source],
+        [patterns, *config],
+        [result, *saved],
+        [*launches, *_timing(site)] if launches else [kernel],
+    )
     return tuple("\n".join(filter(None, lines)) for lines in cells)
 
 

@@ -1,4 +1,4 @@
-"""Linears of 1 to 16 rows, with the norm before them and the activation or the residual add after.
+"""Linears of 1 to 64 rows, with the norm before them and the activation or the residual add after.
 
 The time goes into reading the weights, so every program can repeat the norm for itself, from the cache.
 A program owns BLOCK columns of one result. Rows of x are a tile's first axis, and weights' rows likewise.
@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from vendorfuse.kernels.common.rounding import narrow, rounded, rounded_term, widen
-from vendorfuse.kernels.common.rows import masked, store, tile_columns, tile_of, tiles_per_program
-from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
+from vendorfuse.kernels.common.rows import aligned, load, masked, store, tile_columns, tile_of, tiles_per_program
+from vendorfuse.kernels.compat import let_next_start, prefetch_to_l2, wait_for_earlier
 from vendorfuse.kernels.linear.epilogue import as_stored, finish
 from vendorfuse.kernels.linear.gemm import dot
 from vendorfuse.kernels.norm.steps import (
@@ -73,18 +73,26 @@ def _centred(h, mean, CENTRED: tl.constexpr, ROUNDS: tl.constexpr):
 @triton.jit
 def _load_weights(
     W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    ZERO_MASKED: tl.constexpr, dtype: tl.constexpr,
+    BY_COLUMN: tl.constexpr, ZERO_MASKED: tl.constexpr, dtype: tl.constexpr,
 ):  # fmt: skip
     """Rounded here if autocast would have, so that no copy is made."""
     k, col = tile_columns(start, DEPTH_BLOCK // SPLITS), cols.to(tl.int64)[:, None]
     if SPLITS > 1:
         k, col = k[None, :, :] + DEPTH_BLOCK // SPLITS * tl.arange(0, SPLITS)[:, None, None], col[None, :, :]
-    w = tl.load(W + col * w_row + k, (col < N) & (k < K), 0.0, eviction_policy="evict_first")
+    pointers = W + k.to(tl.int64) * w_row + col if BY_COLUMN else W + col * w_row + k
+    w = tl.load(pointers, (col < N) & (k < K), 0.0, eviction_policy="evict_first")
     if w.dtype != dtype:
         w = narrow(widen(w), dtype)
     if ZERO_MASKED:  # for a compiler that ignores `other`. It costs the weights a second trip through shared memory
         w = tl.where(k < K, w, tl.zeros_like(w))
     return w
+
+
+@triton.jit
+def _prefetch(W, w_row, cols, N, K: tl.constexpr, START: tl.constexpr, AHEAD: tl.constexpr):
+    """One address for each 64 bytes of 16-bit rows. Those past the end repeat an earlier one."""
+    k = tl.minimum(START + tl.arange(0, AHEAD // 32) * 32, K - 1)
+    prefetch_to_l2(W + tl.minimum(cols, N - 1).to(tl.int64)[:, None] * w_row + k[None, :])
 
 
 @triton.jit
@@ -109,10 +117,14 @@ def _accumulate(acc, x, w, SPLITS: tl.constexpr, TF32: tl.constexpr):
 
 
 @triton.jit
-def _product(acc, BIAS, bias, dtype: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr):
+def _total(acc, ROWS: tl.constexpr, SPLITS: tl.constexpr):
     if SPLITS > 1:
         acc = tl.sum(acc, 0)
-    acc = tl.sum(acc, 1)[None, :] if ROWS == 1 else tl.trans(acc)
+    return tl.sum(acc, 1)[None, :] if ROWS == 1 else tl.trans(acc)
+
+
+@triton.jit
+def _product(acc, BIAS, bias, dtype: tl.constexpr):
     if BIAS is not None:
         acc += as_stored(widen(bias), dtype)
     return as_stored(acc, dtype)
@@ -126,14 +138,15 @@ def _project(
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
-    BROADCAST_WEIGHT: tl.constexpr,
+    BROADCAST_WEIGHT: tl.constexpr, BY_COLUMN: tl.constexpr, AHEAD: tl.constexpr, dtype: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one linear, or of a gate and its UP."""
-    dtype: tl.constexpr = Y.dtype.element_ty
+    """One tile of one linear, or of a gate and its UP. A Y that is wider than `dtype` takes the sums unrounded."""
     GATED: tl.constexpr = FIRST & (UP is not None)
     WHOLE: tl.constexpr = K <= DEPTH_BLOCK
     # Whether the first step's weights are loaded before the loop. That would hold up a pipelined loop's own loads.
     EARLY: tl.constexpr = WHOLE | (ROWS == 1)
+    # As loaded, x can go straight to shared memory, in the same pipeline as the weights.
+    AS_LOADED: tl.constexpr = (not EARLY) & (PASSES == 0) & (X.dtype.element_ty == dtype) & (not ZERO_MASKED)
     cols = tile * BLOCK + tl.arange(0, BLOCK)
     span = tile_columns(0, DEPTH_BLOCK)
     if BROADCAST_WEIGHT:  # the norm's weights over the rows, as `load_columns` does
@@ -142,9 +155,13 @@ def _project(
         if not PREFETCH:
             wait_for_earlier()
     if EARLY:
-        first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, ZERO_MASKED, dtype)
+        first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, dtype)
         if GATED:
-            first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, ZERO_MASKED, dtype)
+            first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, dtype)
+    if AHEAD:
+        _prefetch(W, w_row, cols, N, K, DEPTH_BLOCK if EARLY else 0, AHEAD)
+        if GATED:
+            _prefetch(UP, up_row, cols, N, K, DEPTH_BLOCK if EARLY else 0, AHEAD)
     held_w = _unless_held(1.0, not WHOLE, NORM_W, span, span < K)
     held_b = _unless_held(0.0, not WHOLE, NORM_B, span, span < K)
     held_branch_w = _unless_held(1.0, not WHOLE, BRANCH_W, span, span < K)
@@ -213,22 +230,24 @@ def _project(
                 x = rounded(rounded(x, ROUNDS, AT_NORMED), ROUNDS, AT_RESULT)
                 if FIRST & (NORMED is not None):
                     store(NORMED + row * K + k, x, mask & (tile == 0))
-            operand = narrow(masked(x, mask), dtype)
+            operand = tl.load(X + x_at + k, mask, 0.0) if AS_LOADED else narrow(masked(x, mask), dtype)
             if LATER:
-                w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, ZERO_MASKED, dtype)
+                w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, dtype)
             else:
                 w = first_w
             acc = _accumulate(acc, operand, w, SPLITS, TF32)
             if GATED:
                 if LATER:
-                    w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, ZERO_MASKED, dtype)
+                    w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, dtype)
                 else:
                     w = first_up
                 up = _accumulate(up, operand, w, SPLITS, TF32)
 
-    y = _product(acc, BIAS, bias, dtype, ROWS, SPLITS)
+    y = _total(acc, ROWS, SPLITS)
+    if Y.dtype.element_ty == dtype:
+        y = _product(y, BIAS, bias, dtype)
     if FIRST & (ACTIVATION is not None):
-        y, _ = finish(y, _product(up, UP_BIAS, up_bias, dtype, ROWS, SPLITS), y, ACTIVATION, GATED, False)
+        y, _ = finish(y, _product(_total(up, ROWS, SPLITS), UP_BIAS, up_bias, dtype), y, ACTIVATION, GATED, False)
     if FIRST & (ADDEND is not None):
         y += widen(addend)
     store(Y + row * N + col, y, live & (col < N))
@@ -242,25 +261,64 @@ def linear_decode(
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr, LINEARS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
-    BROADCAST_WEIGHT: tl.constexpr, PERSISTENT: tl.constexpr,
+    BROADCAST_WEIGHT: tl.constexpr, BY_COLUMN: tl.constexpr, ALIGN: tl.constexpr, AHEAD: tl.constexpr,
+    PARTS: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """Up to three linears of one input. The activation, UP and ADDEND belong to the first, and NORMED and SUM are
     stored by its first tile. An absent linear has an N of 0.
 
-    With PDL it may start while the kernel before it runs. With PREFETCH it then asks for weights before it waits.
+    With PDL it may start while the kernel before it runs. With PREFETCH it then asks for weights before it waits,
+    and brings AHEAD more columns of them to L2. Weights that lie BY_COLUMN have `w_row` between their columns.
+    ALIGN, if set, divides every stride and width. Triton sees for itself only a multiple of 16.
+
+    With several PARTS there is one bare linear, whose depth is PARTS * K. Y0 takes each part's sums, for `linear_join`.
     """
+    if ALIGN:
+        x_row, residual_row, up_row = aligned(x_row, ALIGN), aligned(residual_row, ALIGN), aligned(up_row, ALIGN)
+        w0_row, w1_row, w2_row = aligned(w0_row, ALIGN), aligned(w1_row, ALIGN), aligned(w2_row, ALIGN)
+        if BY_COLUMN:
+            N0, N1, N2 = aligned(N0, ALIGN), aligned(N1, ALIGN), aligned(N2, ALIGN)
+    dtype: tl.constexpr = X.dtype.element_ty if PARTS > 1 else Y0.dtype.element_ty
     second, third = tl.cdiv(N0, BLOCK), tl.cdiv(N0, BLOCK) + tl.cdiv(N1, BLOCK)
-    for turn in range(tiles_per_program(third + tl.cdiv(N2, BLOCK), PERSISTENT)):
+    for turn in range(tiles_per_program((third + tl.cdiv(N2, BLOCK)) * PARTS, PERSISTENT)):
+        x, w0, y0 = X, W0, Y0
+        if PARTS > 1:
+            part = (tile_of(turn) % PARTS).to(tl.int64)
+            x, w0, y0 = X + part * K, W0 + part * K * (w0_row if BY_COLUMN else 1), Y0 + part * rows * N0
         for AT in tl.static_range(LINEARS):
-            tile = tile_of(turn) - (0 if AT == 0 else second if AT == 1 else third)
+            tile = tile_of(turn) // PARTS - (0 if AT == 0 else second if AT == 1 else third)
             width = N0 if AT == 0 else N1 if AT == 1 else N2
             if (tile >= 0) & (tile * BLOCK < width):
                 _project(
-                    X, RESIDUAL, NORM_W, NORM_B, BRANCH_W,
-                    W0 if AT == 0 else W1 if AT == 1 else W2, BIAS0 if AT == 0 else BIAS1 if AT == 1 else BIAS2,
-                    UP, UP_BIAS, ADDEND, Y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
+                    x, RESIDUAL, NORM_W, NORM_B, BRANCH_W,
+                    w0 if AT == 0 else W1 if AT == 1 else W2, BIAS0 if AT == 0 else BIAS1 if AT == 1 else BIAS2,
+                    UP, UP_BIAS, ADDEND, y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
                     tile, rows, eps, x_row, residual_row, w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row,
                     width, AT == 0, K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET,
                     BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, ZERO_MASKED,
-                    BROADCAST_WEIGHT,
+                    BROADCAST_WEIGHT, BY_COLUMN, AHEAD, dtype,
                 )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_join(
+    SUMS, BIAS, ADDEND, Y, rows, N, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
+):  # fmt: skip
+    """Add up the parts of `linear_decode` in a fixed order, and do its epilogue."""
+    if PDL:
+        wait_for_earlier()
+        let_next_start()
+    count = rows.to(tl.int64) * N
+    for turn in range(tiles_per_program(tl.cdiv(count, ROWS * BLOCK), PERSISTENT)):
+        at = tile_of(turn).to(tl.int64) * (ROWS * BLOCK) + tl.arange(0, ROWS * BLOCK)
+        bias = _unless_held(0.0, False, BIAS, at % N, at < count)
+        y = load(SUMS + at, at < count)
+        for part in tl.static_range(1, PARTS):
+            y += load(SUMS + part * count + at, at < count)
+        y = _product(y, BIAS, bias, Y.dtype.element_ty)
+        if ACTIVATION is not None:
+            y, _ = finish(y, y, y, ACTIVATION, False, False)
+        if ADDEND is not None:
+            y += load(ADDEND + at, at < count)
+        store(Y + at, y, at < count)

@@ -67,9 +67,9 @@ def _compare_once(
         return f"it does not build or run ({' '.join(root_cause(error).split())[:400]})"
     held += [args, results]
 
-    precision = _precision(sample, list(got.values()))
+    tolerance = precision(sample, list(got.values()))
     for name, reference in wanted.items():
-        if count := _count_wrong(got[name], reference.to(got[name].dtype), precision):
+        if count := count_wrong(got[name], reference.to(got[name].dtype), tolerance):
             return f"{name} differs from the reference in {count} of {reference.numel()} values"
     return None
 
@@ -108,7 +108,7 @@ def run(function: Callable[..., list[Tensor]], args: Any, seed: int = 1) -> dict
     return found
 
 
-def _precision(sample: Sample, results: Sequence[Tensor]) -> float:
+def precision(sample: Sample, results: Sequence[Tensor]) -> float:
     """A few ulps of the narrowest dtype that the call reads, writes or rounds to."""
     dtypes = {arg.dtype for arg in (*sample.args, *results) if isinstance(arg, (TensorSpec, Tensor))}
     for dtype in (torch.bfloat16, torch.float16):
@@ -117,7 +117,7 @@ def _precision(sample: Sample, results: Sequence[Tensor]) -> float:
     return 1e-4
 
 
-def _count_wrong(got: Tensor, reference: Tensor, precision: float) -> int:
+def count_wrong(got: Tensor, reference: Tensor, precision: float) -> int:
     """A value may also land on the next that its dtype has."""
     dtype, got, reference = reference.dtype, got.double(), reference.double()
     rtol, atol = precision, precision * float(reference.nan_to_num(0, 0, 0).square().mean().sqrt())

@@ -15,6 +15,7 @@ WAVES_PER_CU = 16  # four on each of its four SIMDs, which leaves a thread 128 r
 class Amd(Budgeted):
     widest_row = 16384
     fuses_attention = True
+    times_decode = True
     most_warps = 16  # 1024 threads. Triton compiles more without complaint
 
     def owns(self, device: torch.device) -> bool:

@@ -41,6 +41,7 @@ class Target:
     gluon: str | None = None  # the module of `lowering/ops/linear` that launches a GEMM of its own
     chains_launches: bool = False  # it has programmatic dependent launch
     family: str | None = None  # the name that detection gives its device, if that is not its own
+    l2_bytes: int = 64 * 2**20
     has_tf32: ClassVar[bool] = False
     widest_row: ClassVar[int] = 4096  # that a program keeps in registers
     most_warps: ClassVar[int] = 32
@@ -51,6 +52,12 @@ class Target:
     masks_safely: ClassVar[bool] = True  # a masked-off address never faults
     has_inductor: ClassVar[bool] = True
     fuses_attention: ClassVar[bool] = False  # by default
+    times_decode: ClassVar[bool] = False  # its decode linears are timed on the card by default, as CUDA graphs
+
+    @property
+    def is_swept(self) -> bool:
+        """Whether its rules for linears were measured on a card like this one."""
+        return self.proven
 
     def owns(self, device: torch.device) -> bool:
         """Whether this is the target for that accelerator."""
@@ -62,7 +69,10 @@ class Target:
             return self
         found = torch.cuda.get_device_properties(device)
         shared_bytes = min(self.shared_bytes, getattr(found, "shared_memory_per_block_optin", self.shared_bytes))
-        return dataclasses.replace(self, cores=found.multi_processor_count, shared_bytes=shared_bytes)
+        l2_bytes = getattr(found, "L2_cache_size", self.l2_bytes)
+        return dataclasses.replace(
+            self, cores=found.multi_processor_count, shared_bytes=shared_bytes, l2_bytes=l2_bytes
+        )
 
     def why_too_many(self, rows: Size, groups: int = 1, held: Size = 1) -> str | None:
         """Why it cannot reduce this many rows in each group, where a tile must hold `held` columns at once."""
@@ -105,14 +115,26 @@ class Target:
         return GemmPlan(Tile(64, 64, 4), 128 // product.itemsize)
 
     def few_rows(self, product: GemmShape) -> GemmPlan:
-        """For 1 to 16 rows. One row is multiplied elementwise, and more as a matrix of 16."""
+        """For 1 to 64 rows. One row is multiplied elementwise, and more as a matrix of at least 16."""
         if product.rows > 1:
-            return GemmPlan(Tile(16, 16, 4), 128)
+            return GemmPlan(Tile(max(power_of_two(product.rows), 16), 16, 4), 128 if product.rows <= 16 else 64)
+        if product.by_column:
+            return GemmPlan(Tile(1, 16, 4), min(power_of_two(product.depth), 128))
         return GemmPlan(Tile(1, 4, 4), min(power_of_two(product.depth), 512))
 
     def repeats_norm(self, product: GemmShape) -> bool:
         """Whether each program of `few_rows` computes the norm for itself. If not, that has a launch of its own."""
-        return True
+        return product.rows <= 16
+
+    def decode_candidates(self, product: GemmShape) -> list[GemmPlan]:
+        """The settings of `few_rows`, and then those that are worth timing against them. Each costs a build."""
+        is_apart = bool(product.passes) and not self.repeats_norm(product)
+        first = self.few_rows(dataclasses.replace(product, passes=0) if is_apart else product)
+        return [dataclasses.replace(first, norm_apart=is_apart)]
+
+    def decodes_by_rule(self, product: GemmShape) -> bool:
+        """Whether the first candidate has been measured to beat the vendor's BLAS, on this card and at such a shape."""
+        return False
 
     def why_few_rows_lose(self, product: GemmShape) -> str | None:
         """To the vendor's BLAS. Asked only of a proven target."""

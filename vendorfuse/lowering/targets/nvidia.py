@@ -25,6 +25,7 @@ from vendorfuse.lowering.targets.plans import (
 )
 
 SMALL = 512 * 4096  # elements; up to here latency decides, not bandwidth
+SWEPT_CORES = 132  # of an H100 SXM and an H200
 _IMITATORS = ("iluvatar", "metax", "zluda")
 BYTES_IN_FLIGHT = 64 * 1024  # for each SM, to fill the memory bus: 64 to 96 KiB did best at widths 128 to 8192
 
@@ -52,6 +53,12 @@ class Nvidia(Target):
     widest_row = 16384  # the backward spills past it
     has_tf32 = True
     fuses_attention = True
+    times_decode = True
+
+    @property
+    def is_swept(self) -> bool:
+        """An H100 PCIe, an H20 and a partition of a card have fewer SMs, and other rates."""
+        return self.proven and self.cores == SWEPT_CORES
 
     def owns(self, device: torch.device) -> bool:
         """Asked after the other vendors that call their devices `cuda`. An Orin's name does not say NVIDIA."""
@@ -158,6 +165,10 @@ class Nvidia(Target):
 
     def few_rows(self, product: GemmShape) -> GemmPlan:
         """Swept over the linears of Llama-3.2-1B, Llama-3.1-8B, Qwen3-0.6B and Gemma3-1B, at 1, 8 and 16 rows."""
+        if product.rows == 1 and product.by_column:
+            return GemmPlan(Tile(1, 16, 8), min(power_of_two(product.depth), 1024))
+        if product.rows > 16:
+            return GemmPlan(Tile(power_of_two(product.rows), 64, 4, options=(("num_stages", 3),)), 128)
         return self._one_row(product) if product.rows == 1 else self._several_rows(product)
 
     def _one_row(self, product: GemmShape) -> GemmPlan:
@@ -191,7 +202,11 @@ class Nvidia(Target):
         """A launch for the norm takes 2 us. Repeating Gemma3-1B's took 7 us at 8 rows, and 9 in its MLP at one."""
         work = power_of_two(product.depth) * product.passes  # for each row, with the lanes that are masked off
         if product.rows > 1:
-            return max(power_of_two(product.rows), 8) * work <= 8192 and product.width < 48 * self.cores
+            return (
+                max(power_of_two(product.rows), 8) * work <= 8192
+                and product.width < 48 * self.cores
+                and product.rows <= 16
+            )
         return work <= 1.5 * product.depth or product.width <= 16 * self.cores
 
     def why_few_rows_lose(self, product: GemmShape) -> str | None:

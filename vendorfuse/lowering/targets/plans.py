@@ -82,6 +82,8 @@ class GemmShape:
     itemsize: int
     gated: bool = False  # a program holds two such products
     passes: int = 0  # over the rows, for the statistics of a norm in front
+    by_column: bool = False  # the weights lie in memory as [in, out]
+    linears: int = 1  # that share the width
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,9 @@ class GemmPlan:
     tile: Tile  # of the result
     depth: int  # of one step
     splits: int = 1  # of a step among the warps
+    parts: int = 1  # programs that share the depth of one tile. A second launch joins them
+    prefetch: int = 0  # of the depth, which a dependent launch brings to L2 before it waits
+    norm_apart: bool = False  # the norm in front has a launch of its own
 
 
 @dataclass(frozen=True)

@@ -1,32 +1,43 @@
 """Time an op against its baseline on the user's card. Inductor's own GEMM templates do not take part."""
 
 import functools
-import statistics
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from vendorfuse.lowering import targets
 from vendorfuse.lowering.op import Implementation, call, op_of
+from vendorfuse.lowering.runtime import fallback
 from vendorfuse.lowering.runtime.self_check import in_fresh_thread, unguarded
 from vendorfuse.lowering.samples import Sample, TensorSpec
-from vendorfuse.lowering.tuning import cache, timer
+from vendorfuse.lowering.tuning import cache, card, chain, ranks, timer
+from vendorfuse.lowering.tuning.result import Timing
 
-MIN_SPEED_UP = 1.03  # a smaller gain is within the noise of so short a timing
 ROUNDS = 21
 
 
 @functools.cache
-def speed_up(sample: Sample, target: str, device: torch.device) -> float:
-    """With the backward, if an input is trained."""
+def timing(sample: Sample, target: str, device: torch.device, strict: bool, against_reduction: bool = False) -> Timing:
+    """With the backward, if an input is trained. Unless `strict`, a failure is a result too, which all ranks share."""
     import triton
 
-    key = cache.Key(sample, unguarded(target), card_name(device), torch.__version__, triton.__version__)
-    return cache.cached(key, functools.partial(in_fresh_thread, _measure, sample, target, device))
+    fitted, autotuning = targets.choose(target, device), op_of(sample.config).autotuning
+    assert autotuning
+    machine = card.name(device, fitted), card.driver(targets.detect(device)), torch.__version__, triton.__version__
+    key = cache.Key(sample, unguarded(target), against_reduction, *machine)
 
+    def measure() -> Timing:
+        try:
+            if autotuning.search and fitted.times_decode:
+                return in_fresh_thread(chain.measure, sample, target, device, against_reduction)
+            return in_fresh_thread(_measure, sample, target, device)
+        except Exception as error:  # no room on the card, say: that need not cost the rest of the graph its kernels
+            if strict and not isinstance(error, torch.OutOfMemoryError):
+                raise
+            return Timing(fault=fallback.reason("timing it", error))
 
-def card_name(device: torch.device) -> str:
-    return str(torch.get_device_module(device).get_device_name(device))
+    return ranks.agreed(key._replace(driver="").name, functools.partial(cache.cached, key, measure))
 
 
 def forward_and_backward(work: Implementation, args: Any, sample: Sample, target: str) -> Callable[[], None]:
@@ -40,7 +51,7 @@ def forward_and_backward(work: Implementation, args: Any, sample: Sample, target
     return step
 
 
-def _measure(sample: Sample, target: str, device: torch.device) -> float:
+def _measure(sample: Sample, target: str, device: torch.device) -> Timing:
     autotuning, generator = op_of(sample.config).autotuning, torch.Generator(device).manual_seed(0)
     assert autotuning
 
@@ -53,20 +64,19 @@ def _measure(sample: Sample, target: str, device: torch.device) -> float:
     works = {"baseline": autotuning.baseline, "ours": autotuning.as_compiled or call}
     steps = {name: forward_and_backward(work, args, sample, target) for name, work in works.items()}
     with torch.autograd.set_multithreading_enabled(False):  # the device's autograd thread may be the one that compiles
-        times = median_ms(steps, device)
-    return times["baseline"] / times["ours"]
+        times = cold_us(steps, device)
+    return Timing.of(times["ours"], times["baseline"])
 
 
-def median_ms(steps: dict[str, Callable[[], None]], device: torch.device) -> dict[str, float]:
+def cold_us(steps: dict[str, Callable[[], None]], device: torch.device) -> dict[str, list[float]]:
     """Clearing memory first leaves L2 cold, as a model's weights find it, and lets the host get ahead of the card."""
     scratch = torch.empty(2**26, dtype=torch.int32, device=device)
 
     def from_cold(step: Callable[[], None]) -> float:
         for _ in range(24):
             scratch.zero_()
-        return timer.device_ms(step, 1, device)
+        return 1e3 * timer.device_ms(step, 1, device)
 
     for step in steps.values():
         step()
-    times = timer.interleaved({name: functools.partial(from_cold, step) for name, step in steps.items()}, ROUNDS)
-    return {name: statistics.median(each) for name, each in times.items()}
+    return timer.interleaved({name: functools.partial(from_cold, step) for name, step in steps.items()}, ROUNDS)

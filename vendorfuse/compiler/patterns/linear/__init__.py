@@ -14,6 +14,7 @@ from vendorfuse.compiler.patterns.linear.matmul import Matmuls
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.norm.match import NormMatch
 from vendorfuse.compiler.patterns.pattern import Pattern
+from vendorfuse.lowering.ops.gemv.config import FEW_ROWS
 
 
 def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match]:
@@ -21,7 +22,7 @@ def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match]:
     layers = list(epilogue.find(view.values, matmuls, others))
     norms = [match for match in others if isinstance(match, NormMatch)]
     few = [layer for layer in layers if gemv.takes_layer(layer)]
-    many = [layer for layer in layers if not gemv.takes_layer(layer)]
+    many = [layer for layer in layers if layer.first.rows > FEW_ROWS or not gemv.takes_layer(layer)]
     return filter(_is_closed, (*gemm.matches(many, matmuls), *gemv.matches(few, matmuls, norms)))
 
 

@@ -13,19 +13,27 @@ from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.norm.match import NormMatch
 from vendorfuse.lowering.config import dtype_name
-from vendorfuse.lowering.ops.gemv.config import MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig
+from vendorfuse.lowering.ops.gemv.config import FEW_ROWS, MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig, row_class
 from vendorfuse.torch_compat.inductor import allows_tf32
 from vendorfuse.torch_compat.sizes import hint, statically_known_true
+
+MIN_VOCABULARY = 16384
 
 
 def takes(matmul: Matmul) -> bool:
     """A dynamic row count is judged by its example. The op itself turns to the BLAS if there are more."""
-    is_along_rows = not matmul.transposed and hint(matmul.weight.tensor.stride(1)) == 1
-    return matmul.rows <= MAX_ROWS and is_along_rows and not matmul.result.requires_grad
+    is_dense = 1 in map(hint, matmul.weight.tensor.stride())
+    return matmul.rows <= MAX_ROWS and is_dense and not matmul.result.requires_grad
+
+
+def _lies_by_column(matmul: Matmul) -> bool:
+    outer, inner = (hint(matmul.weight.tensor.stride(dim)) for dim in ((1, 0) if matmul.transposed else (0, 1)))
+    return outer == 1 and inner != 1
 
 
 def takes_layer(layer: LinearWithEpilogue) -> bool:
-    return all(map(takes, layer.matmuls)) and not layer.result.requires_grad
+    lie_alike = len(set(map(_lies_by_column, layer.matmuls))) == 1
+    return all(map(takes, layer.matmuls)) and lie_alike and not layer.result.requires_grad
 
 
 def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls, norms: Sequence[NormMatch]) -> Iterator[Match]:
@@ -49,16 +57,18 @@ def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls, norms: Seque
         for lead in (*(layer for matmul in own for layer in activated[matmul.anchor]), None):
             plain = [LinearWithEpilogue(p, p.result) for p in own if not lead or p not in lead.matmuls]
             if group := [lead, *plain] if lead else plain:
-                yield _match([layer for layer in group if _is_ready(layer, group[0])][:MAX_LINEARS], norm)
+                yield _match([layer for layer in group if _can_join(layer, group[0])][:MAX_LINEARS], norm)
         if norm.args.residual and (branch := matmuls.behind(norm.args.x)) and takes(branch):
             branches[branch.anchor] = branch
     # Where a norm or a scale stands before the add, the linear is bare. Ours keeps the chain of dependent launches.
-    yield from (_match([LinearWithEpilogue(branch, branch.result)]) for branch in branches.values())
+    # So is an LM head with a scale before it, as T5's.
+    heads = {p.anchor: p for p in matmuls.by_result.values() if hint(p.width) >= MIN_VOCABULARY and takes(p)}
+    yield from (_match([LinearWithEpilogue(bare, bare.result)]) for bare in (branches | heads).values())
 
 
-def _is_ready(layer: LinearWithEpilogue, lead: LinearWithEpilogue) -> bool:
-    """Whether its weight and bias are there by the time that the first result is needed."""
-    return all(
+def _can_join(layer: LinearWithEpilogue, lead: LinearWithEpilogue) -> bool:
+    """Whether its weight lies as the first does and, like its bias, is there when the first result is needed."""
+    return _lies_by_column(layer.first) == _lies_by_column(lead.first) and all(
         value.available_after <= lead.result.available_after
         for value in (layer.first.weight, layer.first.bias)
         if value
@@ -84,9 +94,11 @@ def _match(layers: Sequence[LinearWithEpilogue], norm: NormMatch | None = None) 
         **{f"weight{i}": layer.first.weight for i, layer in enumerate(layers)},
         **{f"bias{i}": layer.first.bias for i, layer in enumerate(layers)},
     )  # fmt: skip
+    named = {**{f"weight{i}": layer.first for i, layer in enumerate(layers)}, "up": lead.up}
     config = GemvConfig(
         dtype_name(first.dtype), activation=lead.activation, gate_half=lead.gate_half,
-        tf32=first.dtype == torch.float32 and allows_tf32(),
+        transposed=tuple(name for name, matmul in named.items() if matmul and matmul.transposed),
+        tf32=first.dtype == torch.float32 and allows_tf32(), max_rows=max(row_class(first.rows), FEW_ROWS),
     )  # fmt: skip
     match = Match(
         lead.patterns, config, args, first.anchor, lead.result,

@@ -14,11 +14,22 @@ from vendorfuse.lowering.layout import present
 from vendorfuse.lowering.ops.activations import activated
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.op import NORM
-from vendorfuse.lowering.targets.plans import GemmShape
+from vendorfuse.lowering.targets.plans import GemmShape, power_of_two
 from vendorfuse.torch_compat.sizes import hint
 
-MAX_ROWS = 16
+MAX_ROWS = 64
+FEW_ROWS = 16  # a call of no more takes the kernel, whatever row count was compiled for
 MAX_LINEARS = 3
+WEIGHTS = {"weight0": "bias0", "weight1": "bias1", "weight2": "bias2", "up": "up_bias"}  # and their biases
+
+
+def row_class(rows: int) -> int:
+    """The largest of the row counts that share this one's settings."""
+    return 1 if rows == 1 else max(power_of_two(rows), 8)
+
+
+def lies_by_column(weight: Tensor) -> bool:
+    return hint(weight.stride(0)) == 1 and hint(weight.stride(1)) != 1
 
 
 class GemvArgs(NamedTuple):
@@ -53,6 +64,11 @@ class GemvArgs(NamedTuple):
         return present([self.weight0, self.weight1, self.weight2, self.up])
 
     @property
+    def by_column(self) -> bool:
+        """Whether the weights, which are [out, in], lie in memory as [in, out]."""
+        return all(map(lies_by_column, self.weights))
+
+    @property
     def of_norm(self) -> NormArgs:
         weights = {"weight": self.norm_weight, "bias": self.norm_bias, "branch_weight": self.branch_weight}
         return NormArgs(self.x, self.residual, **weights, eps=self.eps)
@@ -70,7 +86,10 @@ class GemvConfig(OpConfig):
     keep_normed: bool = False
     activation: str | None = None
     gate_half: int | None = None  # if the first weight holds `up` too, which half of it is the activation's
+    transposed: tuple[str, ...] = ()  # the weights that are given as [in, out]
     tf32: bool = False
+    max_rows: int = FEW_ROWS  # more go to the BLAS
+    candidate: int | None = None  # the target's settings that won a timing, for row counts of the class `max_rows`
 
     def passes(self, dtype: torch.dtype) -> int:
         """The kernel's PASSES, for a result of this dtype."""
@@ -79,14 +98,16 @@ class GemvConfig(OpConfig):
         return sum(bool(wanted) << i for i, wanted in enumerate(passes))
 
     def shape(self, args: GemvArgs) -> GemmShape:
-        """For separate weights."""
+        """For separate weights of [out, in]."""
         *leading, K = map(hint, args.x.shape)
         N = sum(hint(weight.shape[0]) for weight, _ in args.linears)
         passes = self.passes(named_dtype(self.dtype, args.x.dtype)).bit_count()
-        return GemmShape(math.prod(leading), N, K, args.weight0.itemsize, args.up is not None, passes)
+        traits = args.up is not None, passes, args.by_column, len(args.linears)
+        return GemmShape(math.prod(leading), N, K, args.weight0.itemsize, *traits)
 
     def unpacked(self, args: GemvArgs) -> GemvArgs:
-        """With a weight that holds both the gate and `up` cut in two."""
+        """With weights of [out, in], and with one that holds both the gate and `up` cut in two."""
+        args = args._replace(**{name: getattr(args, name).t() for name in self.transposed})
         if self.gate_half is None:
             return args
         gate, weights = self.gate_half, args.weight0.chunk(2)

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import as_matrix, is_aligned
-from vendorfuse.lowering.op import Autotuning, FusedOp, call
+from vendorfuse.lowering.layout import alignment, as_matrix, is_aligned
+from vendorfuse.lowering.op import Autotuning, FusedOp, Search, call
 from vendorfuse.lowering.ops.gemv import plan, samples
-from vendorfuse.lowering.ops.gemv.config import GemvArgs, GemvConfig, reference
+from vendorfuse.lowering.ops.gemv.config import FEW_ROWS, WEIGHTS, GemvArgs, GemvConfig, reference, row_class
 from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
 from vendorfuse.lowering.runtime.dispatch import register
+from vendorfuse.lowering.samples import Sample
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
@@ -25,29 +27,55 @@ def _on_matrices(run: Callable[..., list[Tensor]], args: GemvArgs, config: GemvC
 
 
 def _laid_out(args: GemvArgs) -> GemvArgs:
-    """Matrices with a last stride of 1, and contiguous vectors."""
+    """Matrices with a last stride of 1, or weights that all have a first one of 1; and contiguous vectors."""
     found = {name: t for name, t in args._asdict().items() if torch.is_tensor(t) and name != "pdl_dependency"}
     rows, depth = as_matrix(args.x).shape
     for name, tensor in found.items():
         if name == "addend":
             found[name] = tensor.reshape(rows, args.weight0.shape[0]).contiguous()
-        elif name in ("x", "residual", "weight0", "weight1", "weight2", "up"):
+        elif name in WEIGHTS and args.by_column and statically_known_true(tensor.stride(0) == 1):
+            continue
+        elif name in ("x", "residual", *WEIGHTS):
             found[name] = as_matrix(tensor if statically_known_true(tensor.stride(-1) == 1) else tensor.contiguous())
         else:
             found[name] = tensor.flatten().expand(-1 if "bias" in name and "norm" not in name else depth).contiguous()
     return args._replace(**found)
 
 
-def _estimate(args: GemvArgs, config: GemvConfig, target: Target, trains: bool) -> float | str:
+def _why_never(args: GemvArgs, config: GemvConfig) -> str | None:
+    """What no timing could change, or would not see."""
     args = config.unpacked(args)
-    shape = config.shape(args)
-    if shape.rows > 1 and named_dtype(config.dtype, args.x.dtype) == torch.float32:
+    if config.shape(args).rows > 1 and named_dtype(config.dtype, args.x.dtype) == torch.float32:
         return "its kernel has not been timed on several rows of float32"
     if args.addend is not None and not all(map(is_static, args.x.shape)):
         return "with a dynamic row count the add is better left to what reads it"  # at more rows it would be a pass
-    if not all(is_aligned(weight) and hint(weight.stride(0)) % 16 == 0 for weight in args.weights):
-        return "its weights' rows do not start at multiples of 16 elements, so its loads would be narrow"
+    outer = int(args.by_column)
+    pitches = [(hint(weight.stride(outer)), hint(weight.shape[1 - outer])) for weight in args.weights]
+    if not all(map(is_aligned, args.weights)) or any(alignment(pitch) < alignment(size) for pitch, size in pitches):
+        return "its weights' rows do not start at multiples of 16 bytes, so its loads would be narrow"
+    return None
+
+
+def _has_rule(args: GemvArgs, config: GemvConfig, target: Target) -> bool:
+    return target.decodes_by_rule(config.shape(config.unpacked(args)))
+
+
+def _estimate(args: GemvArgs, config: GemvConfig, target: Target, trains: bool) -> float | str:
+    """Where nothing may be timed, the rule is trusted a little past the shapes that it was measured at."""
+    if reason := _why_never(args, config):
+        return reason
+    shape = config.shape(config.unpacked(args))
+    if not target.decodes_by_rule(shape) and (shape.rows > FEW_ROWS or shape.by_column or shape.depth % 16):
+        return "its kernel has not been timed at this shape"
     return target.why_few_rows_lose(shape) or 1.0
+
+
+def _candidates(sample: Sample, target: Target) -> list[dict[str, int]]:
+    args = sample.tensors(lambda spec: torch.empty(spec.shape, dtype=spec.dtype, device="meta"), backward=False)
+    assert isinstance(sample.config, GemvConfig)
+    shape = sample.config.shape(sample.config.unpacked(args))
+    rows = row_class(shape.rows)
+    return [{"max_rows": rows, "candidate": i} for i in range(len(target.decode_candidates(replace(shape, rows=rows))))]
 
 
 def _baseline(args: GemvArgs, config: GemvConfig, tag: CompileTag) -> list[Tensor]:
@@ -71,7 +99,11 @@ GEMV = register(
         kernel_ops=(plan.GEMV,),
         why_unsupported=why_tiles_do_not_fit,
         estimate=_estimate,
-        autotuning=Autotuning(_baseline, on_proven_targets=False),  # a timing would miss what overlapping launches gain
+        autotuning=Autotuning(
+            _baseline,
+            on_proven_targets=False,  # a timing of one call would miss what overlapping launches gain
+            search=Search(_why_never, _has_rule, samples.for_timing, _candidates),
+        ),
         self_check_samples=samples.for_self_check,
         examples=samples.examples,
     )

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import cdiv, padded, present
-from vendorfuse.lowering.ops.gemv.config import MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig, reference
+from vendorfuse.lowering.layout import alignment, cdiv, padded, present
+from vendorfuse.lowering.ops.gemv.config import MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig, reference, row_class
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
 from vendorfuse.lowering.ops.linear.plan import blas_plan, gemm_plan
 from vendorfuse.lowering.ops.norm.config import NormConfig
@@ -16,7 +16,7 @@ from vendorfuse.lowering.runtime import availability, pdl, recording
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, launch_tiles
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape, power_of_two
+from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape, Problem, power_of_two
 from vendorfuse.torch_compat.sizes import hint
 
 MAX_INTERPRETED_TILES = 32
@@ -29,49 +29,86 @@ def _allocate(args: GemvArgs, config: GemvConfig) -> list[Tensor]:
     return results + [x.new_empty(x.shape, dtype=named_dtype(name, x.dtype)) for is_kept, name in kept if is_kept]
 
 
+def _settings(shape: GemmShape, config: GemvConfig, target: Target) -> GemmPlan | None:
+    """None where the BLAS is to run."""
+    if config.candidate is None:
+        return target.decode_candidates(shape)[0] if shape.rows <= config.max_rows else None
+    if row_class(shape.rows) == config.max_rows:
+        found = target.decode_candidates(replace(shape, rows=config.max_rows))
+        return found[min(config.candidate, len(found) - 1)]  # a saved graph may meet a card with fewer
+    return target.decode_candidates(shape)[0] if shape.rows <= MAX_ROWS and target.decodes_by_rule(shape) else None
+
+
 def _plan(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Target) -> Plan:
-    shape, count, norm = config.shape(args), len(args.linears), config.norm
-    uses_pdl = shape.rows <= MAX_ROWS and pdl.is_available(target, args.x.device)
+    count, norm = len(args.linears), config.norm
+    settings = _settings(config.shape(args), config, target)
+    uses_pdl = settings is not None and pdl.is_available(target, args.x.device)
     first: list[Launch] = []
-    if norm and not (shape.rows <= MAX_ROWS and target.repeats_norm(shape)):
+    if norm and (settings is None or settings.norm_apart):
         dtype = named_dtype(norm.dtype, args.x.dtype)
         y = results[count] if config.keep_normed else args.x.new_empty(args.x.shape, dtype=dtype)
         outputs = {"y": y} | ({"sum": results[-1]} if norm.sum_dtype else {})
-        first = [pdl.applied(forward_launch(args.of_norm, norm, outputs, target), uses_pdl)]
+        first = [forward_launch(args.of_norm, norm, outputs, target)]
         # The norm has waited for all before it by the time that the linears start.
         args = args._replace(x=y, residual=None, norm_weight=None, norm_bias=None, branch_weight=None, pdl_dependency=y)
         config, results = replace(config, norm=None, keep_normed=False), results[:count]
-    if shape.rows <= MAX_ROWS:
-        return [*first, pdl.applied(_gemv_launch(args, config, results, target), uses_pdl)]
-    return [*first, *_large_batch(args, config, results, target)]
+    if settings is None:
+        return [*first, *_large_batch(args, config, results, target)]
+    if not (uses_pdl and args.pdl_dependency is not None):
+        args, settings = args._replace(pdl_dependency=None), replace(settings, prefetch=0)
+    if settings.parts > 1 and args.x.dtype == results[0].dtype:  # the parts multiply in x's dtype
+        launches = _in_parts(args, config, results[0], settings, target)
+    else:
+        launches = [_gemv_launch(args, config, results, replace(settings, parts=1), target)]
+    return [pdl.applied(launch, uses_pdl) for launch in (*first, *launches)]
 
 
-def _gemv_launch(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Target) -> Launch:
+def _in_parts(args: GemvArgs, config: GemvConfig, y: Tensor, settings: GemmPlan, target: Target) -> list[Launch]:
+    from vendorfuse.kernels.linear.gemv import linear_join
+
+    sums = y.new_empty((settings.parts, *y.shape), dtype=torch.float32)
+    bare = args._replace(bias0=None, addend=None), replace(config, activation=None)
+    tile = target.pointwise(Problem(1, hint(y.numel()), True, True, loads=4 * settings.parts))
+    join = launch_tiles(
+        linear_join, cdiv(y.numel(), tile.rows * tile.block), tile, sums, args.bias0, args.addend, y, *y.shape,
+        PARTS=settings.parts, ACTIVATION=config.activation,
+    )  # fmt: skip
+    return [_gemv_launch(*bare, [sums], settings, target), join]
+
+
+def _gemv_launch(
+    args: GemvArgs, config: GemvConfig, results: list[Tensor], settings: GemmPlan, target: Target
+) -> Launch:
     from vendorfuse.kernels.common.rounding import pack_roundings
     from vendorfuse.kernels.linear.gemv import linear_decode
     from vendorfuse.kernels.norm.steps import POINTS
 
-    shape, dtype, count = config.shape(args), results[0].dtype, len(args.linears)
-    settings = target.few_rows(shape)
+    shape, dtype, count = config.shape(args), named_dtype(config.dtype, args.x.dtype), len(args.linears)
     if availability.interpreting() and not recording.is_active():
         settings = _coarse(settings, shape)
     weights = args.weight0, args.weight1, args.weight2
     widths = [0 if weight is None else hint(weight.shape[0]) for weight in weights]
+    strides = [0 if t is None else t.stride(0) for t in (args.x, args.residual)]
+    strides += [0 if t is None else t.stride(int(shape.by_column)) for t in (*weights, args.up)]
+    steps = [*map(hint, strides), *(widths if shape.by_column else ())]
+    depth = shape.depth // settings.parts
     norm = config.norm or NormConfig()
     branch = norm.branch or NormConfig()
     rounds_result = (("result", norm.dtype),) if norm.dtype in ("float16", "bfloat16") else ()
     return launch_tiles(
-        linear_decode, sum(cdiv(width, settings.tile.block) for width in widths), settings.tile,
+        linear_decode, sum(cdiv(width, settings.tile.block) for width in widths) * settings.parts, settings.tile,
         *args[:-2], *padded(results[:count], MAX_LINEARS),
         results[count] if config.keep_normed else None, results[-1] if norm.sum_dtype else None, args.x.shape[0],
-        args.eps, *(0 if t is None else t.stride(0) for t in (args.x, args.residual, *weights, args.up)), *widths,
-        LINEARS=count, K=shape.depth, PASSES=config.passes(dtype), CENTRED=norm.centred, OFFSET=norm.offset,
+        args.eps, *strides, *widths,
+        LINEARS=count, K=depth, PASSES=config.passes(dtype), CENTRED=norm.centred, OFFSET=norm.offset,
         ROUNDS=pack_roundings(POINTS, norm.roundings + rounds_result), FACTOR=norm.branch_factor,
         BRANCH_EPS=norm.branch_eps if norm.branch else None, BRANCH_OFFSET=branch.offset,
         BRANCH_ROUNDS=pack_roundings(POINTS, branch.roundings), ACTIVATION=config.activation,
         TF32=config.tf32 and target.has_tf32 and dtype == torch.float32, PREFETCH=args.pdl_dependency is not None,
         DEPTH_BLOCK=settings.depth, SPLITS=settings.splits, BROADCAST_WEIGHT=settings.tile.spreads,
-        ZERO_MASKED=not target.proven and shape.depth % settings.depth != 0,
+        ZERO_MASKED=not target.proven and depth % settings.depth != 0, BY_COLUMN=shape.by_column,
+        ALIGN=alignment(*steps) if any(step % 16 for step in steps) else 0,
+        AHEAD=settings.prefetch, PARTS=settings.parts,
     )  # fmt: skip
 
 
@@ -91,7 +128,8 @@ def _coarse(settings: GemmPlan, shape: GemmShape) -> GemmPlan:
     if shape.width <= MAX_INTERPRETED_TILES * settings.tile.block:
         return settings
     step = min(max(power_of_two(shape.depth), 16), 1024)
-    return GemmPlan(replace(settings.tile, block=min(power_of_two(shape.width // 2), 1024)), step)
+    tile = replace(settings.tile, block=min(power_of_two(shape.width // 2), 1024))
+    return replace(settings, tile=tile, depth=step, splits=1)
 
 
 GEMV = KernelOp(name="gemv_kernel", args=GemvArgs, allocate=_allocate, plan=_plan, reference=reference, replayed=True)

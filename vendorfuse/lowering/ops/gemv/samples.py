@@ -9,48 +9,61 @@ from typing import Any
 import torch
 
 from vendorfuse.lowering.config import dtype_name, named_dtype
-from vendorfuse.lowering.ops.gemv.config import MAX_ROWS, GemvArgs, GemvConfig
+from vendorfuse.lowering.ops.gemv.config import WEIGHTS, GemvArgs, GemvConfig
+from vendorfuse.lowering.ops.linear import samples as gemm_samples
 from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
-from vendorfuse.lowering.ops.linear.samples import with_dense_weights
 from vendorfuse.lowering.ops.norm.config import NormConfig
 from vendorfuse.lowering.samples import Example, Sample, TensorSpec, with_shapes
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.sizes import hint, is_static
 
-_LINEARS = {"weight0": "bias0", "weight1": "bias1", "weight2": "bias2", "up": "up_bias"}
 
-
-def _shapes(rows: int, depth: int, widths: dict[str, int]) -> dict[str, tuple[int, ...]]:
+def _shapes(rows: int, depth: int, widths: dict[str, int], by_column: bool) -> dict[str, tuple[int, ...]]:
     """`widths` has each weight's."""
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("norm_weight", "norm_bias", "branch_weight"), (depth,))
     for weight, width in widths.items():
-        shapes |= {weight: (width, depth), _LINEARS[weight]: (width,)}
+        shapes |= {weight: (depth, width) if by_column else (width, depth), WEIGHTS[weight]: (width,)}
     by_row = {"x": (rows, depth), "residual": (rows, depth), "addend": (rows, widths["weight0"])}
     return shapes | by_row | {"pdl_dependency": (1,)}
 
 
+def _resized(args: GemvArgs, config: GemvConfig, rows: int, max_width: int = 2**31) -> Sample:
+    """With weights that lie in memory as the call's do."""
+    given = {name: weight for name in WEIGHTS if (weight := getattr(args, name)) is not None}
+    widths = {name: min(hint(weight.shape[name in config.transposed]), max_width) for name, weight in given.items()}
+    by_column = config.unpacked(args).by_column
+    shapes = _shapes(rows, hint(args.x.shape[-1]), widths, by_column)
+    return Sample(replace(config, transposed=tuple(given) if by_column else ()), with_shapes(args, shapes)).untrained()
+
+
+def for_timing(args: GemvArgs, config: GemvConfig, prefetches: bool) -> Sample:
+    args = args._replace(pdl_dependency=args.x if prefetches else None)
+    return _resized(args, config, math.prod(map(hint, args.x.shape[:-1])))
+
+
 def for_self_check(args: GemvArgs, config: GemvConfig, target: Target) -> list[Sample]:
     """The sizes stay, as the tile follows them, but for widths past those at which it stops growing."""
-    *leading, depth = map(hint, args.x.shape)
+    rows = math.prod(map(hint, args.x.shape[:-1]))
     max_width = 40 if args.x.device.type == "cpu" else 9000 * (1 if config.gate_half is None else 2)
-    widths = {name: min(hint(w.shape[0]), max_width) for name in _LINEARS if (w := getattr(args, name)) is not None}
 
     def sized(rows: int) -> Sample:
-        return Sample(replace(config, tf32=False), with_shapes(args, _shapes(rows, depth, widths)))
+        return _resized(args, replace(config, tf32=False), rows, max_width)
 
-    found = [sized(min(math.prod(leading), MAX_ROWS))]
-    if math.prod(leading) > MAX_ROWS or not all(map(is_static, args.x.shape)):
-        found.append(sized(MAX_ROWS + 1))
+    found = [sized(min(rows, config.max_rows))] if config.candidate is None else []  # a timing checks its winner
+    if rows > config.max_rows or not all(map(is_static, args.x.shape)):
+        found.append(sized(config.max_rows + 1))
         if target.proven and target.gluon and config.activation:  # a larger batch goes to the Gluon GEMM
             dtype = dtype_name(named_dtype(config.dtype, args.x.dtype))
-            gemm = LinearConfig(dtype, activation=config.activation, gate_half=config.gate_half)
-            found += with_dense_weights(LinearArgs(args.x, args.weight0, args.bias0, args.up, args.up_bias), gemm)
+            transposed = tuple(name.removesuffix("0") for name in config.transposed)
+            gemm = LinearConfig(dtype, config.activation, config.gate_half, transposed)
+            tensors = LinearArgs(args.x, args.weight0, args.bias0, args.up, args.up_bias)
+            found += gemm_samples.for_self_check(tensors, gemm, target)
     return [sample.untrained() for sample in found]
 
 
 def _example(tensors: str, max_rows: int, config: GemvConfig, rows: int, width: int, dtype: torch.dtype) -> Sample:
     """With x, a weight of 96 rows and the tensors named."""
-    shapes = _shapes(min(rows, max_rows), width, dict.fromkeys(_LINEARS, 96))
+    shapes = _shapes(min(rows, max_rows), width, dict.fromkeys(WEIGHTS, 96), bool(config.transposed))
     specs = {name: TensorSpec(shapes[name], dtype, trained=False) for name in ("x", "weight0", *tensors.split())}
     return Sample(config, GemvArgs(**specs, eps=1e-6))
 

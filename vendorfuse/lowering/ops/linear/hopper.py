@@ -8,7 +8,7 @@ from vendorfuse.lowering.layout import cdiv, is_aligned
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
 from vendorfuse.lowering.runtime.plan import Launch, Tiled
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.targets.nvidia import Nvidia
+from vendorfuse.lowering.targets.nvidia import SWEPT_CORES, Nvidia
 from vendorfuse.torch_compat.sizes import hint
 
 SIDE, HALF = 128, 64  # as in the kernel
@@ -50,7 +50,7 @@ def speed_up(target: Target, args: GemmArgs, config: GemmConfig) -> float:
     padding = 0.7 * (-M % SIDE) / SIDE  # TMA is slow to fill in zeros
     ours = 4 + (2.5 + 2 * extras) / weights + (waves + padding) * max(K, min_k) * 5.5e-3
     ours += weights * N * K / 28e6  # the ring does not quite hide the weights' first trip from memory
-    blas, one_pass = weights * blas_us(M * N, K), pass_us(M * N)
+    blas, one_pass = weights * blas_us(M * N, K) * SWEPT_CORES / target.cores, pass_us(M * N)
     if args.aux_up is not None:  # fitted to 30 shapes on an H100. Its epilogue is only partly hidden
         # It pays from about 2000 rows of Llama-3.2-1B's MLP, and a whole model has shown no gain from it.
         return (blas + 2 + 5 * one_pass) / (ours + 1.5 + 3.6 * waves)
