@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from vendorfuse.lowering.tuning import graphs
+
 
 def lock_autotuning(lock: Any) -> list[float]:
-    """Inductor and FlagGems pick their kernels by timing them. Make them hold the lock meanwhile.
+    """vendorfuse, Inductor and FlagGems pick their kernels by timing them. Make them hold the lock meanwhile.
 
     Returns a list that gains the seconds of each wait for it.
     """
@@ -18,8 +20,9 @@ def lock_autotuning(lock: Any) -> list[float]:
 
     def alone(benchmark: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(benchmark)
-        def run(candidate: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-            candidate()  # it may have to compile, which needs no card
+        def run(candidate: Any, *args: Any, **kwargs: Any) -> Any:
+            if callable(candidate):
+                candidate()  # it may have to compile, which needs no card
             start = time.perf_counter()
             with lock:
                 waits.append(time.perf_counter() - start)
@@ -29,4 +32,5 @@ def lock_autotuning(lock: Any) -> list[float]:
 
     benchmarker.benchmark_gpu = alone(benchmarker.benchmark_gpu)
     triton.testing.do_bench = alone(triton.testing.do_bench)
+    graphs.cold_us = alone(graphs.cold_us)
     return waits

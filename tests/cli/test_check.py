@@ -15,12 +15,14 @@ from tests.support.compare import BF16, DEVICE, F16, F32, check, rand
 from tests.support.formulas import add_rms_norm, gemma_norm, quick_gelu
 from tests.support.observe import fusing, launches, lowered, recorded, run_python, sample, without_inductor
 from vendorfuse import ops
+from vendorfuse.cli import check as check_command
 from vendorfuse.cli.main import main
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
 from vendorfuse.lowering.ops.gemv.config import GemvArgs, GemvConfig
 from vendorfuse.lowering.runtime import availability, self_check
 from vendorfuse.lowering.runtime.availability import triton_problem
+from vendorfuse.lowering.tuning import autotune
 
 pytestmark = pytest.mark.filterwarnings("error:vendorfuse drops")
 
@@ -177,7 +179,7 @@ def test_check_narrows_a_row_that_the_target_declines():
 def test_check_goes_through_every_pattern_of_every_target(name, monkeypatch, capsys):
     """The comparisons themselves take a minute for each target: see `test_check_needs_no_setting`."""
     monkeypatch.setattr(self_check, "compare", lambda *_, **__: None)
-    monkeypatch.setattr("vendorfuse.cli.check._time_us", lambda *_: 1.0)
+    monkeypatch.setattr("vendorfuse.cli.check._times_us", lambda *_: [])
     assert main(["check", "--target", name, "--json"]) == 0
     found = [result["pattern"] for result in json.loads(capsys.readouterr().out)["results"]]
     assert found == [example.name for example in fused_ops.examples(targets.named(name)) for _ in range(3)]
@@ -187,6 +189,26 @@ def test_check_runs_the_kernel_for_a_few_rows(capsys):
     with launches() as ran:
         assert main(["check", "--target", "SM90", "--only", "Linear+Add (1 row)"]) == 0
     assert ran["linear_decode"] >= 6 and "1x4096" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["add+rms_norm", pytest.param("quick_gelu", marks=pytest.mark.slow)])
+def test_check_times_our_kernels_against_inductors(name, monkeypatch):
+    def cold_us(steps, device):
+        """On this clock, each launch of ours takes a microsecond more."""
+        times = {}
+        for contender, step in steps.items():
+            with launches() as ran:
+                step()
+            times[contender] = [10.0 + bool(ran)] * 3
+        return times
+
+    monkeypatch.setattr(autotune, "cold_us", cold_us)
+    target = targets.named("sm90")
+    example = next(example for example in fused_ops.examples(target) if example.name == name)
+    timing = check_command._against_inductor(example.sample(2, 64, BF16), target, torch.device(DEVICE))
+    assert (timing.us, timing.baseline_us) == (11, 10)
+    result = check_command.Result(name, (2, 64), "bfloat16", None, 1, 2, timing.us, timing.baseline_us)
+    assert re.search(r"device us +Inductor us.* 11 +10 ", check_command._table([result]), re.DOTALL)
 
 
 def test_check_fails_on_a_wrong_result(plant, capsys):

@@ -1,4 +1,4 @@
-"""Run every kernel against its reference on this machine's device, and time it against eager.
+"""Run every kernel against its reference on this machine's device, and time it against Inductor and eager.
 
 Without a device the kernels run under Triton's interpreter. Exits with 1 if a result is wrong.
 """
@@ -26,12 +26,13 @@ from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.compiler.options import parse
 from vendorfuse.lowering import targets
 from vendorfuse.lowering.config import dtype_name
-from vendorfuse.lowering.op import call
+from vendorfuse.lowering.op import Implementation, call, op_of
 from vendorfuse.lowering.ops import examples
-from vendorfuse.lowering.runtime import availability, self_check
+from vendorfuse.lowering.runtime import availability, fallback, self_check
 from vendorfuse.lowering.samples import Example, Sample
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.tuning import autotune, timer
+from vendorfuse.lowering.tuning import autotune, chain, timer
+from vendorfuse.lowering.tuning.result import Timing
 
 INTERPRETED_TARGET = "sm90"  # without a device or a name
 ELEMENTS = 2**22  # of a timed call: enough for every target's programs to loop, and quick for the reference on the CPU
@@ -47,6 +48,8 @@ class Result:
     fault: str | None
     us: float | None = None  # of the forward and the backward, with the host's share
     eager_us: float | None = None
+    device_us: float | None = None  # likewise, but by the device's clock and from a cold cache
+    inductor_us: float | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -135,9 +138,34 @@ def _check(example: Example, target: Target, device: torch.device) -> Iterator[R
             sample = example.sample(rows, target.widest_row, dtype)
         fault = self_check.compare(sample, target.name, device, backward=True)
         is_timed = is_real and (rows, width) == usual and not fault
-        times = [_time_us(sample, name, device) for name in (target.name, "cpu")] if is_timed else []
+        times = _times_us(example.timed or sample, target, device) if is_timed else []
         *leading, last = sample.args[0].shape  # an op for a few rows takes fewer than it was offered
         yield Result(example.name, (math.prod(leading), last), dtype_name(dtype), fault, *times)
+
+
+def _times_us(sample: Sample, target: Target, device: torch.device) -> list[float | None]:
+    by_host = [_time_us(sample, name, device) for name in (target.name, "cpu")]
+    try:
+        timing = _against_inductor(sample, target, device)
+    except Exception as error:  # a vendor's stack may lack Inductor, or the device's clock
+        print(f"vendorfuse: {fallback.reason('timing against Inductor', error)}", file=sys.stderr)
+        return by_host
+    return [*by_host, timing.us or None, timing.baseline_us or None]
+
+
+def _against_inductor(sample: Sample, target: Target, device: torch.device) -> Timing:
+    """Inductor compiles the op's reference. A decode linear is timed as a compile would time it."""
+    autotuning = op_of(sample.config).autotuning
+    if autotuning and autotuning.search and target.times_decode:
+        return chain.measure(sample, target.name, device, against_reduction=False)
+    torch.compiler.reset()
+    args = self_check.arguments(sample, device, backward=True)
+    overload, settings = op_of(sample.config).overload, (sample.config.to_json(), self_check.unguarded("cpu").to_json())
+    compiled = torch.compile(lambda *args: overload(*args, *settings), fullgraph=True, dynamic=False)
+    works: dict[str, Implementation] = {"ours": call, "inductor": lambda args, config, tag: compiled(*args)}
+    steps = {name: autotune.forward_and_backward(work, args, sample, target.name) for name, work in works.items()}
+    times = autotune.cold_us(steps, device)
+    return Timing.of(times["ours"], times["inductor"])
 
 
 def _time_us(sample: Sample, target: str, device: torch.device) -> float | None:
@@ -155,5 +183,6 @@ def _table(results: list[Result]) -> str:
     rows: list[list[Any]] = [[r.pattern, "{}x{}".format(*r.shape), r.dtype, r.fault or "ok"] for r in results]
     if not any(result.us for result in results):
         return tabulate(rows, ["pattern", "shape", "dtype", "result"])
-    rows = [[*row, result.us, result.eager_us] for row, result in zip(rows, results)]
-    return tabulate(rows, ["pattern", "shape", "dtype", "result", "us", "eager us"])
+    rows = [[*row, r.device_us, r.inductor_us, r.us, r.eager_us] for row, r in zip(rows, results)]
+    times = ["device us", "Inductor us", "host us", "eager us"]
+    return tabulate(rows, ["pattern", "shape", "dtype", "result", *times])

@@ -60,6 +60,7 @@ class Example(NamedTuple):
     sample: Callable[[int, int, torch.dtype], Sample]  # for these rows, this width and this dtype
     width: int = 4096  # a usual one
     max_width: int = 2**31
+    timed: Sample | None = None  # a call of a model's size, if the others are too small to time
 
 
 def with_shapes(args: Any, shapes: Mapping[str, tuple[int, ...]]) -> Any:

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from vendorfuse.lowering.targets import decode
 from vendorfuse.lowering.targets.plans import (
     AttentionPlan,
     AttentionShape,
@@ -130,7 +131,8 @@ class Target:
         """The settings of `few_rows`, and then those that are worth timing against them. Each costs a build."""
         is_apart = bool(product.passes) and not self.repeats_norm(product)
         first = self.few_rows(dataclasses.replace(product, passes=0) if is_apart else product)
-        return [dataclasses.replace(first, norm_apart=is_apart)]
+        others = decode.alternatives(product, self.cores, self.shared_bytes)
+        return list(dict.fromkeys([dataclasses.replace(first, norm_apart=is_apart), *others]))
 
     def decodes_by_rule(self, product: GemmShape) -> bool:
         """Whether the first candidate has been measured to beat the vendor's BLAS, on this card and at such a shape."""

@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from vendorfuse.lowering.targets import decode
 from vendorfuse.lowering.targets.base import Target, TritonTarget
 from vendorfuse.lowering.targets.plans import (
     AttentionPlan,
@@ -164,16 +165,20 @@ class Nvidia(Target):
         return GemmPlan(Tile(128, 64 if product.gated else 128, 8, options=(("num_stages", 3),)), 64)
 
     def few_rows(self, product: GemmShape) -> GemmPlan:
-        """Swept over the linears of Llama-3.2-1B, Llama-3.1-8B, Qwen3-0.6B and Gemma3-1B, at 1, 8 and 16 rows."""
-        if product.rows == 1 and product.by_column:
-            return GemmPlan(Tile(1, 16, 8), min(power_of_two(product.depth), 1024))
+        """Swept over the suite's linears at 1, 8 and 16 rows; and on an H100 over `bench.decode`'s, at up to 64."""
         if product.rows > 16:
-            return GemmPlan(Tile(power_of_two(product.rows), 64, 4, options=(("num_stages", 3),)), 128)
-        return self._one_row(product) if product.rows == 1 else self._several_rows(product)
+            return decode.wide(product, decode.parts_for(product, self.cores), self.cores, self.shared_bytes)
+        if product.rows > 1:
+            return self._several_rows(product)
+        if product.by_column:  # 32 bytes of each row: with fewer, half of each sector would be wasted
+            return GemmPlan(Tile(1, 16, 8), min(power_of_two(product.depth), 1024))
+        return self._one_row(product)
 
     def _one_row(self, product: GemmShape) -> GemmPlan:
         """A thread asks for 128 bytes at once, and a program for whole rows of the weights."""
         whole, weights = power_of_two(product.depth), 1 + product.gated
+        if product.passes == 1 and whole > 2048 and (plan := decode.whole_rows(product)):
+            return plan  # 9216x3072: 20.4 us with four warps, against 24.6 with eight
         if product.depth < 0.85 * whole and not product.passes:  # shorter steps leave fewer lanes masked off
             if whole > 2048:  # 1152x6912: 5.4 us, against 6.1
                 step = min(whole // 4, 2048)
@@ -207,7 +212,16 @@ class Nvidia(Target):
                 and product.width < 48 * self.cores
                 and product.rows <= 16
             )
+        if product.by_column:  # 4800x1600: 9.7 us with the norm apart, against 10.6
+            return product.depth <= 1024
+        if product.passes == 1 and product.depth > 2048:
+            return decode.whole_rows(product) is not None
         return work <= 1.5 * product.depth or product.width <= 16 * self.cores
+
+    def decodes_by_rule(self, product: GemmShape) -> bool:
+        """From 9 rows on, the best settings change from one shape to the next, and the BLAS is close."""
+        is_usual = product.rows <= 8 and product.itemsize == 2 and product.depth % 16 == 0 and not product.by_column
+        return self.is_swept and is_usual and not self.why_few_rows_lose(product)
 
     def why_few_rows_lose(self, product: GemmShape) -> str | None:
         """A program reads its rows of the weight by itself, where the BLAS would split them among the idle SMs."""

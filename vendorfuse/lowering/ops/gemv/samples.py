@@ -61,16 +61,19 @@ def for_self_check(args: GemvArgs, config: GemvConfig, target: Target) -> list[S
     return [sample.untrained() for sample in found]
 
 
-def _example(tensors: str, max_rows: int, config: GemvConfig, rows: int, width: int, dtype: torch.dtype) -> Sample:
-    """With x, a weight of 96 rows and the tensors named."""
-    shapes = _shapes(min(rows, max_rows), width, dict.fromkeys(WEIGHTS, 96), bool(config.transposed))
+def _example(
+    tensors: str, max_rows: int, config: GemvConfig, rows: int, width: int, dtype: torch.dtype, outputs: int = 96
+) -> Sample:
+    """With x, a weight and the tensors named."""
+    shapes = _shapes(min(rows, max_rows), width, dict.fromkeys(WEIGHTS, outputs), bool(config.transposed))
     specs = {name: TensorSpec(shapes[name], dtype, trained=False) for name in ("x", "weight0", *tensors.split())}
     return Sample(config, GemvArgs(**specs, eps=1e-6))
 
 
 def examples(target: Target) -> Iterator[Example]:
     def example(name: str, tensors: str, rows: int, **options: Any) -> Example:
-        return Example(name, functools.partial(_example, tensors, rows, GemvConfig(**options)), max_width=2**16)
+        sample = functools.partial(_example, tensors, rows, GemvConfig(**options))
+        return Example(name, sample, max_width=2**16, timed=sample(rows, 4096, torch.bfloat16, outputs=4096))
 
     if not target.masks_safely:
         return
@@ -80,3 +83,5 @@ def examples(target: Target) -> Iterator[Example]:
     yield example("rms_norm+add+rms_norm+linear (16 rows, gated)", gated, 16, norm=gemma, activation="gelu_tanh")
     yield example("layer_norm+linear (16 rows)", "norm_weight norm_bias", 16, norm=NormConfig(centred=True))
     yield example("linear+add (1 row)", "addend pdl_dependency", 1)
+    yield example("linear+add (1 row, transposed)", "bias0 addend", 1, transposed=("weight0",))
+    yield example("linear+add (64 rows)", "bias0 addend pdl_dependency", 64, max_rows=64)

@@ -1,0 +1,1 @@
+"""Decode steps at widths that the suite lacks."""

@@ -1,0 +1,52 @@
+"""Launch settings for decode linears that are worth timing on any GPU. They came first in sweeps on an H100."""
+
+from dataclasses import replace
+
+from vendorfuse.lowering.layout import cdiv
+from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape, Tile, power_of_two
+
+WIDE = 64  # columns: one wgmma's, and enough that the input is read no more often than the weights
+
+
+def alternatives(product: GemmShape, cores: int, shared_bytes: int) -> list[GemmPlan]:
+    """The likeliest first."""
+    if product.rows == 1 and not product.by_column:
+        return [in_steps(product), *filter(None, [whole_rows(product)])]
+    if product.itemsize == 4 and product.rows == 1:  # the tensor cores would spill
+        return []
+    parts = [parts_for(product, cores), 1 if product.passes else parts_for(product, 2 * cores)]
+    return [wide(product, count, cores, shared_bytes) for count in parts]
+
+
+def whole_rows(product: GemmShape) -> GemmPlan | None:
+    """For one row. A program loads all its weights at once, and repeats the norm."""
+    whole = power_of_two(product.depth)
+    row_bytes = whole * product.itemsize * (1 + product.gated)
+    return GemmPlan(Tile(1, min(max(16384 // row_bytes, 1), 16), 4), whole) if row_bytes <= 32768 else None
+
+
+def in_steps(product: GemmShape) -> GemmPlan:
+    """For one row. Short steps leave few lanes masked off, whatever the depth."""
+    step = min(max(power_of_two(product.depth) // 2, 16), 1024)
+    return GemmPlan(Tile(1, min(2048 // step, 16), 4), step, norm_apart=bool(product.passes))
+
+
+def wide(product: GemmShape, parts: int, cores: int, shared_bytes: int) -> GemmPlan:
+    """On the tensor cores. A program that has its core to itself takes a deeper pipeline."""
+    rows = max(power_of_two(product.rows), 8 if shared_bytes > 200 * 1024 else 16)
+    step_bytes = 256
+    if shared_bytes < 3 * step_bytes * (held := WIDE * (1 + product.gated) + rows):
+        step_bytes //= 2
+    is_alone = parts == 1 and cdiv(product.width, WIDE) <= cores and not product.gated
+    stages = min(6 if is_alone else 4, shared_bytes // (step_bytes * held))
+    tile = Tile(rows, WIDE, 4, options=(("num_stages", stages),))
+    plan = GemmPlan(tile, step_bytes // product.itemsize, parts=parts, norm_apart=bool(product.passes))
+    return plan if parts > 1 or product.by_column else replace(plan, prefetch=512)
+
+
+def parts_for(product: GemmShape, programs: int) -> int:
+    """The most that give no more programs, and each of them a few steps. Only a single linear can be cut so."""
+    if product.gated or product.linears > 1:
+        return 1
+    most = min(programs // cdiv(product.width, WIDE), product.depth // 192, 8)
+    return next((parts for parts in range(most, 1, -1) if product.depth % (16 * parts) == 0), 1)
