@@ -12,7 +12,7 @@ import vendorfuse
 from tests.patterns import test_gemv, test_linear
 from tests.support.compare import BF16, F32, check, needs_gpu, rand, without_recompiling
 from tests.support.formulas import quick_gelu, rms_norm
-from tests.support.observe import launches, lowered, rest_in_eager, without_inductor
+from tests.support.observe import deterministic_algorithms, launches, lowered, rest_in_eager, without_inductor
 from vendorfuse.compiler.select import estimate
 from vendorfuse.lowering.config import OpConfig
 from vendorfuse.lowering.op import op_of
@@ -112,8 +112,9 @@ ADD_NORM, APART = [("add+rms_norm", "rms_norm_forward")], [("rms_norm", "rms_nor
         (activated, "512x1024 4096x1024 4096", False, [("quick_gelu", "quick_gelu")]),
         (activated, "1536x768 3072x768 3072", False, [("quick_gelu", "quick_gelu")]),  # its third wave is short
         (mlp, "12800x768 3072x768 3072 768x3072", True, [("linear+quick_gelu+linear", "linear")]),
-        (swiglu, "8192x4096 14336x4096 14336x4096", False, [("linear", "linear")]),
-        (swiglu, "64x4096 14336x4096 14336x4096", False, []),
+        (swiglu, "8192x2048 8192x2048 8192x2048", False, [("linear", "linear")]),
+        (swiglu, "8192x4096 14336x4096 14336x4096", False, []),  # as on an H100, where it is 4% behind
+        (swiglu, "72x4096 14336x4096 14336x4096", False, []),
         (gated_mlp, "4096x2048 8192x2048 8192x2048 2048x8192", True, [("linear+linear", "linear")]),
         (gated_mlp, "2048x1024 3072x1024 3072x1024 1024x3072", True, [("linear", "linear")]),
         (block, "8192x2048 2048x2048 2048", False, [("linear+add", "blas_accumulate"), *APART]),
@@ -133,7 +134,8 @@ def test_the_rule_of_sm90(fn, shapes, trains, expected):
     sizes = ([int(size) for size in shape.split("x")] for shape in shapes.split())
     with without_data():
         args = [torch.empty(size, dtype=BF16, requires_grad=trains) for size in sizes]
-    sites = vendorfuse.explain(fn, "sm90")(*args).sites
+    with deterministic_algorithms():  # or the card would get the last word
+        sites = vendorfuse.explain(fn, "sm90")(*args).sites
     assert [("+".join(site.patterns), site.kernel) for site in sites if site.kernel] == expected
 
 
@@ -228,10 +230,10 @@ def clock(monkeypatch, tmp_path):
     monkeypatch.setattr(card, "name", lambda *_: "a card")
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(estimate, "can_time", lambda: True)
-    autotune.timing.cache_clear()
+    autotune.own_timing.cache_clear()
     with torch._inductor.config.patch(max_autotune_gemm=True):
         yield costs, runs
-    autotune.timing.cache_clear()
+    autotune.own_timing.cache_clear()
 
 
 def sites_after_tuning(fn, *args, grad=False):
@@ -265,7 +267,7 @@ def test_a_site_is_timed_once_and_a_damaged_record_only_costs_another(clock, tmp
     costs["linear"] = 2.0
     args = rand(70, 64), rand(40, 64), rand(40, 64)
     for damaged, timings in ((False, 1), (False, 1), (True, 2)):
-        autotune.timing.cache_clear()
+        autotune.own_timing.cache_clear()
         for record in list(tmp_path.rglob("vendorfuse/*")) * damaged:
             record.write_bytes(b"\xff")
         ((_, reason),) = sites_after_tuning(swiglu, *args)
@@ -363,4 +365,4 @@ def test_a_real_timing():
     compiled = torch.compile(activated, backend="vendorfuse", mode="max-autotune-no-cudagraphs")
     with vendorfuse.record() as report:
         check(activated, *args, compiled=compiled)
-    assert autotune.timing.cache_info().currsize and len(lowered(report)) == 1
+    assert autotune.own_timing.cache_info().currsize and len(lowered(report)) == 1

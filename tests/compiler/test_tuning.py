@@ -14,7 +14,7 @@ import vendorfuse
 from tests.patterns.test_gemv import arguments, gated, projection, weight
 from tests.support.compare import BF16, check, needs_gpu, rand, without_recompiling
 from tests.support.formulas import rms_norm
-from tests.support.observe import launches, lowered, without_inductor
+from tests.support.observe import deterministic_algorithms, launches, lowered, without_inductor
 from tests.support.ranks import on_two_ranks, pair_of_ranks  # noqa: F401
 from vendorfuse.compiler.report import text
 from vendorfuse.compiler.select import estimate
@@ -59,15 +59,15 @@ def fake(monkeypatch, tmp_path):
     monkeypatch.setattr(card, "free_bytes", lambda _: found.free_bytes)
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(estimate, "can_time", lambda: True)
-    autotune.timing.cache_clear()
+    autotune.own_timing.cache_clear()
     yield found
-    autotune.timing.cache_clear()
+    autotune.own_timing.cache_clear()
 
 
 def compiled_sites(fn=gated, args=None):
     """As a new process would find them."""
     torch.compiler.reset()
-    autotune.timing.cache_clear()
+    autotune.own_timing.cache_clear()
     with vendorfuse.record() as report:
         check(fn, *(args or arguments(1, BF16)), compiled=without_inductor(fn))
     return report
@@ -159,11 +159,8 @@ def test_each_part_of_the_key_counts_and_writers_may_race(fake, tmp_path):
 
 def test_deterministic_algorithms_ignore_even_a_cached_timing(fake):
     compiled_sites()
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_algorithms():
         assert lowered(compiled_sites()) == ["rms_norm"]
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def test_the_users_random_state_is_left_alone(fake):

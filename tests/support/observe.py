@@ -103,6 +103,15 @@ def recorded(target, sample, layout="dense"):
     return launches_of(self_check.caller(sample, target), *sample.tensors(make, backward=True))
 
 
+@contextlib.contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def lowered(report):
     return ["+".join(site.patterns) for site in report.sites if site.kernel]
 

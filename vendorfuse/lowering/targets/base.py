@@ -132,6 +132,7 @@ class Target:
         is_apart = bool(product.passes) and not self.repeats_norm(product)
         first = self.few_rows(dataclasses.replace(product, passes=0) if is_apart else product)
         others = decode.alternatives(product, self.cores, self.shared_bytes)
+        others.sort(key=lambda plan: plan.norm_apart == is_apart)  # the other place for the norm differs most
         return list(dict.fromkeys([dataclasses.replace(first, norm_apart=is_apart), *others]))
 
     def decodes_by_rule(self, product: GemmShape) -> bool:

@@ -33,15 +33,14 @@ def in_steps(product: GemmShape) -> GemmPlan:
 
 def wide(product: GemmShape, parts: int, cores: int, shared_bytes: int) -> GemmPlan:
     """On the tensor cores. A program that has its core to itself takes a deeper pipeline."""
-    rows = max(power_of_two(product.rows), 8 if shared_bytes > 200 * 1024 else 16)
-    step_bytes = 256
-    if shared_bytes < 3 * step_bytes * (held := WIDE * (1 + product.gated) + rows):
-        step_bytes //= 2
+    rows = max(power_of_two(product.rows), 16)
+    held = WIDE * (1 + product.gated) + rows  # of the weights and the input, in each stage
+    step_bytes = 256 if 3 * 256 * held <= shared_bytes else 128
     is_alone = parts == 1 and cdiv(product.width, WIDE) <= cores and not product.gated
     stages = min(6 if is_alone else 4, shared_bytes // (step_bytes * held))
     tile = Tile(rows, WIDE, 4, options=(("num_stages", stages),))
     plan = GemmPlan(tile, step_bytes // product.itemsize, parts=parts, norm_apart=bool(product.passes))
-    return plan if parts > 1 or product.by_column else replace(plan, prefetch=512)
+    return plan if product.by_column else replace(plan, prefetch=512 if parts == 1 else 256)
 
 
 def parts_for(product: GemmShape, programs: int) -> int:

@@ -214,14 +214,19 @@ class Nvidia(Target):
             )
         if product.by_column:  # 4800x1600: 9.7 us with the norm apart, against 10.6
             return product.depth <= 1024
-        if product.passes == 1 and product.depth > 2048:
-            return decode.whole_rows(product) is not None
+        if product.depth > 2048:  # Gemma2-2B's two norms: 10 us apart, against 13
+            return product.passes == 1 and decode.whole_rows(product) is not None
         return work <= 1.5 * product.depth or product.width <= 16 * self.cores
+
+    def decode_candidates(self, product: GemmShape) -> list[GemmPlan]:
+        """In the sweeps a third seldom gained 3%."""
+        return super().decode_candidates(product)[:2]
 
     def decodes_by_rule(self, product: GemmShape) -> bool:
         """From 9 rows on, the best settings change from one shape to the next, and the BLAS is close."""
         is_usual = product.rows <= 8 and product.itemsize == 2 and product.depth % 16 == 0 and not product.by_column
-        return self.is_swept and is_usual and not self.why_few_rows_lose(product)
+        has_short_wave = product.rows > 1 and not product.gated and 32 < product.width / self.cores < 44  # level
+        return self.is_swept and is_usual and not has_short_wave and not self.why_few_rows_lose(product)
 
     def why_few_rows_lose(self, product: GemmShape) -> str | None:
         """A program reads its rows of the weight by itself, where the BLAS would split them among the idle SMs."""

@@ -17,27 +17,30 @@ from vendorfuse.lowering.tuning.result import Timing
 ROUNDS = 21
 
 
-@functools.cache
 def timing(sample: Sample, target: str, device: torch.device, strict: bool, against_reduction: bool = False) -> Timing:
     """With the backward, if an input is trained. Unless `strict`, a failure is a result too, which all ranks share."""
     import triton
 
-    fitted, autotuning = targets.choose(target, device), op_of(sample.config).autotuning
-    assert autotuning
-    machine = card.name(device, fitted), card.driver(targets.detect(device)), torch.__version__, triton.__version__
-    key = cache.Key(sample, unguarded(target), against_reduction, *machine)
+    machine = card.name(device, targets.choose(target, device)), card.driver(targets.detect(device))
+    key = cache.Key(sample, unguarded(target), against_reduction, *machine, str(torch.__version__), triton.__version__)
+    return ranks.agreed(key._replace(driver="").name, functools.partial(own_timing, key, device, strict))
+
+
+@functools.cache
+def own_timing(key: cache.Key, device: torch.device, strict: bool) -> Timing:
+    sample, target, autotuning = key.sample, key.tag.target, op_of(key.sample.config).autotuning
 
     def measure() -> Timing:
-        try:
-            if autotuning.search and fitted.times_decode:
-                return in_fresh_thread(chain.measure, sample, target, device, against_reduction)
-            return in_fresh_thread(_measure, sample, target, device)
-        except Exception as error:  # no room on the card, say: that need not cost the rest of the graph its kernels
-            if strict and not isinstance(error, torch.OutOfMemoryError):
-                raise
-            return Timing(fault=fallback.reason("timing it", error))
+        if autotuning and autotuning.search and targets.choose(target, device).times_decode:
+            return chain.measure(sample, target, device, key.against_reduction)
+        return _measure(sample, target, device)
 
-    return ranks.agreed(key._replace(driver="").name, functools.partial(cache.cached, key, measure))
+    try:
+        return cache.cached(key, functools.partial(in_fresh_thread, measure))
+    except Exception as error:  # no room on the card, say: that need not cost the rest of the graph its kernels
+        if strict and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        return Timing(fault=fallback.reason("timing it", error))
 
 
 def forward_and_backward(work: Implementation, args: Any, sample: Sample, target: str) -> Callable[[], None]:
