@@ -125,10 +125,10 @@ def test_one_launch(fn, rows, dtype, target):
     indirect=["target"],
 )  # fmt: skip
 def test_any_width(depth, rows, dtype, target):
-    """For several such rows, the norm has a launch of its own."""
+    """For several such rows, or a long one, the two norms have a launch of their own."""
     with launches() as ran:
         check_fused(gemma, CASES[gemma], *arguments(rows, dtype, depth))
-    assert ran == Counter(linear_decode=1, rms_norm_forward=rows > 1)
+    assert ran == Counter(linear_decode=1, rms_norm_forward=rows > 1 or depth > 2048)
 
 
 @pytest.mark.parametrize(("fn", "rows"), sample([attention, layer_norm, read_by_others, head], [3, 16], every=2))

@@ -262,7 +262,7 @@ def test_kunlunxin_stays_inside_the_storage_at_ragged_sizes(seed, use):
             got = self_check.run(self_check.caller(call, "crowded kunlunxin"), args)
         assert ran[op_of(call.config).kernel], call
         for name, wanted in self_check.run(self_check.caller(call, "cpu"), args).items():
-            assert not self_check._count_wrong(got[name].cpu(), wanted.cpu(), 1e-4), (call, name)
+            assert not self_check.count_wrong(got[name].cpu(), wanted.cpu(), 1e-4), (call, name)
 
 
 # Without Inductor
