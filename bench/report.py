@@ -14,6 +14,7 @@ from typing import Any
 import matplotlib
 from tabulate import tabulate
 
+from bench.decode import tables as decode_tables
 from bench.models import tables as model_tables
 from bench.models.chart import chart
 from bench.operators import tables as operator_tables
@@ -41,6 +42,7 @@ def pages(root: Path) -> dict[Path, str]:
     bodies["operators"] = "Single operators", operator_tables.render(operators)
     bodies["coverage"] = "Coverage and compile cost", _coverage(folder)
     bodies["attention"] = "Attention", "\n\n".join(_section(folder / f"attention-{name}.json") for name in ATTENTION)
+    bodies["decode"] = "Decode steps at other widths", decode_tables.render(_read(folder / "decode.json"))
     texts = {folder / f"{name}.md": f"# {title}\n\n{NOTICE}\n\n{body}\n" for name, (title, body) in bodies.items()}
 
     page = (root / PAGE).read_text(encoding="utf-8")

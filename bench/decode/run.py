@@ -17,11 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tabulate import tabulate
 from torch._inductor import config as inductor_config
 
 from bench import gpu_lock
-from bench.decode import blocks, configs
+from bench.decode import blocks, configs, tables
 from bench.models import weight_traffic
 from vendorfuse.benchmark.models import Request
 from vendorfuse.benchmark.trial import Method, Trial, default_device, environment
@@ -78,29 +77,11 @@ def _work(case: str, seconds: float, lock: Any, all_compiled: Any, rows: Any) ->
         print(f"{case} failed: {traceback.format_exc()}", flush=True)
 
 
-def table(rows: Sequence[dict[str, Any]]) -> str:
-    def line(row: dict[str, Any]) -> list[Any]:
-        ours, inductor = (row["contenders"][name] for name in ("vendorfuse", "inductor"))
-        ours_us, inductor_us = (1e3 * each["time_ms"]["cuda_graph"]["median"] for each in (ours, inductor))
-        # A head is taken to run at the ceiling, and all the rest of the step counts against the blocks.
-        ceiling = row["ceiling_bytes_per_s"] / 1e6
-        blocks_us = ours_us - row["head_bytes"] / ceiling
-        half = "held out" if row["model"] in configs.HELD_OUT else "tuned on" if row["model"] in configs.TUNED else ""
-        return [
-            row["model"], half, row["batch"], row["setting"], f"{inductor_us:.0f}", f"{ours_us:.0f}",
-            f"{row['speedup']['cuda_graph']:.2f}x", f"{row['block_bytes'] / 2 / LAYERS / 1e6:.0f}M",
-            f"{row['block_bytes'] / blocks_us / ceiling:.0%}", f"{ours['compile_s']:.0f} / {inductor['compile_s']:.0f}",
-            "yes" if row["correct"] else "NO",
-        ]  # fmt: skip
-
-    headers = ["model", "half", "batch", "setting", "Inductor, us", "ours, us", "speed-up", "a block's parameters"]
-    headers += ["blocks, % of ceiling", "compile, s: ours / Inductor", "right"]
-    return tabulate(map(line, rows), headers, tablefmt="github", disable_numparse=True)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.decode", description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, help="default: all that are published")
+    parser.add_argument(
+        "cases", nargs="*", default=CASES, help="default: both halves of configs.py, and some of each other kind"
+    )
     parser.add_argument("--json", type=Path, help="where to save the rows")
     parser.add_argument("--jobs", type=int, default=8, help="cases that compile at once. They are timed one by one")
     parser.add_argument("--seconds", type=float, default=0.2, help="for each contender in each round")
@@ -121,5 +102,5 @@ def main(argv: Sequence[str] | None = None) -> None:
                     rows.append(done.get(timeout=0.2))
                     if args.json:
                         args.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-    print(table(rows))
+    print(tables.render(rows))
     parser.exit(int(len(rows) < len(args.cases) or not all(row["correct"] for row in rows)))

@@ -219,8 +219,8 @@ def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt, b
         kinds = "rms_norm", "add+rms_norm", "attention"
         kernels = {"rms_norm_forward": 13 + 4 * 19, "attention_decode": 4 * 12 - 6}  # the first token has one key
     else:  # the norm before the head has a launch of its own
-        kinds = "rms_norm+linear", "linear+add", "rms_norm", "rope+attention"
-        kernels = {"linear_decode": 4 * 121 - 1, "rms_norm_forward": 4, "attention_decode": 3 * 30}
+        kinds = "rms_norm+linear", "linear+add", "rms_norm", "linear", "rope+attention"
+        kernels = {"linear_decode": 4 * 121, "rms_norm_forward": 4, "attention_decode": 3 * 30}
     with fusing(*kinds), launches() as ran:
         assert torch.equal(model.generate(**ids, **settings), expected)
     assert ran == kernels

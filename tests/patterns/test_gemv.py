@@ -343,6 +343,11 @@ def test_programs_that_share_the_depth(fn, rows, lay, dtype, monkeypatch):
     assert ran["linear_decode"] == ran["linear_join"] == 1
 
 
+def test_a_target_that_knows_only_16_rows_still_computes_them_all(monkeypatch):
+    monkeypatch.setattr(Nvidia, "few_rows", lambda *_: GemmPlan(Tile(16, 16, 4), 64))
+    check_fused(gated, CASES[gated], *arguments(20, BF16))
+
+
 def test_an_lm_head_needs_no_norm_before_it():
     def head_of(words):
         args = (torch.empty(rows, 768, dtype=BF16, device="meta") for rows in (1, words))

@@ -14,6 +14,7 @@ from tests.support.compare import BF16, F16, F32
 from tests.support.observe import ROOT, recorded
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
+from vendorfuse.lowering.ops.gemv.op import GEMV
 from vendorfuse.lowering.runtime import offline
 from vendorfuse.lowering.runtime.recording import Dynamic, Pointer
 from vendorfuse.lowering.targets.nvidia import SMALL
@@ -89,7 +90,7 @@ def is_too_small_for_wide_loads(launch):
         return launch.arguments["rows"] * constants["WIDTH"] <= SMALL
     if launch.kernel == "rope_pair":  # likewise
         return constants["WIDTH"] <= 256
-    if launch.kernel == "attention_join":  # a few partial results
+    if launch.kernel in ("attention_join", "linear_join"):  # a few partial results
         return True
     if launch.kernel == "linear_decode":  # a thread's share of a step of the weights
         step_bytes = constants["BLOCK"] * constants["DEPTH_BLOCK"] * launch.arguments["W0"].dtype.itemsize
@@ -122,8 +123,20 @@ def test_gpu_sample(name):
 def test_gpu_sample_of_linears(name):
     launches = launches_at(name, lambda _, example: re.search("linear|q and k", example.name) and (4096, 4096), BF16)
     gemm = f"linear_{targets.named(name).gluon or 'plain'}"
-    norm_apart = {"rms_norm_forward"} if name.startswith("sm") else set()
-    assert {launch.kernel for launch in launches.values()} == {gemm, "linear_decode", "rope_pair"} | norm_apart
+    own_launches = {"rms_norm_forward", "linear_join"} if name.startswith("sm") else set()
+    assert {launch.kernel for launch in launches.values()} == {gemm, "linear_decode", "rope_pair"} | own_launches
+    assert_no_faults(gpu_faults(name, launches))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow if name == "gfx942" else exhaustive) for name in (*GPUS, "sm89")]
+)
+def test_every_candidate_of_a_decode_linear_fits_the_card(name):
+    target, launches = targets.named(name), {}
+    for example in (example for example in fused_ops.examples(target) if example.timed):
+        for fields in GEMV.autotuning.search.candidates(example.timed, target):
+            tuned = dataclasses.replace(example.timed, config=dataclasses.replace(example.timed.config, **fields))
+            launches |= {f"{example.name}, {fields}: {launch.kernel}": launch for launch in recorded(name, tuned)}
     assert_no_faults(gpu_faults(name, launches))
 
 

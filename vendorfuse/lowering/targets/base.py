@@ -131,6 +131,8 @@ class Target:
         """The settings of `few_rows`, and then those that are worth timing against them. Each costs a build."""
         is_apart = bool(product.passes) and not self.repeats_norm(product)
         first = self.few_rows(dataclasses.replace(product, passes=0) if is_apart else product)
+        if first.tile.rows < product.rows:  # an override that was written for 16 rows would lose the others
+            first = dataclasses.replace(first, tile=dataclasses.replace(first.tile, rows=power_of_two(product.rows)))
         others = decode.alternatives(product, self.cores, self.shared_bytes)
         others.sort(key=lambda plan: plan.norm_apart == is_apart)  # the other place for the norm differs most
         return list(dict.fromkeys([dataclasses.replace(first, norm_apart=is_apart), *others]))

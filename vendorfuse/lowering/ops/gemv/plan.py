@@ -1,12 +1,13 @@
 """The kernel op of a few rows' linears. It sees the real row count, so it turns to a GEMM for more with no guard."""
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import alignment, cdiv, padded, present
+from vendorfuse.lowering.layout import cdiv, padded, present
 from vendorfuse.lowering.ops.gemv.config import MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig, reference, row_class
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
 from vendorfuse.lowering.ops.linear.plan import blas_plan, gemm_plan
@@ -107,8 +108,7 @@ def _gemv_launch(
         TF32=config.tf32 and target.has_tf32 and dtype == torch.float32, PREFETCH=args.pdl_dependency is not None,
         DEPTH_BLOCK=settings.depth, SPLITS=settings.splits, BROADCAST_WEIGHT=settings.tile.spreads,
         ZERO_MASKED=not target.proven and depth % settings.depth != 0, BY_COLUMN=shape.by_column,
-        ALIGN=alignment(*steps) if any(step % 16 for step in steps) else 0,
-        AHEAD=settings.prefetch, PARTS=settings.parts,
+        ALIGN=8 if math.gcd(16, *steps) == 8 else 0, AHEAD=settings.prefetch, PARTS=settings.parts,
     )  # fmt: skip
 
 
