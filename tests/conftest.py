@@ -43,3 +43,15 @@ def as_users_run(request, monkeypatch):
 def norms_only(monkeypatch):
     """Forced, a linear would take the norm or the add beside it."""
     monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Under the interpreter, so that a short sequence has attention's whole, partial and empty tiles."""
+    from vendorfuse.lowering.targets import flash
+    from vendorfuse.lowering.targets.plans import Tile
+
+    if DEVICE == "cpu":
+        tile = Tile(16, 16, 4, options=(("num_stages", 1),))
+        monkeypatch.setattr(flash, "forward", lambda target, shape: tile)
+        monkeypatch.setattr(flash, "backward", lambda target, shape: (tile, tile))

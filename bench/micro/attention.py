@@ -75,7 +75,7 @@ def layers(shape: Shape) -> list[AttentionArgs]:
         return tensor
 
     mask = (torch.arange(shape.capacity, device="cuda") < shape.live).repeat(shape.batch, 1, 1, 1)
-    first, last = live_keys.bounds(mask, None, config_for(shape).masking, in_float16=False)
+    first, last = live_keys.bounds(mask, None, config_for(shape).masking, dtype="bfloat16")
     shared = AttentionArgs(
         random(shape.heads, 1), k=random(shape.cache_heads, 1), v=random(shape.cache_heads, 1),
         position=torch.tensor([[shape.live - 1]], device="cuda"), mask=mask, first=first, last=last,

@@ -68,7 +68,7 @@ def calls_without_an_example():
     materialize = MATERIALIZE.overload, (x, MaterializeConfig().to_json(), TAG)
     linear = LinearArgs(x, rand(64, 64), residual=rand(6, 64))
     accumulate = LINEAR_ACCUMULATE.overload, (*linear, AccumulateConfig().to_json(), TAG)
-    summary = LiveKeysConfig(Axes(1, 1, 1, 64, 64, (("mask", "b,s"),)), Masking(), in_float16=False)
+    summary = LiveKeysConfig(Axes(1, 1, 1, 64, 64, (("mask", "b,s"),)), Masking(), dtype="bfloat16")
     live_keys = LIVE_KEYS.overload, (x.mT.contiguous().mT, None, summary.to_json(), TAG)
     heads = (rand(1, count, 6, 16).requires_grad_() for count in (2, 1, 1))
     sdpa = SDPA.overload, (*heads, None, SdpaConfig("float32", is_causal=True).to_json(), TAG)

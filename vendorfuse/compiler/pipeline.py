@@ -6,7 +6,7 @@ from torch.fx import GraphModule
 
 from vendorfuse.compiler.ir.view import swaps_storage
 from vendorfuse.compiler.options import Options
-from vendorfuse.compiler.passes import counters, live_keys, matching, pdl, rewrite, rope_tables, workarounds
+from vendorfuse.compiler.passes import counters, mask_summaries, matching, pdl, rewrite, rope_tables, workarounds
 from vendorfuse.compiler.passes.state import Declined, GraphState
 from vendorfuse.compiler.report import build
 from vendorfuse.compiler.report.dump import Change
@@ -64,7 +64,7 @@ PASSES: tuple[Callable[[GraphState], None], ...] = (
     pdl.chain_launches,
     _report_sites,
     _fuse_regions,
-    live_keys.share_live_keys,
+    mask_summaries.share_summaries,
     rewrite.insert_ops,
     counters.batch_counters,
     rope_tables.materialize_rope_tables,

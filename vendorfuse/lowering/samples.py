@@ -19,6 +19,7 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     trained: bool = True  # it gets a gradient, if the call has a backward
     limit: int | None = None  # an index's values are below this, and distinct if they can be
+    banded: bool = False  # a boolean mask is causal, within a window, and without a few keys of its first sequence
 
     def random(self, generator: torch.Generator) -> Tensor:
         """On the generator's device."""
@@ -27,6 +28,12 @@ class TensorSpec(NamedTuple):
             count = math.prod(self.shape)
             indices = torch.randperm(max(self.limit, count), **drawn)[:count] % self.limit
             return indices.view(self.shape).to(self.dtype)
+        if self.dtype == torch.bool and self.banded:
+            band = (
+                torch.ones(self.shape, dtype=torch.bool, device=generator.device).tril().triu(-self.shape[-1] * 7 // 8)
+            )
+            band[0, ..., 1::29] = False
+            return band
         if self.dtype == torch.bool:
             return torch.randint(2, self.shape, **drawn).bool()
         if not self.dtype.is_floating_point:

@@ -52,9 +52,9 @@ def find(view: AtenView, disabled: Collection[str]) -> tuple[list[Match], list[M
     at_anchors = tuple(matches)
     for pattern in PATTERNS:
         if pattern.name not in disabled:
-            matches += (
-                match for match in pattern.combine(view, at_anchors) if set(match.patterns).isdisjoint(disabled)
-            )
+            combined = list(pattern.combine(view, at_anchors))
+            matches += (new for new in combined if isinstance(new, Match) and set(new.patterns).isdisjoint(disabled))
+            misses += (miss for miss in combined if isinstance(miss, Miss))
     return matches, misses
 
 

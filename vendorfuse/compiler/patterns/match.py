@@ -29,6 +29,7 @@ class Match:
     writes: tuple[Value, ...] = ()  # updates in place that the op makes itself, to its `Written` arguments
     merged_anchors: tuple[Value, ...] = ()  # those of other matches that this one includes
     input_aliases: tuple[Value, ...] = ()  # views that equal one of the inputs, and that the graph reads in its place
+    restated: tuple[Value, ...] = ()  # made from its inputs outside it. The op makes them again
     rounds_like_eager: bool = True
     assumed_sizes: tuple[Any, ...] = ()
 
@@ -75,9 +76,8 @@ class Match:
     @functools.cached_property
     def interior(self) -> set[Value]:
         """Every value that the op computes."""
-        return set().union(
-            *(subgraph([*self.inputs, *self.input_aliases], end) for end in (*self.results, *self.writes))
-        )
+        given = [*self.inputs, *self.input_aliases, *self.restated]
+        return set().union(*(subgraph(given, end) for end in (*self.results, *self.writes)))
 
     @functools.cached_property
     def own_values(self) -> set[Value]:

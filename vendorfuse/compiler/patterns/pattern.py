@@ -22,4 +22,4 @@ class Pattern:
     # By taking more into another pattern's match.
     extend: Callable[[Match, Earlier], Iterable[Match]] = lambda match, earlier: ()
     # From the whole graph, and all the matches of the other two kinds.
-    combine: Callable[[AtenView, Sequence[Match]], Iterable[Match]] = lambda view, matches: ()
+    combine: Callable[[AtenView, Sequence[Match]], Iterable[Match | Miss]] = lambda view, matches: ()

@@ -9,20 +9,11 @@ import triton
 import triton.language as tl
 
 from vendorfuse.kernels.attention.heads import load_gains, load_heads, load_tables, prepare
+from vendorfuse.kernels.attention.scores import NEGATIVE_INFINITY, averaged, finite, masked, tanh
 from vendorfuse.kernels.common.rounding import narrow, widen
 from vendorfuse.kernels.common.rows import aligned, load, store, tile_of, tiles_per_program
 from vendorfuse.kernels.compat import let_next_start, prefetch_to_l2, wait_for_earlier
 from vendorfuse.kernels.linear.gemm import dot
-
-NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
-
-
-@triton.jit
-def _tanh(x):
-    """Not every vendor's library has one. Near zero the exponential would cancel."""
-    square, decay = x * x, tl.exp(-2 * tl.abs(x))
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 1 / 16, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
 
 
 @triton.jit
@@ -63,33 +54,6 @@ def _load_term(TERM, row_starts, step, slot, end):
     if TERM is not None:
         term = tl.load(TERM + row_starts + slot.to(tl.int64)[None, :] * step, slot[None, :] < end, 0)
     return term
-
-
-@triton.jit
-def _masked(scores, MASK, mask, BIAS, bias, FILL: tl.constexpr, INVERTED: tl.constexpr, BIAS_LAST: tl.constexpr):
-    if BIAS is not None:
-        if not BIAS_LAST:
-            scores += widen(bias)
-    if MASK is not None:
-        if FILL is None:
-            scores += widen(mask)
-        else:
-            scores = tl.where(mask, FILL, scores) if INVERTED else tl.where(mask, scores, FILL)
-    if BIAS is not None:
-        if BIAS_LAST:
-            scores += widen(bias)
-    return scores
-
-
-@triton.jit
-def _finite(top):
-    """What to subtract from scores whose largest is `top`."""
-    return tl.where(top == NEGATIVE_INFINITY, 0.0, top)
-
-
-@triton.jit
-def _averaged(acc, total, EMPTY_IS_ZERO: tl.constexpr):
-    return tl.where(total == 0, 0.0, acc / total) if EMPTY_IS_ZERO else acc / total
 
 
 @triton.jit(do_not_specialize=["programs", "slots", "mask_batch", "mask_head", "mask_token"])
@@ -208,11 +172,11 @@ def attention_decode(
 
             scores = dot(q, tl.trans(_in_dtype(keys, dtype)), tl.zeros([ROWS, BLOCK], tl.float32), False) * SCALE
             if CAP is not None:
-                scores = _tanh(scores) * CAP
-            scores = _masked(scores, MASK, mask, BIAS, bias, FILL, INVERTED, BIAS_LAST)
+                scores = tanh(scores) * CAP
+            scores = masked(scores, MASK, mask, BIAS, bias, FILL, INVERTED, BIAS_LAST)
             scores = tl.where(slot[None, :] < end, scores, NEGATIVE_INFINITY)
             new_top = tl.maximum(top, tl.max(scores, 1)[:, None])
-            weights, decay = tl.exp(scores - _finite(new_top)), tl.exp(top - _finite(new_top))
+            weights, decay = tl.exp(scores - finite(new_top)), tl.exp(top - finite(new_top))
             total = total * decay + tl.sum(weights, 1)[:, None]
             acc = dot(narrow(weights, dtype), _in_dtype(values, dtype), acc * decay, False)
             top, mask, bias = new_top, next_mask, next_bias
@@ -220,7 +184,7 @@ def attention_decode(
         is_result = live & (value_cols < VALUE_WIDTH)
         if SPLITS == 1:
             out_at = OUT + batch * out_batch + head * out_head + token * out_token
-            store(out_at + value_cols, _averaged(acc, total, EMPTY_IS_ZERO), is_result)
+            store(out_at + value_cols, averaged(acc, total, EMPTY_IS_ZERO), is_result)
         else:
             part = ((batch * HEADS * GROUP + head) * TOKENS + token) * SPLITS + split
             tl.store(PARTS + part * VALUE_WIDTH + value_cols, acc, is_result)
@@ -246,7 +210,7 @@ def attention_join(
         tops = tl.load(TOPS + part, split < SPLITS, NEGATIVE_INFINITY)
         totals = load(TOTALS + part, split < SPLITS)
         parts = load(PARTS + part * VALUE_WIDTH + cols[None, :], (split < SPLITS) & (cols[None, :] < VALUE_WIDTH))
-        shares = tl.exp(tops - _finite(tl.max(tops, 0))[None, :])
-        result = _averaged(tl.sum(parts * shares, 0), tl.sum(totals * shares, 0), EMPTY_IS_ZERO)
+        shares = tl.exp(tops - finite(tl.max(tops, 0))[None, :])
+        result = averaged(tl.sum(parts * shares, 0), tl.sum(totals * shares, 0), EMPTY_IS_ZERO)
         out_at = query // (HEADS * TOKENS) * out_batch + query // TOKENS % HEADS * out_head + query % TOKENS * out_token
         store(OUT + out_at + cols, result, cols < VALUE_WIDTH)

@@ -4,7 +4,7 @@ The letters are those of `lowering.ops.attention.config.Axes`. A dim has a strin
 """
 
 import math
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from vendorfuse.compiler.ir.value import Value, constant
 from vendorfuse.compiler.patterns.quick_gelu import MAX_FACTOR
-from vendorfuse.torch_compat.sizes import Size, expression, guard_or_true, hint, symbols
+from vendorfuse.torch_compat.sizes import Size, expression, guard_or_true, hint, is_static, symbols
 
 Dims = tuple[str, ...]
 
@@ -33,11 +33,19 @@ class Operand:
 
 
 class Sizes:
-    """Of the axes. Only the batch and the slots stay dynamic: the others are taken at their present values."""
+    """Of the axes. The batch, the tokens and the slots stay dynamic: the others are taken at their present values."""
 
-    def __init__(self, batch: Size, slots: Size) -> None:
-        self.of: dict[str, Any] = {"b": batch, "s": slots}
+    def __init__(self, batch: Size, tokens: Size, slots: Size, is_end: Callable[[Value], bool]) -> None:
+        self.of: dict[str, Any] = {"b": batch, "t": hint(tokens) if is_static(tokens) else tokens, "s": slots}
         self.assumed: dict[Any, torch.SymInt] = {}  # by symbol
+        self._is_end = is_end  # no operand is followed further back than such a value
+
+    def can_pass(self, operand: Operand) -> bool:
+        return operand.can_be_passed and (is_static(self.of["t"]) or not any("t" in dim[1:] for dim in operand.dims))
+
+    def earliest(self, sources: Iterable[Operand]) -> Operand | None:
+        """Of those that the op can be given."""
+        return next(filter(self.can_pass, reversed(list(sources))), None)
 
     def fixed(self, size: Size) -> int:
         self.assumed |= symbols(size)
@@ -67,7 +75,7 @@ class Sizes:
         pairs = list(zip(dims[len(dims) - len(value.shape) :], value.shape))
         for dim, size in pairs:
             # An input's dynamic size may have a symbol of its own. The graph fails unless the two are equal.
-            if dim in ("b", "s") and hint(size) == hint(self.of[dim]):
+            if dim in ("b", "t", "s") and hint(size) == hint(self.of[dim]):
                 guard_or_true(size == self.of[dim])
         if not all(self.fits(dim, size) or self.fits("", size) for dim, size in pairs):
             return None
@@ -90,8 +98,10 @@ class Sizes:
         It ends at a value that has other users than the match's `own`, since they may share it.
         """
         found = [operand]
-        while not (found[-1].can_be_passed and len(set(found[-1].value.users) - own) > 1):
+        while True:
             value = found[-1].value
+            if self.can_pass(found[-1]) and (len(set(value.users) - own) > 1 or self._is_end(value)):
+                break
             if value.is_exact_cast or (value.is_cast and value.dtype == dtype):
                 source: Operand | None = replace(found[-1], value=value.operands[0])
             elif scales and (step := scaling(value)) and 1 / MAX_FACTOR <= found[-1].scale * step <= MAX_FACTOR:
@@ -116,14 +126,9 @@ class Sizes:
     def _resolved(self, size: Size) -> Any:
         if not isinstance(size, torch.SymInt):
             return size
-        dynamic = symbols(self.of["b"]) | symbols(self.of["s"])
+        dynamic = symbols(self.of["b"]) | symbols(self.of["t"]) | symbols(self.of["s"])
         self.assumed |= {symbol: value for symbol, value in symbols(size).items() if symbol not in dynamic}
         return expression(size).subs({symbol: hint(value) for symbol, value in self.assumed.items()})
-
-
-def earliest(sources: Iterable[Operand]) -> Operand | None:
-    """Of those that the op can be given."""
-    return next((source for source in reversed(list(sources)) if source.can_be_passed), None)
 
 
 def scaling(value: Value) -> float | None:

@@ -8,7 +8,7 @@ import torch
 from vendorfuse.compiler.ir.value import Value, constant, same_shape
 from vendorfuse.compiler.ir.view import storages
 from vendorfuse.compiler.ir.walk import subgraph, walk_back
-from vendorfuse.compiler.patterns.attention.axes import Dims, Operand, Sizes, earliest
+from vendorfuse.compiler.patterns.attention.axes import Dims, Operand, Sizes
 from vendorfuse.compiler.patterns.attention.match import AttentionMatch
 from vendorfuse.torch_compat.tensors import storage_id
 
@@ -52,7 +52,7 @@ def _write(sizes: Sizes, read: Operand) -> _Write | None:
     found = _indexed(sizes, update, read.dims) if update.op == "index_put" else _along_slots(sizes, update, read.dims)
     if found is None or found[0] is None or found[1] is None:
         return None
-    new, position = earliest(sizes.sources(found[0], cache.dtype)), earliest(sizes.sources(found[1]))
+    new, position = sizes.earliest(sizes.sources(found[0], cache.dtype)), sizes.earliest(sizes.sources(found[1]))
     if not (new and position and set("".join(position.dims)) <= set("bt") and new.has("e" if read.has("e") else "d")):
         return None
     return _Write((update, read.value), Operand(cache, read.dims), new, position)
@@ -127,5 +127,5 @@ def _first_position(sizes: Sizes, position: Operand, inside: set[Value]) -> Oper
         is_counted = counted and "".join(counted.dims) == sizes.dims("t")[0] and _counts_from_zero(steps)
         is_whole = first.dtype == total.dtype and first.tensor.device == total.tensor.device
         if is_counted and is_whole and start and not start.has("t"):
-            return earliest(sizes.sources(start))
+            return sizes.earliest(sizes.sources(start))
     return None

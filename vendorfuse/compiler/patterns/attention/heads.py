@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.compiler.ir.walk import walk_forward
 from vendorfuse.compiler.patterns import rope, rotation
-from vendorfuse.compiler.patterns.attention.axes import Operand, earliest
+from vendorfuse.compiler.patterns.attention.axes import Operand
 from vendorfuse.compiler.patterns.attention.match import NAME, AttentionMatch
 from vendorfuse.compiler.patterns.match import roundings_at
 from vendorfuse.compiler.patterns.norm import rms as rms_norm
@@ -42,7 +42,9 @@ def _with_rotation(match: AttentionMatch, side: str, earlier: Earlier) -> Attent
         return None
     dims = sources[-1].dims
     heads = match.sizes.sources(Operand(turn.head, dims), own=turn.region)
-    head = earliest(source for source in heads if all(map(source.has, "".join(dims))))  # none before an expand
+    head = match.sizes.earliest(
+        source for source in heads if all(map(source.has, "".join(dims)))
+    )  # none before an expand
     tables = {name: _table(match, table, dims) for name, table in (("cos", turn.cos), ("sin", turn.sin))}
     if not (head and tables["cos"] and tables["sin"] and same_shape(turn.cos.shape, turn.sin.shape)):
         return None

@@ -1,23 +1,30 @@
 """A match of attention, which the cache's write and the heads' prologues extend."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vendorfuse.compiler.ir.value import Value, is_normal
-from vendorfuse.compiler.patterns.attention.axes import Operand, Sizes, earliest
+from vendorfuse.compiler.patterns.attention.axes import Operand, Sizes
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.lowering.config import dtype_name
-from vendorfuse.lowering.ops.attention.config import MAX_TOKENS, MAX_WIDTH, AttentionArgs, AttentionConfig, Axes
-from vendorfuse.torch_compat.sizes import Size, depends_on_data, hint, is_static, statically_known_true
+from vendorfuse.lowering.ops.attention.config import AttentionArgs, AttentionConfig, Axes
+from vendorfuse.torch_compat.sizes import Size, depends_on_data, hint, is_static
 
 NAME = "attention"
 PRIORITY = 3  # above the linears' and the pair of rotations', which it includes
 
 
 class UnsupportedError(Exception):
-    """It is attention of a few tokens, but not one that the op can take. Says why."""
+    """It is attention, but not one that an op can take. Says why."""
+
+
+class Phase(NamedTuple):
+    """Decoding, or a prompt."""
+
+    takes: Callable[[Size, Size], bool]  # this many tokens and slots
+    is_end: Callable[[Value], bool] = lambda value: False  # as in `Sizes`
 
 
 @dataclass(frozen=True)
@@ -41,22 +48,13 @@ class AttentionMatch(Match):
         return dataclasses.replace(self, config=config, args=args, operands=kept, assumed_sizes=assumed)
 
 
-def has_few_tokens(tokens: Size, slots: Size) -> bool:
-    """One key leaves nothing to attend to."""
-    if not 0 < hint(tokens) <= MAX_TOKENS or hint(slots) < 2:
-        return False
-    if not is_static(tokens):
-        raise UnsupportedError("its number of new tokens is dynamic")
-    return True
-
-
 def group_sizes(heads: int) -> list[int]:
     """Largest first."""
     return [group for group in range(heads, 0, -1) if heads % group == 0]
 
 
 def required(sizes: Sizes, operand: Operand | None, what: str, **steps: Any) -> Operand:
-    found = operand and earliest(sizes.sources(operand, **steps))
+    found = operand and sizes.earliest(sizes.sources(operand, **steps))
     if found is None:
         raise UnsupportedError(f"its {what} is not laid out by sequence, head, token and key")
     return found
@@ -68,27 +66,19 @@ def described(
     """`scale` leaves out those of the operands."""
     q, keys, values = (operands[name] for name in ("q", "keys", "values"))
     assert q and keys and values
-    widths = sizes.of["d"], sizes.of["e"]
-    if not 2 <= min(widths) <= max(widths) <= MAX_WIDTH:
-        raise UnsupportedError(f"its heads are not 2 to {MAX_WIDTH} wide")
+    if min(sizes.of["d"], sizes.of["e"]) < 2:
+        raise UnsupportedError("its heads have fewer than 2 columns")
     for operand, wanted in ((q, "bhgtd"), (keys, "sd"), (values, "se")):
         if not all(map(operand.has, sizes.dims(wanted)[0])) or (operand is not q and operand.has("t")):
             raise UnsupportedError("its queries, keys or values are broadcast along an axis of their own")
-    for cache, column in ((keys, "d"), (values, "e")):
-        dim = next(index for index, dim in enumerate(cache.dims) if column in dim)
-        if not (cache.dims[dim].endswith(column) and statically_known_true(cache.value.tensor.stride(dim) == 1)):
-            raise UnsupportedError("the columns of its keys or values are not contiguous")
     if any(depends_on_data(size) for operand in (q, keys, values) for size in operand.value.shape):
         raise UnsupportedError("its size depends on data")
     scale *= q.scale * keys.scale
     if not (scale and is_normal(scale)):
         raise UnsupportedError(f"its scale of {scale:.3g} is outside the range of float32")
-
-    def stride(axis: str) -> int:
-        return next((hint(s) for dim, s in zip(result.dims, result.value.tensor.stride()) if axis in dim), 0)
-
-    axes = Axes(sizes.of["h"], sizes.of["g"], sizes.of["t"], *widths, layouts=())
-    tokens_outer = stride("t") > max(stride("h"), stride("g"))
+    tokens = sizes.of["t"] if is_static(sizes.of["t"]) else 0
+    axes = Axes(sizes.of["h"], sizes.of["g"], tokens, sizes.of["d"], sizes.of["e"], layouts=())
+    tokens_outer = has_tokens_outer(result)
     config = AttentionConfig(dtype_name(result.value.dtype), axes, scale, tokens_outer=tokens_outer, **options)
     match = AttentionMatch(
         (NAME,), config, AttentionArgs(None), anchor, result.value, sizes=sizes, operands={},
@@ -98,12 +88,21 @@ def described(
     return match.with_operands({**operands, "result": result})
 
 
-def leading_dims(shape: tuple[Size, ...], tokens: Size, slots: Size) -> tuple[Sizes, tuple[str, ...], int]:
+def has_tokens_outer(result: Operand) -> bool:
+    def stride(axis: str) -> int:
+        return next((hint(s) for dim, s in zip(result.dims, result.value.tensor.stride()) if axis in dim), 0)
+
+    return stride("t") > max(stride("h"), stride("g"))
+
+
+def leading_dims(
+    shape: tuple[Size, ...], tokens: Size, slots: Size, phase: Phase
+) -> tuple[Sizes, tuple[str, ...], int]:
     """For scores with this shape before their last two dims: the sizes, those dims, and the number of query heads."""
     if len(shape) > 3:
         raise UnsupportedError("it has more dims than a batch, heads and groups")
     dims = [(), ("hg",) if all(map(is_static, shape)) else ("b",), ("b", "hg"), ("b", "h", "g")][len(shape)]
-    sizes = Sizes(shape[0] if "b" in dims else 1, slots)
-    sizes.of |= {"h": 1, "g": 1, "t": hint(tokens)}
+    sizes = Sizes(shape[0] if "b" in dims else 1, tokens, slots, phase.is_end)
+    sizes.of |= {"h": 1, "g": 1}
     sizes.of |= {dim[0]: sizes.fixed(size) for dim, size in zip(dims, shape) if dim != "b"}
     return sizes, dims, sizes.of["h"] * sizes.of["g"]

@@ -1,108 +1,112 @@
-"""SDPA of many queries, called in a cheaper way: without a mask that is causal or all true, and without repeated heads.
+"""Attention of many queries, without its repeated heads and at the least cost that its mask allows.
 
-before:  y = scaled_dot_product_attention(q, repeat(k), repeat(v), ones(n, n).tril())
-after:   y = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+before:  y = scaled_dot_product_attention(q, repeat(k), repeat(v), mask)
+after:   y = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)    if the mask is causal
+         y = vendorfuse.flash_attention(q, k, v, mask)                                 if it depends on data
 """
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from vendorfuse.compiler.ir import constants
-from vendorfuse.compiler.ir.value import Value, constant, same_shape
+from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import SDPA, AtenView
-from vendorfuse.compiler.ir.walk import walk_back
-from vendorfuse.compiler.patterns.attention.axes import Sizes
-from vendorfuse.compiler.patterns.attention.match import NAME, group_sizes
-from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.lowering.config import dtype_name
-from vendorfuse.lowering.ops.attention.live_keys import FLOAT16_GAP, GAP
+from vendorfuse.compiler.patterns.attention import sdpa, written
+from vendorfuse.compiler.patterns.attention.axes import Operand
+from vendorfuse.compiler.patterns.attention.masks import Masks
+from vendorfuse.compiler.patterns.attention.match import NAME, AttentionMatch, Phase, UnsupportedError, has_tokens_outer
+from vendorfuse.compiler.patterns.match import Match, Miss
+from vendorfuse.lowering.config import OpConfig
+from vendorfuse.lowering.ops.attention.config import MAX_TOKENS
 from vendorfuse.lowering.ops.attention.sdpa import SdpaArgs, SdpaConfig
-from vendorfuse.torch_compat.sizes import is_static, statically_known_true
-from vendorfuse.torch_compat.tensors import real_tensors
-
-MaskKind = Literal["causal", "all true"] | None
+from vendorfuse.lowering.ops.flash_attention.config import FlashArgs, FlashConfig
+from vendorfuse.torch_compat.sizes import Size, hint, is_static, statically_known_true
 
 
-def find(view: AtenView, others: Sequence[Match]) -> Iterator[Match]:
-    kind_of = functools.cache(functools.partial(_kind_of, view))  # the layers share their mask
-    return filter(None, (_match(call, kind_of) for call in view.values if call.op == SDPA))
+def find(view: AtenView, others: Sequence[Match]) -> Iterator[Match | Miss]:
+    masks = Masks(view)
+    results = {result for match in others if not isinstance(match, AttentionMatch) for result in match.results}
+
+    def is_end(value: Value) -> bool:
+        """Another op may leave it in memory."""
+        return value in results or (value.is_narrowing_cast and bool(value.fx_nodes))
+
+    for anchor in (value for value in view.values if value.op in (SDPA, "_softmax")):
+
+        def takes(tokens: Size, slots: Size, trains: bool = anchor.requires_grad) -> bool:
+            return min(hint(tokens), hint(slots)) > 1 and (trains or hint(tokens) > MAX_TOKENS or not is_static(tokens))
+
+        try:
+            read = (sdpa if anchor.op == SDPA else written).read(anchor, Phase(takes, is_end))
+            if match := read and _cheapest(read, masks):
+                yield match
+        except UnsupportedError as error:
+            if anchor.op != SDPA or anchor.args["attn_mask"] is not None:
+                yield Miss(NAME, str(error), anchor)
 
 
-def _match(call: Value, kind_of: Callable[[Value], MaskKind]) -> Match | None:
-    q, keys, values, mask = (_as_given(call.args[name]) for name in ("query", "key", "value", "attn_mask"))
-    is_causal, scale = call.args["is_causal"], call.args["scale"]
-    if constant(call.args["dropout_p"]) != 0 or not isinstance(is_causal, bool) or (mask and is_causal):
-        return None
-    # Under `is_causal`, torch's kernels scale the scores after they have set the hidden ones to -inf.
-    if scale is not None and (constant(scale) or 0) < torch.finfo(torch.float32).tiny:
-        return None
-    if not all(len(v.shape) == 4 for v in (q, keys, values)) or not same_shape(q.shape[:-1], call.shape[:-1]):
-        return None
-    if not (same_shape(keys.shape[:-1], values.shape[:-1]) and statically_known_true(q.shape[0] == keys.shape[0])):
-        return None
-    if mask:
-        kind = kind_of(walk_back(mask, _changes_nothing)[-1])
-        is_causal = kind == "causal"
-        if kind is None or (is_causal and not same_shape(mask.shape[-2:], (q.shape[2], keys.shape[2]))):
+def _cheapest(match: AttentionMatch, masks: Masks) -> Match | None:
+    is_written_out, is_rounded = match.anchor.op != SDPA, sdpa.rounds_its_mask(match)
+    match = masks.taken_apart(_with_final_copy(match) if is_written_out else match, is_rounded)
+    kind, config = masks.kind(match), match.config
+    if not is_written_out and match.anchor.args["is_causal"]:
+        if match.args.mask:
             return None
-    sizes = Sizes(keys.shape[0], keys.shape[2])
-    unrepeated = _unrepeated(call, sizes, keys, values)
-    if not (mask or unrepeated):
-        return None
-    config = SdpaConfig(dtype_name(call.dtype), constant(scale), is_causal)
-    args = SdpaArgs(q, *(unrepeated or (keys, values)), mask)
-    assumed = tuple(sizes.assumed.values()) if unrepeated else ()
-    return Match((NAME,), config, args, call, call, assumed_sizes=assumed, loses_to_user_fusion=False)
+        kind = "causal"
+    # Under `is_causal`, torch's kernels scale the scores after they have set the hidden ones to -inf.
+    is_plain = kind is not None and config.cap is None and match.args.sinks is None and config.scale > 0
+    if is_written_out:
+        # Their gradient of a query with few keys is less exact than that of a softmax, and causal rows begin with one.
+        is_plain = is_plain and config.dtype != "float32" and not (match.trains and kind == "causal")
+    if is_plain:
+        return _as_sdpa(match, is_causal=kind == "causal") if is_written_out or _gains(match) else None
+    return _as_flash(match, masks, is_rounded) if is_written_out or match.args.mask else None
 
 
-def _as_given(value: Value) -> Value:
-    """Before autocast's cast."""
-    return value and walk_back(value, lambda v: v.is_cast and not v.fx_nodes)[-1]
+def _gains(match: AttentionMatch) -> bool:
+    """Whether a call of SDPA has a mask, or repeats that need not be made."""
+    is_repeated = match.config.axes.group > 1 and not statically_known_true(
+        match.anchor.args["key"].shape[-3] == match.config.axes.heads
+    )
+    is_summed_wide = match.trains and any(cache.dtype != match.result.dtype for cache in match.args.caches)
+    return bool(match.args.mask) or (is_repeated and not is_summed_wide)
 
 
-def _changes_nothing(value: Value) -> bool:
-    source = value.operands[0] if value.is_view and value.is_reshape else None
-    return source is not None and bool(source.fx_nodes) and same_shape(value.shape, source.shape)
+def _with_final_copy(match: AttentionMatch) -> AttentionMatch:
+    """Models put the tokens before the heads again. The op can write them so."""
+    step: Operand | None = match.operands["result"]
+    while step and len(step.value.users) == 1 and not step.value.users[0].is_cast:
+        step = match.sizes.after(step, step.value.users[0])
+        if step and step.value.op == "clone" and step.value.fx_nodes and step.value.requires_grad == match.trains:
+            match = dataclasses.replace(match, result=step.value)
+            return match.with_operands({"result": step}, tokens_outer=has_tokens_outer(step))
+    return match
 
 
-def _kind_of(view: AtenView, mask: Value) -> MaskKind:
-    if len(mask.shape) < 2 or not all(map(is_static, mask.shape)):
-        return None
-    if (given := constants.evaluate(view, mask)) is None:
-        return None
-    with real_tensors():
-        given = given[tuple(slice(None if stride else 1) for stride in given.stride())]  # without its repeats
-        allowed = given if given.dtype == torch.bool else given == 0
-        if allowed.all():
-            return "all true"
-        if given.dtype != torch.bool:
-            gap = FLOAT16_GAP if given.dtype == torch.float16 else GAP
-            if not (allowed | (given <= -gap)).all():
-                return None
-        queries, keys = allowed.shape[-2:]
-        causal = torch.ones(queries, keys, dtype=torch.bool, device=allowed.device).tril()
-        return "causal" if queries == keys and (allowed == causal).all() else None
+def _as_sdpa(match: AttentionMatch, is_causal: bool) -> Match:
+    layouts = tuple(pair for pair in match.config.axes.layouts if pair[0] != "mask")
+    axes = dataclasses.replace(match.config.axes, layouts=layouts)
+    config = SdpaConfig(match.config.dtype, axes, match.config.scale, is_causal, match.anchor.op != SDPA)
+    return _replaced(match, config, SdpaArgs(*match.args[:3], match.args.mask))
 
 
-def _unrepeated(call: Value, sizes: Sizes, keys: Value, values: Value) -> tuple[Value, Value] | None:
-    """Not if the gradients of the repeats would have been summed in more bits than the call has."""
-    if call.requires_grad and not keys.dtype == values.dtype == call.dtype:
-        return None
-    if not statically_known_true(keys.shape[1] == call.shape[1]):
-        return None
-    heads = sizes.fixed(keys.shape[1])
-    sizes.of |= {"d": sizes.fixed(keys.shape[3]), "e": sizes.fixed(values.shape[3])}
+def _as_flash(match: AttentionMatch, masks: Masks, is_rounded: bool) -> Match:
+    mask, runs = match.operands.get("mask"), masks.runs(match)
+    if mask and mask.value.dtype != torch.bool and not match.args.bias and (mask.has("h") or mask.has("g")):
+        match = match.with_operands({"mask": None, "bias": mask})  # it will be needed in every tile
+    own, tokens, slots = match.config, hint(match.sizes.of["t"]), hint(match.sizes.of["s"])
+    config = FlashConfig(
+        own.dtype, own.axes, own.scale, own.cap, own.masking, is_written_out=match.anchor.op != SDPA,
+        tokens_outer=own.tokens_outer, rounds_terms=is_rounded, mask_is_runs=runs is not None,
+        mask_is_triangular=runs is not None and runs.diagonal is not None and tokens + 2 * hint(runs.diagonal) <= slots,
+    )  # fmt: skip
+    return _replaced(match, config, FlashArgs(*match.args[:3], match.args.mask, match.args.bias, match.args.sinks))
 
-    def source(given: Value, column: str) -> Value | None:
-        operand, wanted = sizes.broadcast(given, sizes.dims("b", "hg", "s", column)), sizes.dims("b", "h", "s", column)
-        found = (step.value for step in (sizes.sources(operand) if operand else ()) if step.dims == wanted)
-        return next((value for value in found if value.fx_nodes and value.dtype == given.dtype), None)
 
-    for group in group_sizes(heads)[:-1]:
-        sizes.of |= {"h": heads // group, "g": group}
-        if (own_keys := source(keys, "d")) and (own_values := source(values, "e")):
-            return own_keys, own_values
-    return None
+def _replaced(match: AttentionMatch, config: OpConfig, args: Any) -> Match:
+    return Match(
+        (NAME,), config, args, match.anchor, match.result, restated=match.restated, loses_to_user_fusion=False,
+        rounds_like_eager=match.rounds_like_eager, assumed_sizes=tuple(match.sizes.assumed.values()),
+    )  # fmt: skip

@@ -7,13 +7,13 @@ import torch
 
 from vendorfuse.compiler.ir.value import FLOATS, Value, constant, reduced_dims, same_shape
 from vendorfuse.compiler.ir.walk import walk_back
-from vendorfuse.compiler.patterns.attention.axes import Dims, Operand, Sizes, earliest, scaling
+from vendorfuse.compiler.patterns.attention.axes import Dims, Operand, Sizes, scaling
 from vendorfuse.compiler.patterns.attention.match import (
     AttentionMatch,
+    Phase,
     UnsupportedError,
     described,
     group_sizes,
-    has_few_tokens,
     leading_dims,
     required,
 )
@@ -46,15 +46,15 @@ class _Scores:
     unscaled: Value | None = None  # the product, in the shape of the scores
 
 
-def read(softmax: Value) -> AttentionMatch | None:
+def read(softmax: Value, phase: Phase) -> AttentionMatch | None:
     shape = softmax.shape
     if len(shape) < 3 or reduced_dims(softmax) != (len(shape) - 1,) or not _follows_product(softmax):
         return None
-    if not _leads_to_product(softmax) or not has_few_tokens(shape[-2], shape[-1]):
+    if not _leads_to_product(softmax) or not phase.takes(shape[-2], shape[-1]):
         return None
     scores = _without_sinks(softmax)
     _read_steps(scores)
-    sizes, leading, heads = leading_dims(shape[:-2], shape[-2], scores.masked.shape[-1])
+    sizes, leading, heads = leading_dims(shape[:-2], shape[-2], scores.masked.shape[-1], phase)
     for group in group_sizes(heads) if "hg" in leading else [sizes.of["g"]]:
         sizes.of |= {"h": heads // group, "g": group}
         if match := _with_group(softmax, scores, sizes, sizes.dims(*leading, "t", "s")):
@@ -166,7 +166,7 @@ def _with_group(softmax: Value, scores: _Scores, sizes: Sizes, dims: Dims) -> At
         q, keys = keys, q
     values = Operand(second.operands[1], (weights.dims[0], "s", "e"))
     sources = {
-        name: earliest(sizes.sources(operand, dtype, scales=name != "values"))
+        name: sizes.earliest(sizes.sources(operand, dtype, scales=name != "values"))
         for name, operand in (("q", q), ("keys", keys), ("values", values))
     }
     if "s" not in (rows, columns) or any(not v or (name != "q" and v.has("g")) for name, v in sources.items()):

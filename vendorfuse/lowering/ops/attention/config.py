@@ -50,15 +50,16 @@ class Axes(OpConfig):
 
     heads: int
     group: int
-    tokens: int
+    tokens: int  # 0 if it is dynamic
     width: int
     value_width: int
     layouts: tuple[tuple[str, str], ...]  # by the argument's name, and for "result"
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of the axes that are never dynamic."""
-        return {"h": self.heads, "g": self.group, "t": self.tokens, "d": self.width, "e": self.value_width}
+        """Of the axes that are not dynamic."""
+        sizes = {"h": self.heads, "g": self.group, "t": self.tokens, "d": self.width, "e": self.value_width}
+        return {axis: size for axis, size in sizes.items() if size}
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Masking(OpConfig):
     fill: float | None = None  # None for -inf
     inverted: bool = False  # it fills where it is true
     bias_last: bool = False
+    added: bool = False  # in place of both steps, where(mask, bias or 0, fill) is added
 
 
 @dataclass(frozen=True)

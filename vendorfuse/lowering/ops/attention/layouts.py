@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering.ops.attention.config import Axes
+from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
 _SCORES, _KEYS, _VALUES, _TABLE = "b,hg,t,s", "b,h,s,d", "b,h,s,e", "b,t,d"
 STANDARD = {
@@ -18,13 +19,29 @@ STANDARD = {
 
 def standard(args: Any, axes: Axes) -> Any:
     """Views of them, nearly always. A dim that is broadcast has a size of 1."""
-    given = ((name, layout) for name, layout in axes.layouts if name != "result")
+    given = ((name, layout) for name, layout in axes.layouts if getattr(args, name, None) is not None)
     return args._replace(**{n: _rearranged(getattr(args, n), layout, STANDARD[n], axes) for n, layout in given})
 
 
 def as_in_graph(result: Tensor, axes: Axes) -> Tensor:
-    has_batch = "b" in (layout := dict(axes.layouts)["result"])
-    return _rearranged(result, without_units(STANDARD["result"], axes, has_batch), layout, axes)
+    if (layout := dict(axes.layouts).get("result")) is None:
+        return result
+    return _rearranged(result, without_units(STANDARD["result"], axes, has_batch="b" in layout), layout, axes)
+
+
+def with_dense_rows(x: Any) -> Any:
+    return x if x is None or statically_known_true(x.stride(-1) == 1) else x.contiguous()
+
+
+def unexpanded(term: Tensor) -> Tensor:
+    return term[tuple(slice(1 if statically_known_true(stride == 0) else None) for stride in term.stride())]
+
+
+def strides(tensor: Tensor | None, count: int) -> list[Any]:
+    """Of its first dims. That of a dim which may be broadcast is 0."""
+    if tensor is None:
+        return [0] * count
+    return [0 if hint(size) == 1 else stride for size, stride in zip(tensor.shape[:count], tensor.stride())]
 
 
 def without_units(layout: str, axes: Axes, has_batch: bool) -> str:

@@ -5,7 +5,7 @@ These are torch's own ops, so Inductor fuses them with whatever builds the mask.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,17 +34,21 @@ class LiveKeysArgs(NamedTuple):
 class LiveKeysConfig(OpConfig):
     axes: Axes
     masking: Masking
-    in_float16: bool
+    dtype: str
 
 
-def bounds(mask: Tensor, bias: Tensor | None, masking: Masking, in_float16: bool) -> list[Tensor]:
+def gap_of(dtype: str, *terms: Any) -> float:
+    """For scores of this dtype, under this mask and bias."""
+    return FLOAT16_GAP if dtype == "float16" or any(term.dtype == torch.float16 for term in present(terms)) else GAP
+
+
+def bounds(mask: Tensor, bias: Tensor | None, masking: Masking, dtype: str) -> list[Tensor]:
     """For the standard layout. A row that is filled throughout with one finite number weighs all its keys alike."""
     if mask.dtype == torch.bool and masking.fill is None and bias is None:
         is_live = allowed(mask, masking)
     else:
         terms = masked(mask.new_zeros(1, dtype=torch.float32), mask, bias, masking)
-        gap = FLOAT16_GAP if in_float16 or any(t.dtype == torch.float16 for t in present([mask, bias])) else GAP
-        is_live = ~((terms < terms.amax(-1, keepdim=True) - gap) | (terms == -math.inf))
+        is_live = ~((terms < terms.amax(-1, keepdim=True) - gap_of(dtype, mask, bias)) | (terms == -math.inf))
     slots = mask.shape[-1]
     slot = torch.arange(slots, dtype=torch.int32, device=mask.device)
     return [torch.where(is_live, slot, slots).amin((1, 2, 3)), torch.where(is_live, slot + 1, 0).amax((1, 2, 3))]
@@ -54,7 +58,7 @@ def reference(args: LiveKeysArgs, config: LiveKeysConfig) -> list[Tensor]:
     """After the bounds come its arguments, stored. Inductor would compute a view of one again for each reader."""
     stored = LiveKeysArgs(*(in_memory(term.contiguous()) for term in present(args)))
     mask, bias = layouts.standard(stored, config.axes)
-    return [*bounds(mask, bias, config.masking, config.in_float16), *present(stored)]
+    return [*bounds(mask, bias, config.masking, config.dtype), *present(stored)]
 
 
 LIVE_KEYS = register(

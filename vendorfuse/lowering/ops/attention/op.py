@@ -1,7 +1,5 @@
 """The record of attention, and the layout around its kernels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat.sizes import hint, statically_known_true
+from vendorfuse.torch_compat.sizes import hint
 
 MAX_UNMASKED_BYTES = 50e6  # on an H200, cuDNN is level with us at 34 MB, and up to 14% faster at 67
 
@@ -39,12 +37,12 @@ def _reference(args: AttentionArgs, config: AttentionConfig) -> list[Tensor]:
 def _implementation(args: AttentionArgs, config: AttentionConfig, tag: CompileTag) -> list[Tensor]:
     args = _standard(args, config)
     with_rows = "q", "k", "v", "keys", "values"
-    args = args._replace(**{name: _with_dense_rows(getattr(args, name)) for name in with_rows})
+    args = args._replace(**{name: layouts.with_dense_rows(getattr(args, name)) for name in with_rows})
     args = args._replace(**{name: contiguous(getattr(args, name)) for name in ("q_weight", "k_weight", "sinks")})
     if args.cos is not None and not same_shape(args.cos.stride(), args.sin.stride()):
         args = args._replace(cos=args.cos.contiguous(), sin=args.sin.contiguous())
     if args.first is None and has_live_keys(args, config):
-        first, last = live_keys.bounds(args.mask, args.bias, config.masking, config.dtype == "float16")
+        first, last = live_keys.bounds(args.mask, args.bias, config.masking, config.dtype)
         args = args._replace(first=first, last=last)
     plan.DECODE(args, config, tag)
     return [layouts.as_in_graph(args.out, config.axes)]
@@ -53,10 +51,6 @@ def _implementation(args: AttentionArgs, config: AttentionConfig, tag: CompileTa
 def has_live_keys(args: AttentionArgs, config: AttentionConfig) -> bool:
     """Whether it has a mask that tells the slots apart."""
     return args.mask is not None and "s" in dict(config.axes.layouts)["mask"]
-
-
-def _with_dense_rows(x: Any) -> Any:
-    return x if x is None or statically_known_true(x.stride(-1) == 1) else x.contiguous()
 
 
 def _estimate(args: AttentionArgs, config: AttentionConfig, target: Target, trains: bool) -> float | str:

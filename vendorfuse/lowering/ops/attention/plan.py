@@ -10,6 +10,7 @@ from torch import Tensor
 from vendorfuse.lowering.layout import alignment, cdiv
 from vendorfuse.lowering.ops.attention import reference
 from vendorfuse.lowering.ops.attention.config import AttentionArgs, AttentionConfig, HeadConfig
+from vendorfuse.lowering.ops.attention.layouts import strides
 from vendorfuse.lowering.runtime import pdl
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, launch_tiles
@@ -41,7 +42,7 @@ def _plan(args: AttentionArgs, config: AttentionConfig, results: list[Tensor], t
     partial = parts, parts.new_empty(parts.shape[:2]), parts.new_empty(parts.shape[:2])
     programs = queries * cdiv(axes.value_width, settings.join.block)
     join = launch_tiles(
-        attention_join, programs, settings.join, *partial, out, programs, *_strides(out, 3),
+        attention_join, programs, settings.join, *partial, out, programs, *strides(out, 3),
         HEADS=axes.heads * axes.group, TOKENS=axes.tokens, VALUE_WIDTH=axes.value_width, SPLITS=settings.splits,
         EMPTY_IS_ZERO=config.empty_is_zero,
     )  # fmt: skip
@@ -60,9 +61,9 @@ def _decode(args: AttentionArgs, config: AttentionConfig, settings: AttentionPla
         attention_decode, programs, tile,
         args.q, keys, values, args.k, args.v, args.position, args.cos, args.sin, args.q_weight, args.k_weight,
         args.mask, args.bias, args.sinks, args.first, args.last, args.out, *partial, programs, keys.shape[2],
-        *(stride for tensor in (args.q, keys, values, args.k, args.v) for stride in _strides(tensor, 3)),
-        *_strides(args.position, 2), *_strides(args.cos, 3), *_strides(args.mask, 4), *_strides(args.bias, 4),
-        *_strides(args.first, 1), *_strides(args.out, 3),
+        *(stride for tensor in (args.q, keys, values, args.k, args.v) for stride in strides(tensor, 3)),
+        *strides(args.position, 2), *strides(args.cos, 3), *strides(args.mask, 4), *strides(args.bias, 4),
+        *strides(args.first, 1), *strides(args.out, 3),
         HEADS=axes.heads, GROUP=axes.group, TOKENS=axes.tokens, WIDTH=axes.width, VALUE_WIDTH=axes.value_width,
         SCALE=config.scale, CAP=config.cap, EMPTY_IS_ZERO=config.empty_is_zero,
         FILL=(-math.inf if masking.fill is None else masking.fill) if is_filled else None,
@@ -71,21 +72,14 @@ def _decode(args: AttentionArgs, config: AttentionConfig, settings: AttentionPla
         CONSECUTIVE=config.consecutive, WRAPS=config.wraps, INTERLEAVED=config.interleaved,
         PAIRED=args.cos is not None and hint(args.cos.shape[-1]) == max(config.q.half, config.k.half),
         **_head_constants("Q", config.q), **_head_constants("K", config.k),
-        ALIGN=alignment(*_strides(keys, 3), *_strides(values, 3)), NEW_ROWS=power_of_two(axes.tokens),
+        ALIGN=alignment(*strides(keys, 3), *strides(values, 3)), NEW_ROWS=power_of_two(axes.tokens),
         COLUMNS=max(power_of_two(axes.width), 16), VALUE_COLUMNS=max(power_of_two(axes.value_width), 16),
         SPLITS=settings.splits, PREFETCH=settings.prefetch,
     )  # fmt: skip
 
 
-def _strides(tensor: Tensor | None, count: int) -> list[Any]:
-    """Of its first dims. That of a dim which may be broadcast is 0."""
-    if tensor is None:
-        return [0] * count
-    return [0 if hint(size) == 1 else stride for size, stride in zip(tensor.shape[:count], tensor.stride())]
-
-
 def _differs_by_row(term: Tensor | None) -> bool:
-    return any(map(hint, _strides(term, 3)[1:]))
+    return any(map(hint, strides(term, 3)[1:]))
 
 
 def _head_constants(prefix: str, head: HeadConfig) -> dict[str, Any]:

@@ -21,19 +21,25 @@ def attention(args: AttentionArgs, config: AttentionConfig) -> list[Tensor]:
         _write(values, args.v, args.position, config)
     q = _prepared(args.q, args.q_weight, config.q, args, config)
     q, keys, values = (operand.to(dtype).float() for operand in (q, keys, values))
-    by_cache_head = config.axes.heads, config.axes.group
-
-    scores = (q.unflatten(1, by_cache_head) @ keys[:, :, None].mT).flatten(1, 2) * config.scale
-    if config.cap is not None:
-        scores = scores.tanh() * config.cap
-    scores = masked(scores, args.mask, args.bias, config.masking)
-    if args.sinks is not None:
-        scores = torch.cat([scores, args.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
-    weights = scores.softmax(-1)[..., : keys.shape[2]]
-    if config.empty_is_zero:
-        weights = weights.masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0.0)
-    args.out.copy_((weights.unflatten(1, by_cache_head) @ values[:, :, None]).flatten(1, 2))
+    scores = masked(scores_of(q, keys, config.scale, config.cap), args.mask, args.bias, config.masking)
+    args.out.copy_(weighted(scores, args.sinks, values, config.empty_is_zero))
     return []
+
+
+def scores_of(q: Tensor, keys: Tensor, scale: float, cap: float | None) -> Tensor:
+    scores = (q.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT).flatten(1, 2) * scale
+    return scores if cap is None else scores.tanh() * cap
+
+
+def weighted(scores: Tensor, sinks: Tensor | None, values: Tensor, empty_is_zero: bool) -> Tensor:
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    if empty_is_zero:
+        is_empty = scores.amax(-1, keepdim=True) == -math.inf
+        weights = scores.masked_fill(is_empty, 0.0).softmax(-1).masked_fill(is_empty, 0.0)
+    else:
+        weights = scores.softmax(-1)
+    return (weights[..., : values.shape[2]].unflatten(1, (values.shape[1], -1)) @ values[:, :, None]).flatten(1, 2)
 
 
 def allowed(mask: Tensor, masking: Masking) -> Tensor:
@@ -42,12 +48,17 @@ def allowed(mask: Tensor, masking: Masking) -> Tensor:
 
 
 def masked(scores: Tensor, mask: Tensor | None, bias: Tensor | None, masking: Masking) -> Tensor:
+    fill = -math.inf if masking.fill is None else masking.fill
+    if mask is not None and masking.added:
+        return scores + torch.where(
+            allowed(mask, masking), scores.new_zeros(()) if bias is None else bias.float(), fill
+        )
     if bias is not None and not masking.bias_last:
         scores = scores + bias
     if mask is not None and mask.dtype != torch.bool:
         scores = scores + mask
     elif mask is not None:
-        scores = torch.where(allowed(mask, masking), scores, -math.inf if masking.fill is None else masking.fill)
+        scores = torch.where(allowed(mask, masking), scores, fill)
     return scores + bias if bias is not None and masking.bias_last else scores
 
 

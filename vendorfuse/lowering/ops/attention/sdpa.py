@@ -1,4 +1,4 @@
-"""Torch's own attention with no mask, so that its fastest kernels apply. It stands in for a call that had one."""
+"""Torch's own attention with no mask, so that its fastest kernels apply. It stands in for attention that had one."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vendorfuse.lowering.args import Float, Mask
+from vendorfuse.lowering.args import Float, Mask, needs_gradient
 from vendorfuse.lowering.config import OpConfig, named_dtype
 from vendorfuse.lowering.op import FusedOp
+from vendorfuse.lowering.ops.attention import layouts
+from vendorfuse.lowering.ops.attention.config import Axes
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat.sizes import statically_known_true
 
 # Programs replace the function in `torch.nn.functional` by wrappers, whose work is already in the graph.
 _attend = torch.ops.aten.scaled_dot_product_attention.default
@@ -27,19 +28,22 @@ class SdpaArgs(NamedTuple):
 @dataclass(frozen=True)
 class SdpaConfig(OpConfig):
     dtype: str
-    scale: float | None = None
+    axes: Axes
+    scale: float
     is_causal: bool = False
+    is_written_out: bool = False
 
 
 def reference(args: SdpaArgs, config: SdpaConfig) -> list[Tensor]:
-    q, keys, values = (tensor.to(named_dtype(config.dtype, tensor.dtype)) for tensor in args[:3])
     # The graph's repeats had dense rows, which the fused kernels need.
-    keys, values = (t if statically_known_true(t.stride(-1) == 1) else t.contiguous() for t in (keys, values))
-    is_grouped = bool(keys.shape[1] != q.shape[1])
-    if is_grouped and not _fuses_groups(q, keys, values, config.is_causal):
-        keys, values = (tensor.repeat_interleave(q.shape[1] // keys.shape[1], 1) for tensor in (keys, values))
-        is_grouped = False
-    return [_attend(q, keys, values, is_causal=config.is_causal, scale=config.scale, enable_gqa=is_grouped)]
+    q, keys, values = map(layouts.with_dense_rows, layouts.standard(args, config.axes)[:3])
+    dtype, group = named_dtype(config.dtype, q.dtype), config.axes.group
+    # Under autocast, eager sums the gradients of a head's repeats in float32.
+    is_summed_wide = needs_gradient(args) and not keys.dtype == values.dtype == dtype
+    if group > 1 and (is_summed_wide or not _fuses_groups(*(t.to(dtype) for t in (q, keys, values)), config.is_causal)):
+        keys, values, group = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1), 1
+    options = {"is_causal": config.is_causal, "scale": config.scale, "enable_gqa": group > 1}
+    return [layouts.as_in_graph(_attend(q.to(dtype), keys.to(dtype), values.to(dtype), **options), config.axes)]
 
 
 def _fuses_groups(q: Tensor, keys: Tensor, values: Tensor, is_causal: bool) -> bool:
@@ -51,6 +55,8 @@ def _fuses_groups(q: Tensor, keys: Tensor, values: Tensor, is_causal: bool) -> b
 
 
 def _estimate(args: SdpaArgs, config: SdpaConfig, target: Target, trains: bool) -> float | str:
+    if config.is_written_out and (config.axes.width % 8 or config.axes.value_width % 8):
+        return "torch's fused attention needs heads whose width is a multiple of 8"
     return 1.0 if target.device_type else f"it has not been timed on the {target.name} target"
 
 

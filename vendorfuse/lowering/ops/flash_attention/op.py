@@ -1,0 +1,76 @@
+"""The record of attention for many queries, and the layout around its kernels."""
+
+from torch import Tensor
+
+from vendorfuse.lowering.config import named_dtype
+from vendorfuse.lowering.op import FusedOp
+from vendorfuse.lowering.ops.attention import layouts
+from vendorfuse.lowering.ops.attention.config import MAX_WIDTH
+from vendorfuse.lowering.ops.flash_attention import autograd, plan, reference, samples, summary
+from vendorfuse.lowering.ops.flash_attention.config import FlashArgs, FlashConfig
+from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
+from vendorfuse.lowering.runtime.dispatch import register
+from vendorfuse.lowering.tag import CompileTag
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.torch_compat.sizes import hint
+
+MAX_STRIDE = 2**23  # between tokens. Offsets within a tile have 32 bits
+
+
+def _standard(args: FlashArgs, config: FlashConfig) -> FlashArgs:
+    return layouts.standard(summary.with_rounded_terms(args, config), config.axes)
+
+
+def _reference(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
+    out = reference.attention(_standard(args, config), config).to(named_dtype(config.dtype, args.q.dtype))
+    return [
+        layouts.as_in_graph(
+            out.transpose(1, 2).contiguous().transpose(1, 2) if config.tokens_outer else out, config.axes
+        )
+    ]
+
+
+def _implementation(args: FlashArgs, config: FlashConfig, tag: CompileTag) -> list[Tensor]:
+    args = _standard(args, config)
+    if args.runs is None and (args.mask is not None or args.bias is not None):
+        args = summary.summarised(args, config)
+    if config.mask_is_runs:
+        args = args._replace(mask=None)
+    return [layouts.as_in_graph(autograd.run(args, config, tag), config.axes)]
+
+
+def _why_unsupported(args: FlashArgs, config: FlashConfig, target: Target) -> str | None:
+    if max(config.axes.width, config.axes.value_width) > MAX_WIDTH:
+        return f"its heads are more than {MAX_WIDTH} wide"
+    operands = [tensor.detach() for tensor in args[:3]]
+    if reason := why_tiles_do_not_fit(operands, config, target):
+        return reason
+    operands = layouts.standard(FlashArgs(*operands), config.axes)[:3]
+    is_near = all(hint(tensor.stride(2)) < MAX_STRIDE for tensor in operands)
+    return None if is_near else "its tokens lie too far apart in memory for offsets of 32 bits"
+
+
+def _estimate(args: FlashArgs, config: FlashConfig, target: Target, trains: bool) -> float | str:
+    if not target.fuses_attention:
+        return f"its kernel has not been timed on {target.name}"
+    if config.dtype == "float32":
+        return "in float32 its kernel cannot use the tensor cores"
+    return 1.0
+
+
+FLASH_ATTENTION = register(
+    FusedOp(
+        name="flash_attention",
+        kernel="attention_forward",
+        args=FlashArgs,
+        config=FlashConfig,
+        reference=_reference,
+        implementation=_implementation,
+        kernel_ops=(plan.FORWARD, plan.BACKWARD),
+        has_backward=True,
+        why_unsupported=_why_unsupported,
+        estimate=_estimate,
+        self_check_samples=samples.for_self_check,
+        examples=samples.examples,
+    )
+)

@@ -1,0 +1,143 @@
+"""The kernel ops of attention for many queries, for tensors in the standard layout."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vendorfuse.lowering.config import named_dtype
+from vendorfuse.lowering.layout import alignment, cdiv, dim_order, padded, present
+from vendorfuse.lowering.ops.attention.layouts import strides
+from vendorfuse.lowering.ops.flash_attention import reference
+from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashArgs, FlashConfig
+from vendorfuse.lowering.runtime.kernel_op import KernelOp
+from vendorfuse.lowering.runtime.plan import Launch, Plan, launch
+from vendorfuse.lowering.targets import flash
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.plans import Tile
+from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
+
+_TOKENS_OUTER, _HEADS_OUTER = (0, 2, 1, 3), (0, 1, 2, 3)
+
+
+def _empty(shape: tuple[Size, ...], tokens_outer: bool, dtype: torch.dtype, like: Tensor) -> Tensor:
+    return torch.empty_permuted(shape, _TOKENS_OUTER if tokens_outer else _HEADS_OUTER, dtype=dtype, device=like.device)
+
+
+def _allocate_forward(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
+    """The result and, if it saves, `rest` and `lse`."""
+    shape = *args.q.shape[:3], args.values.shape[3]
+    out = _empty(shape, config.tokens_outer, args.q.dtype, args.q)
+    if not config.saves:
+        return [out]
+    rest = _empty(shape, config.tokens_outer, torch.bfloat16, args.q)  # it would underflow in float16
+    return [out, rest, args.q.new_empty(shape[:3], dtype=torch.float32)]
+
+
+def _allocate_backward(args: BackwardArgs, config: FlashConfig) -> list[Tensor]:
+    """The gradients of q, the keys and the values; each row's sum of out * dout; and perhaps that of the scores."""
+
+    def gradient(of: Tensor, parts: int, dtype: torch.dtype) -> Tensor:
+        shape = of.shape[0], of.shape[1] * parts, *of.shape[2:]
+        return _empty(shape, dim_order(of) != _HEADS_OUTER or hint(of.shape[1]) == 1, dtype, of)
+
+    dtype = torch.float32 if config.wide_gradients else args.q.dtype
+    results = [gradient(args.q, 1, args.q.dtype), *(gradient(of, config.parts, dtype) for of in args[1:3])]
+    results.append(torch.empty_like(args.lse))
+    if config.scores_gradient:
+        shape = *args.q.shape[:3], args.keys.shape[2]
+        results.append(args.q.new_empty(shape, dtype=torch.float32))
+    return results
+
+
+def shape_of(args: FlashArgs | BackwardArgs, config: FlashConfig) -> flash.FlashShape:
+    terms = present([None if config.mask_is_runs else args.mask, args.bias])
+    return flash.FlashShape(
+        heads=hint(args.q.shape[0]) * hint(args.q.shape[1]),
+        group=config.axes.group,
+        tokens=hint(args.q.shape[2]),
+        slots=hint(args.keys.shape[2]),
+        width=max(config.axes.width, config.axes.value_width),
+        itemsize=named_dtype(config.dtype, args.q.dtype).itemsize,
+        term_bytes=sum(term.itemsize for term in terms),
+    )
+
+
+def _plan_forward(args: FlashArgs, config: FlashConfig, results: list[Tensor], target: Target) -> Plan:
+    from vendorfuse.kernels.attention.forward import attention_forward
+
+    tile = flash.forward(target, shape_of(args, config))
+    programs = math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], tile.rows)
+    constants = {"EMPTY_IS_ZERO": not config.is_written_out}
+    own = [args.sinks, *padded(results, 3)]
+    return [_launch(attention_forward, programs, tile, args, config, own, results[:1], constants)]
+
+
+def _plan_backward(args: BackwardArgs, config: FlashConfig, results: list[Tensor], target: Target) -> Plan:
+    from vendorfuse.kernels.attention.backward import attention_backward, attention_backward_keys
+
+    dq, dkeys, dvalues, delta, dscores = padded(results, 5)
+    of_queries, of_keys = flash.backward(target, shape_of(args, config))
+    constants = {"REPLACES": _fill(args, config) is not None and config.is_written_out and not config.masking.added}
+    return [
+        _launch(
+            attention_backward, math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], of_queries.rows), of_queries,
+            args, config, [args.out, args.rest, args.lse, args.dout, delta, dq, dscores], [args.out, args.dout, dq],
+            constants,
+        ),
+        _launch(
+            attention_backward_keys, math.prod(results[1].shape[:2]) * cdiv(args.keys.shape[2], of_keys.rows), of_keys,
+            args, config, [args.key_runs, args.lse, args.dout, delta, dkeys, dvalues], [args.dout, dkeys, dvalues],
+            constants | {"PARTS": config.parts},
+        ),
+    ]  # fmt: skip
+
+
+def _launch(
+    kernel: Any, programs: Size, tile: Tile, args: FlashArgs | BackwardArgs, config: FlashConfig,
+    own: list[Any], strided: list[Any], constants: dict[str, Any],
+) -> Launch:  # fmt: skip
+    """`own` are this kernel's tensors, and `strided` those of them whose strides it takes."""
+    axes, masking, slots = config.axes, config.masking, args.keys.shape[2]
+    of_inputs, of_own = ([s for tensor in tensors for s in strides(tensor, 3)] for tensors in (args[:3], strided))
+    of_terms = [*strides(args.mask, 3), *strides(args.bias, 3)]
+    batches, heads = (1, 1) if args.runs is None else args.runs.shape[:2]
+    of_summary = 0 if hint(batches) == 1 else heads, 0 if hint(heads) == 1 else 1
+    has_terms = args.mask is not None or args.bias is not None
+    is_even = has_terms and all(statically_known_true(size % 16 == 0) for size in (slots, *of_terms))
+    is_scale_free = config.cap is None and args.bias is None and 2**-20 <= config.scale <= 2**20
+    return launch(
+        kernel, (programs,), tile, *args[:5], args.runs, args.live, args.shifts, *own,
+        args.q.shape[2], slots, *of_inputs, *of_terms, *of_summary, *of_own,
+        HEADS=axes.heads, GROUP=axes.group, WIDTH=axes.width, VALUE_WIDTH=axes.value_width,
+        SCALE=config.scale, CAP=config.cap, UNIT=config.scale if is_scale_free else 1.0, FILL=_fill(args, config),
+        INVERTED=masking.inverted, BIAS_LAST=masking.bias_last, ADDED=masking.added,
+        ALIGN=alignment(*of_inputs, *of_own), TERM_ALIGN=16 if is_even else 1,
+        STAGES=dict(tile.options)["num_stages"], **constants,
+    )  # fmt: skip
+
+
+def _fill(args: FlashArgs | BackwardArgs, config: FlashConfig) -> float | None:
+    """None unless the mask is boolean."""
+    if args.live is None and (args.mask is None or args.mask.dtype != torch.bool):
+        return None
+    return -math.inf if config.masking.fill is None else config.masking.fill
+
+
+FORWARD = KernelOp(
+    name="flash_attention_forward",
+    args=FlashArgs,
+    allocate=_allocate_forward,
+    plan=_plan_forward,
+    reference=reference.forward,
+    replayed=True,
+)
+BACKWARD = KernelOp(
+    name="flash_attention_backward",
+    args=BackwardArgs,
+    allocate=_allocate_backward,
+    plan=_plan_backward,
+    reference=reference.backward,
+    replayed=True,
+)
