@@ -14,6 +14,12 @@ aten = torch.ops.aten
 LOWEST = torch.finfo(BF16).min
 
 
+@pytest.fixture(autouse=True)
+def without_our_attention(monkeypatch):
+    """It would take most of these sites first. Inductor gets those in float32, with dropout, or on other targets."""
+    monkeypatch.setenv("VENDORFUSE_DISABLE", "attention")
+
+
 class Traced(Exception):
     pass
 

@@ -82,6 +82,33 @@ def test_a_causal_mask_is_dropped(name, dtype, grad):
     assert lowered(report) == ["attention"] and calls == [(True, DEVICE == "cpu" or dtype != F32)], report
 
 
+def test_a_causal_mask_is_dropped_at_any_size():
+    def fn(q, k, v):
+        position = torch.arange(q.shape[2], device=DEVICE) + 5
+        everything = (position >= 0)[:, None].expand(-1, k.shape[2])
+        return attend(q, k, v, ~(position[:, None] < position)), attend(q, k, v, everything)
+
+    compiled = without_inductor(fn, dynamic=True)
+    with rewritten_calls() as calls:
+        check(fn, *heads(batch=3), compiled=compiled)
+        check(fn, *heads(length=40, batch=5), compiled=without_recompiling(compiled))
+    assert calls == [(True, True), (False, True)] * 2
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_that_is_written_out_becomes_sdpa_with_its_own_scale(is_causal):
+    def fn(q, k, v):
+        scores = (q * 0.5) @ repeated(k, q).mT / 3
+        scores = scores.masked_fill(~tril(), -INF) if is_causal else scores
+        return (scores.softmax(-1) @ repeated(v, q)).transpose(1, 2).reshape(2, LENGTH, -1)
+
+    q, k, v = heads()
+    q[0, 1, 0, 0] = q[1, 2, 20, 3] = torch.nan
+    with rewritten_calls() as calls:
+        check(fn, q, k, v, compiled=without_inductor(fn))
+    assert calls == [(is_causal, True)]
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_another_mask_stays(name):
     def fn(q, k, v):
@@ -89,7 +116,7 @@ def test_another_mask_stays(name):
 
     with vendorfuse.record() as report:
         check(fn, *heads(), compiled=without_inductor(fn))
-    assert not report.sites, report
+    assert [site.kernel for site in report.sites] == ["attention_forward"], report
 
 
 def test_a_random_mask_stays_and_no_number_is_drawn_for_it():
@@ -101,7 +128,7 @@ def test_a_random_mask_stays_and_no_number_is_drawn_for_it():
         for run in (without_inductor(fn), fn):
             torch.manual_seed(1)
             results.append(run(*args))
-    assert not report.sites and torch.equal(results[0][1], results[1][1])
+    assert [site.kernel for site in report.sites] == ["attention_forward"] and torch.equal(results[0][1], results[1][1])
 
 
 def test_a_mask_that_changes_between_two_calls():
@@ -144,7 +171,8 @@ def test_dropout_is_left_alone():
     def fn(q, k, v):
         return F.scaled_dot_product_attention(q, repeated(k, q), repeated(v, q), CAUSAL["tril"](q), dropout_p=0.5)
 
-    assert not vendorfuse.explain(fn, "sm90")(*heads()).sites
+    report = vendorfuse.explain(fn, "sm90")(*heads())
+    assert not report.sites and "dropout" in report.near_misses[0].reason, report
 
 
 @pytest.mark.usefixtures("norms_only")

@@ -43,6 +43,8 @@ def faults(row: Row) -> list[str]:
 def text(row: Row) -> str:
     settings = [title(row), row["dtype"], row["layers"] and f"{row['layers']} layers", row["dynamic"] and "dynamic"]
     settings.append(row["autocast"] and "autocast")
+    settings.append(row.get("mask") and f"mask {row['mask']}")
+    settings.append(row.get("attention") and f"{row['attention']} attention")
     settings.append(row.get("tokens") and f"{row['tokens']} new tokens")
     settings.append(row.get("capacity") and f"capacity {row['capacity']}")
     sites = f"{row['sites']['lowered']} of {row['sites']['found']} sites lowered"

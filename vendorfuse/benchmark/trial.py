@@ -250,6 +250,7 @@ class Trial:
         return dataclasses.asdict(self.request) | {
             "batch": workload.batch,
             "seq": workload.seq,
+            "mask": workload.mask,
             "capacity": workload.capacity,
             "tokens": workload.tokens,
             "dtype": dtype_name(workload.dtypes[0]),

@@ -11,7 +11,7 @@ from typing import Any
 from vendorfuse.benchmark import contenders
 from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.benchmark.models.builtin import BUILT_IN
-from vendorfuse.benchmark.models.workload import NEW_TOKENS, PHASES, SPARE_POSITIONS, Request
+from vendorfuse.benchmark.models.workload import ATTENTIONS, MASKS, NEW_TOKENS, PHASES, SPARE_POSITIONS, Request
 from vendorfuse.benchmark.trial import Method
 from vendorfuse.names import spelled_as
 
@@ -67,6 +67,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seq", type=positive, help="tokens in each (default: 1024; 128 in decode and generate)")
     group.add_argument("--capacity", type=positive, help=f"the cache's slots (default: --seq + {SPARE_POSITIONS})")
     group.add_argument("--tokens", type=positive, help=f"new tokens in generate (default: {NEW_TOKENS})")
+    group.add_argument("--mask", **one_of(MASKS), help="in prefill and train (default: full, as a tokenizer gives it)")
+    group.add_argument("--attention", **one_of(ATTENTIONS), help="transformers' implementation; eager is written out")
     group.add_argument("--dtype", type=dtype, choices=DTYPES, help="default: bfloat16, or what a function returns")
     group.add_argument("--autocast", action="store_true", help="keep the weights in float32, and autocast to --dtype")
     group.add_argument("--layers", type=count_up_to(MAX_LAYERS), help="cut the model to this depth")

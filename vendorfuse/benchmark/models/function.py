@@ -20,8 +20,9 @@ from vendorfuse.torch_compat.tensors import tree_map_only
 
 def load(request: Request, device: torch.device) -> Workload:
     """On a device other than the CPU, a module and its inputs are moved there."""
-    if request.weights:
-        raise UsageError(f"--weights does not apply to {request.model}, which makes its own")
+    for flag in ("weights", "mask", "attention"):
+        if getattr(request, flag):
+            raise UsageError(f"--{flag} does not apply to {request.model}, which makes its own")
     if request.phase == "generate":
         raise UsageError(f"--phase generate needs a transformers model's name or folder, not {request.model}")
     function = _find(request.model)

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from vendorfuse.benchmark.errors import UsageError, as_usage_error, one_line
-from vendorfuse.benchmark.models import builtin, decoding, generation
+from vendorfuse.benchmark.models import builtin, decoding, generation, masks
 from vendorfuse.benchmark.models.workload import Request, Workload
 
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -25,6 +25,7 @@ def load(request: Request, device: torch.device) -> Workload:
         raise UsageError(f"the built-in {request.model} has only random weights; name its Hugging Face id instead")
     architecture, config = class_and_config(request.model, request.layers)
     dtype = getattr(torch, request.dtype or "bfloat16")
+    settings = {"dtype": dtype} | ({"attn_implementation": request.attention} if request.attention else {})
     batch = request.batch or (1 if request.has_cache else known.batch if known else 8)
     seq = request.cache_sizes()[0] if request.has_cache else request.seq
     with as_usage_error(f"cannot build {request.model}"):
@@ -33,20 +34,22 @@ def load(request: Request, device: torch.device) -> Workload:
             torch.empty(batch, _length(config, seq), width, dtype=dtype, device=device)
         if request.weights == "pretrained":
             unused = transformers.GenerationConfig()  # without one, it may read config.json again
-            model = architecture.from_pretrained(request.model, config=config, generation_config=unused, dtype=dtype)
+            model = architecture.from_pretrained(request.model, config=config, generation_config=unused, **settings)
             model.to(device)
         else:
             with device:
-                model = architecture._from_config(config, dtype=dtype)
+                model = architecture._from_config(config, **settings)
     model.train(request.phase == "train")
 
     if request.has_cache:
         with device, as_usage_error(f"cannot fill a static cache for {request.model}"):
             return _with_cache(model, request, batch)
     with device, as_usage_error(f"cannot make inputs for {request.model}"):
-        kwargs = _inputs(model, batch, seq, dtype)
+        kwargs, takes = _inputs(model, batch, seq, dtype), inspect.signature(model.forward).parameters
+        mask = request.mask or ("full" if "input_ids" in kwargs and "attention_mask" in takes else None)
+        kwargs = masks.added(kwargs, mask or "none", takes)
     seq = kwargs["input_ids"].shape[1] if "input_ids" in kwargs else seq
-    return Workload(model, (), kwargs, train=model.training, batch=batch, seq=seq)
+    return Workload(model, (), kwargs, train=model.training, batch=batch, seq=seq, mask=mask)
 
 
 def _with_cache(model: Any, request: Request, batch: int) -> Workload:

@@ -11,6 +11,8 @@ from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.torch_compat.tensors import tree_leaves
 
 PHASES = ("prefill", "decode", "generate", "train")
+MASKS = ("full", "left-padded", "right-padded", "packed", "none")
+ATTENTIONS = ("sdpa", "eager")
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64
 SPARE_POSITIONS = 128  # in the cache after the prompt
@@ -31,8 +33,12 @@ class Request:
     autocast: bool = False  # to `dtype`, with fp32 weights
     capacity: int | None = None  # the static cache's slots
     tokens: int | None = None  # the new ones, in generate
+    mask: str | None = None  # one of MASKS
+    attention: str | None = None  # transformers' implementation
 
     def __post_init__(self) -> None:
+        if self.mask is not None and self.has_cache:
+            raise UsageError(f"--mask applies to --phase prefill or train, not {self.phase}")
         if self.capacity is not None and not self.has_cache:
             raise UsageError(f"--capacity applies to --phase decode or generate, not {self.phase}")
         if self.tokens is not None and self.phase != "generate":
@@ -64,6 +70,7 @@ class Workload:
     train: bool
     batch: int | None = None
     seq: int | None = None
+    mask: str | None = None
     capacity: int | None = None
     tokens: int | None = None  # the new ones, if the model is a `Generation`
     cache: list[torch.Tensor] = field(default_factory=list)  # held by an argument, and written by each call

@@ -78,12 +78,12 @@ class _Proof:
 
     def _from_op(self, grid: _Grid, negated: bool) -> Runs | None:
         value = grid.value
-        operands = [grid.operand(operand) for operand in value.operands]
-        is_logic = all(operand.dtype == torch.bool for operand in value.operands)
-        if len(self.seen) > MAX_STEPS:
-            return None
         if value.op in ("new_ones", "ones_like") or is_made_by(value, torch.ones):
             return Runs() if negated else ALL_TRUE
+        if value.op is None or len(self.seen) > MAX_STEPS:
+            return None
+        operands = [grid.operand(operand) for operand in value.operands]
+        is_logic = all(operand.dtype == torch.bool for operand in value.operands)
         if (value.op == "_to_copy" and value.dtype == torch.bool) or (value.op in _NOTS and is_logic):
             return self.runs(operands[0], negated != (value.op in _NOTS))
         if value.op in (*_ANDS, *_ORS) and is_logic and len(operands) == 2:
