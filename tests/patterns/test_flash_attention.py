@@ -15,13 +15,13 @@ from tests.support.models import MODELS, inputs
 from tests.support.observe import check_fused, fusing, launches, rest_in_eager, sample, without_inductor
 from vendorfuse.lowering.ops.flash_attention import summary
 
-LENGTH = 333 if DEVICE == "cuda" else 44
+LENGTH, WIDTH = (333, 64) if DEVICE == "cuda" else (44, 32)
 LOWEST = torch.finfo(BF16).min
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
 
-def heads(dtype=BF16, tokens=LENGTH, slots=LENGTH, batch=2, counts=(2, 1), widths=(32, 32)):
+def heads(dtype=BF16, tokens=LENGTH, slots=LENGTH, batch=2, counts=(2, 1), widths=(WIDTH, WIDTH)):
     sizes = (tokens, counts[0], widths[0]), (slots, counts[1], widths[0]), (slots, counts[1], widths[1])
     return [rand(batch, *size, dtype=dtype).transpose(1, 2) for size in sizes]
 
@@ -321,11 +321,14 @@ def test_layers_share_one_summary_unless_the_mask_changes():
 
 @pytest.mark.smoke
 def test_other_sizes_and_values_need_no_recompile():
-    compiled = build(two_layers, dynamic=True)
+    def fn(q, k, v, x):
+        return attend(q, k, v, padded(x))
+
+    compiled = build(fn, dynamic=True)
     with fusing("attention", backward=True):
-        check(two_layers, *heads(counts=(4, 1)), tokens(), grad=True, compiled=compiled)
+        check(fn, *heads(counts=(4, 1)), tokens(), grad=True, compiled=compiled)
         args = *heads(tokens=29, slots=29, counts=(4, 1)), tokens("holes", 29)
-        check(two_layers, *args, grad=True, compiled=without_recompiling(compiled))
+        check(fn, *args, grad=True, compiled=without_recompiling(compiled))
 
 
 @pytest.mark.slow
@@ -361,7 +364,8 @@ def test_transformers_with_an_attention_mask(implementation):
         got = torch.compile(model, backend=rest_in_eager)(ids, attention_mask=mask, use_cache=False).logits
     sites = [site for site in report.sites if site.patterns == ("attention",)]
     assert ran["attention_forward"] == 2 and all(site.variant["mask_is_triangular"] for site in sites), report
-    torch.testing.assert_close(got, model(ids, attention_mask=mask).logits, atol=0.05, rtol=0.05)
+    is_text = mask.bool()  # for a query with no key, cuDNN differs from torch's other kernels
+    torch.testing.assert_close(got[is_text], model(ids, attention_mask=mask).logits[is_text], atol=0.05, rtol=0.05)
 
 
 @needs_gpu
@@ -377,3 +381,27 @@ def test_two_runs_give_the_same_bits():
 
     with fusing("attention", backward=True):
         assert all(map(torch.equal, run(), run()))
+
+
+def as_bert(q, k, v, x):
+    return attend(q, k, v, x.bool()[:, None, None])
+
+
+@pytest.mark.parametrize(
+    ("target", "fn", "settings", "reason"),
+    [
+        ("sm90", as_bert, {}, None),
+        ("sm90", as_bert, {"dtype": F32}, "float32"),
+        ("sm90", as_bert, {"widths": (80, 80)}, "would pad each head"),
+        ("sm90", two_layers, {"widths": (80, 80)}, None),
+        ("sm90", lambda q, k, v, x: attend(q, k, v, q @ k.mT), {}, "no mask to skip by"),
+        ("sm80", as_bert, {}, "not been timed"),
+        ("sm80", two_layers, {}, None),
+        ("gfx942", lambda q, k, v, x: attend(q, k, v, (q @ k.mT).mT), {}, None),
+        ("ascend", two_layers, {}, "not been timed"),
+    ],
+)
+@pytest.mark.usefixtures("unforced")
+def test_by_default_it_is_taken_only_where_it_gains(target, fn, settings, reason):
+    report = vendorfuse.explain(fn, target)(*(tensor.requires_grad_() for tensor in heads(**settings)), tokens())
+    assert reason in report.sites[0].reason if reason else report.sites[0].kernel == "attention_forward", report

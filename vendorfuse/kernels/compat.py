@@ -135,6 +135,14 @@ def _by_address(compiled, programs, arguments):
     return again
 
 
+def descriptor(tensor, block):
+    """For TMA, which asks for an aligned stride even of a dim of size 1."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    strides = [stride if size > 1 else 16 for size, stride in zip(tensor.shape[:-1], tensor.stride())]
+    return TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], list(block))
+
+
 def _descriptor_at(like, layout):
     """A function from an address to a TMA descriptor: with a layout, the one that the driver takes."""
     like = copy.copy(like)
@@ -178,10 +186,16 @@ def device_properties(index):
 # Compiling without a device. The vendors' forks lack these names, so they are imported late.
 
 
-def pointer_type(dtype):
-    from triton.runtime.jit import MockTensor, mangle_type
+def type_of(argument):
+    from triton.runtime.jit import mangle_type
 
-    return mangle_type(MockTensor(dtype))
+    return mangle_type(argument)
+
+
+def pointer_type(dtype):
+    from triton.runtime.jit import MockTensor
+
+    return type_of(MockTensor(dtype))
 
 
 def compile_for(gpu, kernel, types, constants, hints, options):

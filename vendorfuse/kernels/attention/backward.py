@@ -10,8 +10,10 @@ from vendorfuse.kernels.attention.tiles import (
     allowed,
     at_head,
     capped,
+    load_block,
     load_rows,
     load_term,
+    padded,
     place,
     store_rows,
     tile_range,
@@ -49,14 +51,15 @@ def _of_product(
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_backward(
-    Q, KEYS, VALUES, MASK, BIAS, RUNS, LIVE, SHIFTS, OUT, REST, LSE, DOUT, DELTA, DQ, DSCORES, tokens, slots,
+    Q, KEYS, VALUES, MASK, BIAS, RUNS, LIVE, SHIFTS, KEY_TILES, VALUE_TILES,
+    OUT, REST, LSE, DOUT, DELTA, DQ, DSCORES, tokens, slots,
     q_batch, q_head, q_token, keys_batch, keys_head, keys_slot, values_batch, values_head, values_slot,
     mask_batch, mask_head, mask_token, bias_batch, bias_head, bias_token, summary_batch, summary_head,
     out_batch, out_head, out_token, dout_batch, dout_head, dout_token, dq_batch, dq_head, dq_token,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, UNIT: tl.constexpr, FILL: tl.constexpr, INVERTED: tl.constexpr,
     BIAS_LAST: tl.constexpr, ADDED: tl.constexpr, REPLACES: tl.constexpr,
-    ALIGN: tl.constexpr, TERM_ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Writes DQ, and DELTA, which is each row's sum of OUT * DOUT. DSCORES is the gradient of the softmax's input."""
     dtype: tl.constexpr = Q.dtype.element_ty
@@ -69,8 +72,9 @@ def attention_backward(
     summary = batch * summary_batch + head * summary_head
     runs_at, live_at = summary * tokens * 3, summary * slots
     mask_at, bias_at = batch * mask_batch + head * mask_head, batch * bias_batch + head * bias_head
-    keys_at = at_head(KEYS, batch, head // GROUP, keys_batch, keys_head, ALIGN)
-    values_at = at_head(VALUES, batch, head // GROUP, values_batch, values_head, ALIGN)
+    cache_head = head // GROUP
+    keys_at = at_head(KEYS, batch, cache_head, keys_batch, keys_head, ALIGN)
+    values_at = at_head(VALUES, batch, cache_head, values_batch, values_head, ALIGN)
 
     q = load_rows(at_head(Q, batch, head, q_batch, q_head, ALIGN), q_token, first_token, tokens, WIDTH, ROWS, ALIGN)
     out_at = at_head(0, batch, head, out_batch, out_head, ALIGN)
@@ -89,10 +93,12 @@ def attention_backward(
     for first_slot in tl.range(start, end, BLOCK, num_stages=STAGES):
         slot = tl.multiple_of(first_slot, BLOCK) + tl.arange(0, BLOCK)
         is_partial = (first_slot < whole_start) | (first_slot + BLOCK > whole_end)
-        keys = load_rows(keys_at, keys_slot, first_slot, slots, WIDTH, BLOCK, ALIGN)
-        values = load_rows(values_at, values_slot, first_slot, slots, VALUE_WIDTH, BLOCK, ALIGN)
-        mask = load_term(MASK, mask_at, mask_token, token, slot, slots, is_partial, TERM_ALIGN, False)
-        bias = load_term(BIAS, bias_at, bias_token, token, slot, slots, True, TERM_ALIGN, False)
+        keys = load_block(KEY_TILES, keys_at, keys_slot, batch, cache_head, first_slot, slots, WIDTH, BLOCK, ALIGN)
+        values = load_block(
+            VALUE_TILES, values_at, values_slot, batch, cache_head, first_slot, slots, VALUE_WIDTH, BLOCK, ALIGN
+        )
+        mask = load_term(MASK, mask_at, mask_token, token, slot, slots, is_partial, False)
+        bias = load_term(BIAS, bias_at, bias_token, token, slot, slots, True, False)
 
         product, dweights = dot(q, tl.trans(keys), zeros, False), dot(dout, tl.trans(values), zeros, False)
         unmasked = capped(product, SCALE, CAP, UNIT)
@@ -102,7 +108,7 @@ def attention_backward(
         )  # fmt: skip
         dscores = _of_scores(tl.exp2(scores * (UNIT * LOG2_E) - lse), dweights, delta[:, None], is_partial)
         if DSCORES is not None:
-            length = slots // TERM_ALIGN * TERM_ALIGN
+            length = padded(slots)
             is_score = (own < tokens)[:, None] & (slot < length)[None, :]
             store(DSCORES + row[:, None] * length + slot[None, :], dscores, is_score)
         dproduct = _of_product(
@@ -119,14 +125,15 @@ def attention_backward(
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_backward_keys(
-    Q, KEYS, VALUES, MASK, BIAS, RUNS, LIVE, SHIFTS, KEY_RUNS, LSE, DOUT, DELTA, DKEYS, DVALUES, tokens, slots,
+    Q, KEYS, VALUES, MASK, BIAS, RUNS, LIVE, SHIFTS, Q_TILES, DOUT_TILES,
+    KEY_RUNS, LSE, DOUT, DELTA, DKEYS, DVALUES, tokens, slots,
     q_batch, q_head, q_token, keys_batch, keys_head, keys_slot, values_batch, values_head, values_slot,
     mask_batch, mask_head, mask_token, bias_batch, bias_head, bias_token, summary_batch, summary_head,
     dout_batch, dout_head, dout_token, dkeys_batch, dkeys_head, dkeys_slot, dvalues_batch, dvalues_head, dvalues_slot,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, UNIT: tl.constexpr, FILL: tl.constexpr, INVERTED: tl.constexpr,
     BIAS_LAST: tl.constexpr, ADDED: tl.constexpr, REPLACES: tl.constexpr, PARTS: tl.constexpr,
-    ALIGN: tl.constexpr, TERM_ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Its tiles are transposed: ROWS keys by BLOCK queries. A group's heads are summed into PARTS heads of DKEYS."""
     dtype: tl.constexpr = Q.dtype.element_ty
@@ -154,12 +161,14 @@ def attention_backward_keys(
             other = first_token + tl.arange(0, BLOCK)
             token = tl.minimum(other, tokens - 1)
             is_partial = (first_token < whole_start) | (first_token + BLOCK > whole_end)
-            q = load_rows(q_at, q_token, first_token, tokens, WIDTH, BLOCK, ALIGN)
-            dout = load_rows(dout_at, dout_token, first_token, tokens, VALUE_WIDTH, BLOCK, ALIGN)
+            q = load_block(Q_TILES, q_at, q_token, batch, head, first_token, tokens, WIDTH, BLOCK, ALIGN)
+            dout = load_block(
+                DOUT_TILES, dout_at, dout_token, batch, head, first_token, tokens, VALUE_WIDTH, BLOCK, ALIGN
+            )
             lse = tl.load(LSE + rows_at + other, other < tokens, -NEGATIVE_INFINITY)
             delta = tl.load(DELTA + rows_at + other, other < tokens, 0.0)
-            mask = load_term(MASK, mask_at, mask_token, token, slot, slots, is_partial, TERM_ALIGN, True)
-            bias = load_term(BIAS, bias_at, bias_token, token, slot, slots, True, TERM_ALIGN, True)
+            mask = load_term(MASK, mask_at, mask_token, token, slot, slots, is_partial, True)
+            bias = load_term(BIAS, bias_at, bias_token, token, slot, slots, True, True)
 
             product, dweights = dot(keys, tl.trans(q), zeros, False), dot(values, tl.trans(dout), zeros, False)
             unmasked = capped(product, SCALE, CAP, UNIT)

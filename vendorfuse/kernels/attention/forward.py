@@ -8,6 +8,7 @@ from vendorfuse.kernels.attention.tiles import (
     LOG2_E,
     at_head,
     capped,
+    load_block,
     load_rows,
     load_term,
     place,
@@ -25,16 +26,25 @@ SIZES = [
 ]  # fmt: skip
 
 
+@triton.jit
+def _rounded(weights, dtype: tl.constexpr):
+    """To that dtype's precision, by Veltkamp's split. Two conversions would be slower."""
+    if dtype != tl.float32:
+        SPLIT: tl.constexpr = 2.0**16 if dtype == tl.bfloat16 else 2.0**13
+        weights = tl.fma(weights, -SPLIT, weights * (SPLIT + 1))
+    return weights
+
+
 @triton.jit(do_not_specialize=SIZES)
 def attention_forward(
-    Q, KEYS, VALUES, MASK, BIAS, RUNS, LIVE, SHIFTS, SINKS, OUT, REST, LSE, tokens, slots,
+    Q, KEYS, VALUES, MASK, BIAS, RUNS, LIVE, SHIFTS, KEY_TILES, VALUE_TILES, SINKS, OUT, REST, LSE, tokens, slots,
     q_batch, q_head, q_token, keys_batch, keys_head, keys_slot, values_batch, values_head, values_slot,
     mask_batch, mask_head, mask_token, bias_batch, bias_head, bias_token, summary_batch, summary_head,
     out_batch, out_head, out_token,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, UNIT: tl.constexpr, FILL: tl.constexpr, INVERTED: tl.constexpr,
     BIAS_LAST: tl.constexpr, ADDED: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr,
-    ALIGN: tl.constexpr, TERM_ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """HEADS counts the keys'.
 
@@ -50,8 +60,9 @@ def attention_forward(
     summary = batch * summary_batch + head * summary_head
     runs_at, live_at = summary * tokens * 3, summary * slots
     mask_at, bias_at = batch * mask_batch + head * mask_head, batch * bias_batch + head * bias_head
-    keys_at = at_head(KEYS, batch, head // GROUP, keys_batch, keys_head, ALIGN)
-    values_at = at_head(VALUES, batch, head // GROUP, values_batch, values_head, ALIGN)
+    cache_head = head // GROUP
+    keys_at = at_head(KEYS, batch, cache_head, keys_batch, keys_head, ALIGN)
+    values_at = at_head(VALUES, batch, cache_head, values_batch, values_head, ALIGN)
 
     q = load_rows(at_head(Q, batch, head, q_batch, q_head, ALIGN), q_token, first_token, tokens, WIDTH, ROWS, ALIGN)
     start, end, whole_start, whole_end = tile_range(RUNS, runs_at, own, tokens, slots, BLOCK)
@@ -67,10 +78,12 @@ def attention_forward(
     for first_slot in tl.range(start, end, BLOCK, num_stages=STAGES):
         slot = tl.multiple_of(first_slot, BLOCK) + tl.arange(0, BLOCK)
         is_partial = (first_slot < whole_start) | (first_slot + BLOCK > whole_end)
-        keys = load_rows(keys_at, keys_slot, first_slot, slots, WIDTH, BLOCK, ALIGN)
-        values = load_rows(values_at, values_slot, first_slot, slots, VALUE_WIDTH, BLOCK, ALIGN)
-        mask = load_term(MASK, mask_at, mask_token, token, slot, slots, is_partial, TERM_ALIGN, False)
-        bias = load_term(BIAS, bias_at, bias_token, token, slot, slots, True, TERM_ALIGN, False)
+        keys = load_block(KEY_TILES, keys_at, keys_slot, batch, cache_head, first_slot, slots, WIDTH, BLOCK, ALIGN)
+        values = load_block(
+            VALUE_TILES, values_at, values_slot, batch, cache_head, first_slot, slots, VALUE_WIDTH, BLOCK, ALIGN
+        )
+        mask = load_term(MASK, mask_at, mask_token, token, slot, slots, is_partial, False)
+        bias = load_term(BIAS, bias_at, bias_token, token, slot, slots, True, False)
 
         scores = capped(dot(q, tl.trans(keys), tl.zeros([ROWS, BLOCK], tl.float32), False), SCALE, CAP, UNIT)
         scores = with_mask(
@@ -79,10 +92,10 @@ def attention_forward(
         )  # fmt: skip
         new_top = tl.maximum(top, tl.max(scores, 1)[:, None] * (UNIT * LOG2_E))
         weights, decay = tl.exp2(scores * (UNIT * LOG2_E) - finite(new_top)), tl.exp2(top - finite(new_top))
-        rounded = narrow(weights, dtype)
-        # The backward subtracts a weighted mean, which it takes from OUT. So the weights must add up to one exactly.
-        total = total * decay + tl.sum(weights if LSE is None else widen(rounded), 1)[:, None]
-        acc = dot(rounded, values, acc * decay, False)
+        if LSE is not None:  # the backward subtracts a weighted mean, so the weights must add up to one exactly
+            weights = _rounded(weights, dtype)
+        total = total * decay + tl.sum(weights, 1)[:, None]
+        acc = dot(narrow(weights, dtype), values, acc * decay, False)
         top = new_top
 
     lse, share = top + tl.log2(total), 1 / total

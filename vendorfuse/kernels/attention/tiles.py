@@ -8,11 +8,12 @@ tile inside them all needs no mask. The others are partial.
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.attention.scores import NEGATIVE_INFINITY, masked, tanh
+from vendorfuse.kernels.attention.scores import NEGATIVE_INFINITY, tanh
 from vendorfuse.kernels.common.rounding import widen
 from vendorfuse.kernels.common.rows import aligned, store
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+TERM_ALIGN = tl.constexpr(16)
 HEADS_AT_ONCE = tl.constexpr(32)  # their keys stay in L2, and there are enough of them to even out the last wave
 
 
@@ -49,6 +50,19 @@ def load_rows(AT, stride, start, count, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 
 
 @triton.jit
+def load_block(
+    TILES, AT, stride, batch, head, start, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, ALIGN: tl.constexpr
+):
+    """`load_rows`, through TMA if there is a descriptor of TILES."""
+    if TILES is None:
+        block = load_rows(AT, stride, start, count, WIDTH, ROWS, ALIGN)
+    else:
+        block = TILES.load([batch.to(tl.int32), head.to(tl.int32), start, 0])
+        block = block.reshape(ROWS, block.shape[3])
+    return block
+
+
+@triton.jit
 def store_rows(AT, values, stride, start, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, ALIGN: tl.constexpr):
     pointers, inside = _rows(AT, stride, start, count, WIDTH, ROWS, ALIGN)
     store(pointers, values, inside)
@@ -78,15 +92,19 @@ def per_key(vector, TRANSPOSED: tl.constexpr):
 
 
 @triton.jit
-def load_term(
-    TERM, term_at, token_stride, token, slot, slots, is_needed, ALIGN: tl.constexpr, TRANSPOSED: tl.constexpr
-):
+def padded(slots):
+    """The length of a row of a mask or a bias."""
+    return tl.cdiv(slots, TERM_ALIGN) * TERM_ALIGN
+
+
+@triton.jit
+def load_term(TERM, term_at, token_stride, token, slot, slots, is_needed, TRANSPOSED: tl.constexpr):
     """A tile of a mask or a bias."""
     term = 0.0
     if TERM is not None:
-        row_at = aligned(term_at, ALIGN) + per_query(token, TRANSPOSED).to(tl.int64) * aligned(token_stride, ALIGN)
+        row_at = per_query(token, TRANSPOSED).to(tl.int64) * aligned(token_stride, TERM_ALIGN)
         key = per_key(slot, TRANSPOSED)
-        term = tl.load(TERM + row_at + key, (key < aligned(slots, ALIGN)) & is_needed, 0)
+        term = tl.load(TERM + aligned(term_at, TERM_ALIGN) + row_at + key, (key < padded(slots)) & is_needed, 0)
     return term
 
 
@@ -122,21 +140,22 @@ def with_mask(
     TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     """SHIFTS brings a row that is masked throughout back to zero, so that its exponentials and their sum stay exact."""
+    result = scores if BIAS is None else scores + widen(bias)
     if is_partial:
         term = mask
         if FILL is not None:
             term = allowed(mask, LIVE, live_at, RUNS, runs_at, token, slot, tokens, slots, INVERTED, TRANSPOSED)
         if SHIFTS is None:
             if FILL is not None:
-                scores = tl.where(term, scores, FILL)
+                result = tl.where(term, result, FILL)
         else:
             if ADDED:
-                scores = scores * UNIT + tl.where(term, 0.0 if BIAS is None else widen(bias), FILL)
-            else:
-                scores = masked(scores * UNIT, MASK if LIVE is None else LIVE, term, BIAS, bias, FILL, False, BIAS_LAST)
-            scores = (scores - per_query(tl.load(SHIFTS + runs_at // 3 + token), TRANSPOSED)) * (1 / UNIT)
+                result = tl.where(term, result * UNIT, scores * UNIT + FILL)
+            elif FILL is not None:
+                result = tl.where(term, result * UNIT, FILL + widen(bias) if BIAS_LAST else FILL)
+            elif MASK is not None:
+                result = result * UNIT + widen(term)
+            result = (result - per_query(tl.load(SHIFTS + runs_at // 3 + token), TRANSPOSED)) * (1 / UNIT)
         if FILL != NEGATIVE_INFINITY:
-            scores = tl.where(per_key(slot < slots, TRANSPOSED), scores, NEGATIVE_INFINITY)
-    elif BIAS is not None:
-        scores += widen(bias)
-    return scores
+            result = tl.where(per_key(slot < slots, TRANSPOSED), result, NEGATIVE_INFINITY)
+    return result

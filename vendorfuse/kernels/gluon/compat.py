@@ -1,6 +1,5 @@
 """Gluon's private names and the differences between its releases, from 3.6 on."""
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -24,9 +23,3 @@ _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, ra
 
 def descriptor(tensor, block, transposed=False):
     return TensorDescriptor.from_tensor(tensor.t() if transposed else tensor, list(block), _SWIZZLED)
-
-
-def descriptor_type(dtype, block):
-    from triton.runtime.jit import mangle_type
-
-    return mangle_type(descriptor(torch.empty(block, dtype=dtype), block))

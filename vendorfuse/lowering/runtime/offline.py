@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from vendorfuse.lowering.runtime.recording import Descriptor, Dynamic, LaunchRecord, Pointer
 from vendorfuse.lowering.targets.base import TritonTarget
 
@@ -84,7 +86,7 @@ def _compile(launch: LaunchRecord, gpu: TritonTarget) -> Binary:
 
 def _specialisation(kernel: Any, launch: LaunchRecord, gpu: TritonTarget) -> tuple[dict[str, str], dict[str, Any], Any]:
     """Types, constants and hints, as a launch by Inductor gives them. Without hints no load is wide."""
-    from vendorfuse.kernels.compat import pointer_type
+    from vendorfuse.kernels.compat import pointer_type, type_of
 
     given = launch.arguments | launch.constants
     types, constants, hints = {}, {}, {}
@@ -98,9 +100,8 @@ def _specialisation(kernel: Any, launch: LaunchRecord, gpu: TritonTarget) -> tup
             uses_buffers = gpu.backend == "hip" and value.within_2gib
             hints[index,] = [_DIVISIBLE] * value.aligned + [["tt.pointer_range", 32]] * uses_buffers
         elif isinstance(value, Descriptor):
-            from vendorfuse.kernels.gluon.compat import descriptor_type
-
-            types[name] = descriptor_type(value.dtype, value.block)
+            module = importlib.import_module(f"vendorfuse.kernels.{'gluon.' * value.in_gluon}compat")
+            types[name] = type_of(module.descriptor(torch.empty(value.block, dtype=value.dtype), value.block))
         elif isinstance(value, float):
             types[name] = "fp64"
         else:

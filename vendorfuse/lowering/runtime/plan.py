@@ -12,11 +12,12 @@ from vendorfuse.torch_compat.sizes import Size, statically_known_true
 
 
 class Tiled(NamedTuple):
-    """A matrix that a kernel reaches through TMA, a block at a time."""
+    """A tensor that a kernel reaches through TMA, a block at a time."""
 
     tensor: Tensor
-    block: tuple[int, int]
+    block: tuple[int, ...]
     transposed: bool = False
+    in_gluon: bool = True  # else the kernel is plain Triton
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from vendorfuse.torch_compat.tensors import fake_run, tree_leaves, tree_map_only
 
 @dataclass(frozen=True)
 class Descriptor:
-    """What a kernel's compiler knows of a `Tiled` matrix."""
+    """What a kernel's compiler knows of a `Tiled` tensor."""
 
     dtype: torch.dtype
-    block: tuple[int, int]
+    block: tuple[int, ...]
+    in_gluon: bool
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _differentiable(values: Any) -> list[torch.Tensor]:
 
 def _described(value: Any) -> Any:
     if isinstance(value, Tiled):
-        return Descriptor(value.tensor.dtype, value.block)
+        return Descriptor(value.tensor.dtype, value.block, value.in_gluon)
     if isinstance(value, torch.Tensor):
         start, span = value.storage_offset(), sum((n - 1) * step for n, step in zip(value.shape, value.stride()))
         return Pointer(

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vendorfuse.kernels.compat import INTERPRETED, accepted_options, first_launch
+from vendorfuse.kernels.compat import INTERPRETED, accepted_options, descriptor, first_launch
 from vendorfuse.lowering.runtime import fallback
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, Tiled, TorchCall
@@ -123,6 +123,8 @@ def _on_plain_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
 def _described(argument: Any) -> Any:
     if not isinstance(argument, Tiled):
         return argument
-    from vendorfuse.kernels.gluon.compat import descriptor
+    if not argument.in_gluon:
+        return descriptor(argument.tensor, argument.block)
+    from vendorfuse.kernels.gluon import compat
 
-    return descriptor(*argument)
+    return compat.descriptor(argument.tensor, argument.block, argument.transposed)

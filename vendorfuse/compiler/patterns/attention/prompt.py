@@ -97,10 +97,12 @@ def _as_flash(match: AttentionMatch, masks: Masks, is_rounded: bool) -> Match:
     if mask and mask.value.dtype != torch.bool and not match.args.bias and (mask.has("h") or mask.has("g")):
         match = match.with_operands({"mask": None, "bias": mask})  # it will be needed in every tile
     own, tokens, slots = match.config, hint(match.sizes.of["t"]), hint(match.sizes.of["s"])
+    given = match.anchor.args.get("attn_mask")
     config = FlashConfig(
         own.dtype, own.axes, own.scale, own.cap, own.masking, is_written_out=match.anchor.op != SDPA,
         tokens_outer=own.tokens_outer, rounds_terms=is_rounded, mask_is_runs=runs is not None,
         mask_is_triangular=runs is not None and runs.diagonal is not None and tokens + 2 * hint(runs.diagonal) <= slots,
+        replaces_strided_mask=given is not None and hint(given.shape[-1]) > 1 and hint(given.tensor.stride(-1)) > 1,
     )  # fmt: skip
     return _replaced(match, config, FlashArgs(*match.args[:3], match.args.mask, match.args.bias, match.args.sinks))
 

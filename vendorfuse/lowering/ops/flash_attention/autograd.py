@@ -26,13 +26,8 @@ def run(args: FlashArgs, config: FlashConfig, tag: CompileTag) -> Tensor:
 
 
 def _for_kernels(args: FlashArgs, config: FlashConfig) -> FlashArgs:
-    def operand(tensor: Tensor) -> Tensor:
-        return with_dense_rows(tensor.to(named_dtype(config.dtype, tensor.dtype)))
-
-    def term(tensor: Tensor | None) -> Tensor | None:
-        return tensor if tensor is None else with_dense_rows(tensor.expand(*tensor.shape[:3], args.keys.shape[2]))
-
-    return FlashArgs(*map(operand, args[:3]), term(args.mask), term(args.bias), *map(contiguous, args[5:]))
+    operands = (with_dense_rows(tensor.to(named_dtype(config.dtype, tensor.dtype))) for tensor in args[:3])
+    return FlashArgs(*operands, *map(contiguous, args[3:]))
 
 
 class _Function(torch.autograd.Function):

@@ -5,11 +5,18 @@ from typing import NamedTuple
 
 from vendorfuse.lowering.args import Float, Index, Mask
 from vendorfuse.lowering.config import OpConfig
+from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.ops.attention.config import Axes, Masking
+from vendorfuse.torch_compat.sizes import Size
+
+
+def padded_length(slots: Size) -> Size:
+    """Of a row of a mask or a bias, so that the kernels' loads are wide at any length."""
+    return cdiv(slots, 16) * 16
 
 
 class FlashArgs(NamedTuple):
-    """From `runs` on, they are the mask's summary, if several calls share one. `summary` describes it."""
+    """From `runs` on, they are a summary that several calls share. The mask and the bias are then its own too."""
 
     q: Float
     keys: Float
@@ -55,6 +62,7 @@ class FlashConfig(OpConfig):
     # The mask is not read, and so not built. Each query sees one run of keys, less the keys that no query sees.
     mask_is_runs: bool = False
     mask_is_triangular: bool = False  # it hides at least what a causal one does
+    replaces_strided_mask: bool = False  # SDPA was given one whose keys are not neighbours in memory
 
     # Of the kernel ops only.
     saves: bool = False  # the forward returns what the backward needs

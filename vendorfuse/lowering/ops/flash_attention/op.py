@@ -11,18 +11,15 @@ from vendorfuse.lowering.ops.flash_attention.config import FlashArgs, FlashConfi
 from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.tag import CompileTag
+from vendorfuse.lowering.targets import flash
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.sizes import hint
 
 MAX_STRIDE = 2**23  # between tokens. Offsets within a tile have 32 bits
 
 
-def _standard(args: FlashArgs, config: FlashConfig) -> FlashArgs:
-    return layouts.standard(summary.with_rounded_terms(args, config), config.axes)
-
-
 def _reference(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
-    out = reference.attention(_standard(args, config), config).to(named_dtype(config.dtype, args.q.dtype))
+    out = reference.attention(summary.standard(args, config), config).to(named_dtype(config.dtype, args.q.dtype))
     return [
         layouts.as_in_graph(
             out.transpose(1, 2).contiguous().transpose(1, 2) if config.tokens_outer else out, config.axes
@@ -31,11 +28,9 @@ def _reference(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
 
 
 def _implementation(args: FlashArgs, config: FlashConfig, tag: CompileTag) -> list[Tensor]:
-    args = _standard(args, config)
+    args = summary.standard(args, config)
     if args.runs is None and (args.mask is not None or args.bias is not None):
         args = summary.summarised(args, config)
-    if config.mask_is_runs:
-        args = args._replace(mask=None)
     return [layouts.as_in_graph(autograd.run(args, config, tag), config.axes)]
 
 
@@ -55,7 +50,10 @@ def _estimate(args: FlashArgs, config: FlashConfig, target: Target, trains: bool
         return f"its kernel has not been timed on {target.name}"
     if config.dtype == "float32":
         return "in float32 its kernel cannot use the tensor cores"
-    return 1.0
+    if config.is_written_out or config.replaces_strided_mask:  # all the scores would be written to memory
+        return 1.0
+    shape = plan.shape_of(layouts.standard(args, config.axes), config)
+    return flash.why_sdpa_is_faster(target, shape, config.mask_is_triangular, args.mask is not None, trains) or 1.0
 
 
 FLASH_ATTENTION = register(

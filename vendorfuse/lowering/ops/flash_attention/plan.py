@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import alignment, cdiv, dim_order, padded, present
+from vendorfuse.lowering.layout import alignment, cdiv, dim_order, is_aligned, padded, present
 from vendorfuse.lowering.ops.attention.layouts import strides
 from vendorfuse.lowering.ops.flash_attention import reference
-from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashArgs, FlashConfig
+from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashArgs, FlashConfig, padded_length
+from vendorfuse.lowering.runtime import availability
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
-from vendorfuse.lowering.runtime.plan import Launch, Plan, launch
+from vendorfuse.lowering.runtime.plan import Launch, Plan, Tiled, launch
 from vendorfuse.lowering.targets import flash
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.targets.plans import Tile
-from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
+from vendorfuse.lowering.targets.plans import Tile, power_of_two
+from vendorfuse.torch_compat.sizes import Size, hint
 
 _TOKENS_OUTER, _HEADS_OUTER = (0, 2, 1, 3), (0, 1, 2, 3)
 
@@ -46,7 +47,7 @@ def _allocate_backward(args: BackwardArgs, config: FlashConfig) -> list[Tensor]:
     results = [gradient(args.q, 1, args.q.dtype), *(gradient(of, config.parts, dtype) for of in args[1:3])]
     results.append(torch.empty_like(args.lse))
     if config.scores_gradient:
-        shape = *args.q.shape[:3], args.keys.shape[2]
+        shape = *args.q.shape[:3], padded_length(args.keys.shape[2])
         results.append(args.q.new_empty(shape, dtype=torch.float32))
     return results
 
@@ -69,29 +70,41 @@ def _plan_forward(args: FlashArgs, config: FlashConfig, results: list[Tensor], t
 
     tile = flash.forward(target, shape_of(args, config))
     programs = math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], tile.rows)
+    own = [*_tiled(target, tile, args.keys, args.values), args.sinks, *padded(results, 3)]
     constants = {"EMPTY_IS_ZERO": not config.is_written_out}
-    own = [args.sinks, *padded(results, 3)]
     return [_launch(attention_forward, programs, tile, args, config, own, results[:1], constants)]
 
 
 def _plan_backward(args: BackwardArgs, config: FlashConfig, results: list[Tensor], target: Target) -> Plan:
     from vendorfuse.kernels.attention.backward import attention_backward, attention_backward_keys
 
-    dq, dkeys, dvalues, delta, dscores = padded(results, 5)
-    of_queries, of_keys = flash.backward(target, shape_of(args, config))
+    dq, dkeys, dvalues, delta, *dscores = results
     constants = {"REPLACES": _fill(args, config) is not None and config.is_written_out and not config.masking.added}
-    return [
-        _launch(
-            attention_backward, math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], of_queries.rows), of_queries,
-            args, config, [args.out, args.rest, args.lse, args.dout, delta, dq, dscores], [args.out, args.dout, dq],
-            constants,
-        ),
-        _launch(
-            attention_backward_keys, math.prod(results[1].shape[:2]) * cdiv(args.keys.shape[2], of_keys.rows), of_keys,
-            args, config, [args.key_runs, args.lse, args.dout, delta, dkeys, dvalues], [args.dout, dkeys, dvalues],
-            constants | {"PARTS": config.parts},
-        ),
-    ]  # fmt: skip
+    tile, of_keys = flash.backward(target, shape_of(args, config))
+    programs = math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], tile.rows)
+    own = [*_tiled(target, tile, args.keys, args.values), args.out, args.rest, args.lse, args.dout, delta, dq]
+    own += padded(dscores, 1)
+    first = _launch(attention_backward, programs, tile, args, config, own, [args.out, args.dout, dq], constants)
+
+    programs = math.prod(dkeys.shape[:2]) * cdiv(args.keys.shape[2], of_keys.rows)
+    own = [*_tiled(target, of_keys, args.q, args.dout), args.key_runs, args.lse, args.dout, delta, dkeys, dvalues]
+    strided, constants = [args.dout, dkeys, dvalues], constants | {"PARTS": config.parts}
+    return [first, _launch(attention_backward_keys, programs, of_keys, args, config, own, strided, constants)]
+
+
+def _tiled(target: Target, tile: Tile, *tensors: Tensor) -> list[Any]:
+    """For the tensors that a kernel loads in its loop. At a width of 128, TMA saves an H100's forward 13%."""
+
+    def is_addressable(tensor: Tensor) -> bool:
+        steps = (
+            hint(step) * tensor.itemsize for size, step in zip(tensor.shape[:3], tensor.stride()) if hint(size) > 1
+        )
+        return is_aligned(tensor) and all(0 < step < 2**40 and step % 16 == 0 for step in steps)
+
+    has_tma = target.proven and availability.runs_on_own_hardware(target, tensors[0].device)
+    if not (has_tma and all(tensor.itemsize == 2 and is_addressable(tensor) for tensor in tensors)):
+        return [None] * len(tensors)
+    return [Tiled(t, (1, 1, tile.block, max(power_of_two(hint(t.shape[3])), 16)), in_gluon=False) for t in tensors]
 
 
 def _launch(
@@ -104,8 +117,6 @@ def _launch(
     of_terms = [*strides(args.mask, 3), *strides(args.bias, 3)]
     batches, heads = (1, 1) if args.runs is None else args.runs.shape[:2]
     of_summary = 0 if hint(batches) == 1 else heads, 0 if hint(heads) == 1 else 1
-    has_terms = args.mask is not None or args.bias is not None
-    is_even = has_terms and all(statically_known_true(size % 16 == 0) for size in (slots, *of_terms))
     is_scale_free = config.cap is None and args.bias is None and 2**-20 <= config.scale <= 2**20
     return launch(
         kernel, (programs,), tile, *args[:5], args.runs, args.live, args.shifts, *own,
@@ -113,8 +124,7 @@ def _launch(
         HEADS=axes.heads, GROUP=axes.group, WIDTH=axes.width, VALUE_WIDTH=axes.value_width,
         SCALE=config.scale, CAP=config.cap, UNIT=config.scale if is_scale_free else 1.0, FILL=_fill(args, config),
         INVERTED=masking.inverted, BIAS_LAST=masking.bias_last, ADDED=masking.added,
-        ALIGN=alignment(*of_inputs, *of_own), TERM_ALIGN=16 if is_even else 1,
-        STAGES=dict(tile.options)["num_stages"], **constants,
+        ALIGN=alignment(*of_inputs, *of_own), STAGES=dict(tile.options)["num_stages"], **constants,
     )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from vendorfuse.lowering import gradients
 from vendorfuse.lowering.config import named_dtype
 from vendorfuse.lowering.ops.attention.reference import masked, scores_of, weighted
-from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashArgs, FlashConfig
+from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashArgs, FlashConfig, padded_length
 
 LOG2_E = 1 / math.log(2)
 
@@ -34,9 +34,9 @@ def forward(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
 def backward(args: BackwardArgs, config: FlashConfig) -> list[Any]:
     def run(q: Tensor, keys: Tensor, values: Tensor, added: Tensor) -> list[Tensor]:
         own = args._replace(q=q, keys=keys, values=values)
-        return [_attend(own, config, _scores(own, config) + added)]
+        return [_attend(own, config, _scores(own, config) + added[..., : keys.shape[2]])]
 
-    zeros = args.q.new_zeros((*args.q.shape[:3], args.keys.shape[2]), dtype=torch.float32)
+    zeros = args.q.new_zeros((*args.q.shape[:3], padded_length(args.keys.shape[2])), dtype=torch.float32)
     inputs = [*(tensor.float() for tensor in args[:3]), zeros]
     dq, *of_cache, dscores = gradients.by_reference(run, inputs, [args.dout.float()])
     in_parts = [grad.repeat_interleave(config.parts, 1) / config.parts for grad in of_cache if grad is not None]
@@ -62,13 +62,13 @@ def _rounded(operand: Tensor, config: FlashConfig) -> Tensor:
 
 def _scores(args: Any, config: FlashConfig) -> Tensor:
     scores = scores_of(_rounded(args.q, config), _rounded(args.keys, config), config.scale, config.cap)
-    mask = args.mask
+    mask, bias = (term if term is None else term[..., : scores.shape[-1]] for term in (args.mask, args.bias))
     if args.live is not None:
         first, last, unmasked = args.runs[..., None].unbind(2)
         slot = torch.arange(args.keys.shape[2], device=args.q.device)
         mask = (slot >= first) & (slot < last) & (unmasked > 0) & args.live[:, :, None]
         mask = ~mask if config.masking.inverted else mask
-    return masked(scores, mask, args.bias, config.masking)
+    return masked(scores, mask, bias, config.masking)
 
 
 def _attend(args: Any, config: FlashConfig, scores: Tensor) -> Tensor:
