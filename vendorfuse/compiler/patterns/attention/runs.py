@@ -172,7 +172,7 @@ def _arange_start(value: Value) -> Size | None:
     """If it counts up by one."""
     if not is_made_by(value, torch.arange) or value.dtype not in (torch.int32, torch.int64):
         return None
-    numbers = [*map_arg(value.node.args, example)]
+    numbers: list[Any] = [*map_arg(value.node.args, example)]
     if {"start", "end", "step"} & value.node.kwargs.keys() or not all(
         isinstance(n, int | torch.SymInt) for n in numbers
     ):

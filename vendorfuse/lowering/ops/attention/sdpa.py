@@ -40,7 +40,9 @@ def reference(args: SdpaArgs, config: SdpaConfig) -> list[Tensor]:
     dtype, group = named_dtype(config.dtype, q.dtype), config.axes.group
     # Under autocast, eager sums the gradients of a head's repeats in float32.
     is_summed_wide = needs_gradient(args) and not keys.dtype == values.dtype == dtype
-    if group > 1 and (is_summed_wide or not _fuses_groups(*(t.to(dtype) for t in (q, keys, values)), config.is_causal)):
+    if group > 1 and (
+        is_summed_wide or not _fuses_groups(q.to(dtype), keys.to(dtype), values.to(dtype), config.is_causal)
+    ):
         keys, values, group = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1), 1
     options = {"is_causal": config.is_causal, "scale": config.scale, "enable_gqa": group > 1}
     return [layouts.as_in_graph(_attend(q.to(dtype), keys.to(dtype), values.to(dtype), **options), config.axes)]

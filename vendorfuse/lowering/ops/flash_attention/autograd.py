@@ -70,7 +70,7 @@ def _backward(
     # Under autocast, eager sums the gradients of a head's repeats in float32.
     is_wide = parts > 1 or (config.axes.group > 1 and not args.keys.dtype == args.values.dtype == dout.dtype)
     own = replace(config, parts=parts, wide_gradients=is_wide, scores_gradient=bool(terms))
-    given = BackwardArgs(*_for_kernels(args, config), *saved, dout)
+    given = BackwardArgs._make([*_for_kernels(args, config), *saved, dout])
     dq, dkeys, dvalues, delta, *dscores = plan.BACKWARD(given, own, tag)
 
     if parts > 1:

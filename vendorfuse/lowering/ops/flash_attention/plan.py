@@ -79,7 +79,9 @@ def _plan_backward(args: BackwardArgs, config: FlashConfig, results: list[Tensor
     from vendorfuse.kernels.attention.backward import attention_backward, attention_backward_keys
 
     dq, dkeys, dvalues, delta, *dscores = results
-    constants = {"REPLACES": _fill(args, config) is not None and config.is_written_out and not config.masking.added}
+    constants: dict[str, Any] = {
+        "REPLACES": _fill(args, config) is not None and config.is_written_out and not config.masking.added
+    }
     tile, of_keys = flash.backward(target, shape_of(args, config))
     programs = math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], tile.rows)
     own = [*_tiled(target, tile, args.keys, args.values), args.out, args.rest, args.lse, args.dout, delta, dq]

@@ -25,7 +25,7 @@ from vendorfuse.lowering.ops.attention.reference import allowed, masked
 from vendorfuse.lowering.ops.flash_attention.config import FlashArgs, FlashConfig, padded_length
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.torch_compat.inductor import in_memory
-from vendorfuse.torch_compat.sizes import Size, statically_known_true
+from vendorfuse.torch_compat.sizes import statically_known_true
 
 NOWHERE = 2**30  # where an empty run starts. A dynamic length would be an int64 to Inductor
 MAX_UNSHIFTED = 2.0**10  # leaves a float32 sum with it four decimals
@@ -39,6 +39,7 @@ class SummaryConfig(OpConfig):
 def summarised(args: FlashArgs, config: FlashConfig) -> FlashArgs:
     """For the standard layout."""
     tokens, slots = args.q.shape[2], args.keys.shape[2]
+    mask: Any
     if config.mask_is_runs:
         mask, bias = layouts.unexpanded(args.mask), None
     else:
@@ -89,7 +90,7 @@ def _runs(counts: Tensor, unmasked: Tensor) -> Tensor:
     return torch.stack([first, last, unmasked.sum(-1, dtype=torch.int32)], -2).contiguous()
 
 
-def _stored(term: Tensor | None, slots: Size) -> Tensor | None:
+def _stored(term: Tensor | None, slots: Any) -> Tensor | None:
     """Inductor would compute a view of it again for each reader."""
     if term is None:
         return None
