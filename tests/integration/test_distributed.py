@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.compare import BF16, DEVICE, check, needs_gpu, rand
+from tests.support.decoding import attend
 from tests.support.formulas import add_rms_norm, gemma_norm, quick_gelu, rms_norm, rotate
 from tests.support.observe import ROOT, fusing, launches, run_python
 from tests.support.ranks import ENVIRONMENT, on_two_ranks, pair_of_ranks  # noqa: F401
@@ -327,3 +328,36 @@ def test_the_torchrun_example_with_a_shared_cache_and_dump(kind, tmp_path):
     for rank in range(2):
         sites = json.loads((tmp_path / f"rank_{rank}/report.json").read_text())["sites"]
         assert any("rms_norm" in site["patterns"] and site["kernel"] for site in sites)
+
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = torch.nn.Linear(WIDTH, 2 * WIDTH, bias=False)
+
+    def forward(self, x, mask):
+        q, k, v = self.qkv(x).unflatten(-1, (4, -1)).transpose(1, 2).split([2, 1, 1], 1)
+        return x + attend(q, k, v, mask).transpose(1, 2).flatten(2)
+
+
+class Attending(torch.nn.ModuleList):
+    def forward(self, x):
+        at = torch.arange(x.shape[1], device=x.device)
+        mask = (at <= at[:, None]) & ((x[:, None, None, :, 0] > -1) | (at == 0))
+        for layer in self:
+            x = layer(x, mask)
+        return x
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])
+@on_two_ranks
+def test_masked_attention_trains(sharded):
+    """DDP splits the graph between the layers, so the second is given its mask."""
+
+    def wrap(model):
+        return fully_shard(model, mesh=mesh()) if sharded else DistributedDataParallel(model, bucket_cap_mb=0.001)
+
+    model = Attending([Attention(), Attention()]).to(DEVICE)
+    with launches() as ran:
+        check_training(model, compiled, own_batches(), wrap)
+    assert ran["attention_forward"] == ran["attention_backward_keys"] == 4

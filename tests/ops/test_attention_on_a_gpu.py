@@ -1,4 +1,4 @@
-"""What the interpreter cannot show of decode attention: races, streams, CUDA graphs and assertions on the device."""
+"""What the interpreter cannot show of attention: races, streams, CUDA graphs, memory and assertions on the device."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.compare import BF16, build, check, needs_gpu, rand
-from tests.support.decoding import decode, halves, ints, step
+from tests.support.decoding import attend, decode, halves, ints, step
 from tests.support.observe import ROOT, fusing
 
 pytestmark = [needs_gpu, pytest.mark.usefixtures("unforced")]
@@ -96,3 +96,22 @@ print(torch.compile(decode, backend="vendorfuse")(*step(), ints(48)).sum().item(
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode and "a position is outside the cache" in done.stdout + done.stderr, done.stderr
+
+
+def test_a_padded_prompts_memory_grows_with_its_length():
+    def fn(q, k, v, is_text):
+        at = torch.arange(q.shape[2], device=q.device)
+        return attend(q, k, v, (at <= at[:, None]) & is_text[:, None, None])
+
+    def peak(length):
+        args = [rand(2, length, heads, 64, dtype=BF16).transpose(1, 2).requires_grad_() for heads in (4, 1, 1)]
+        is_text = torch.arange(length, device="cuda") < ints(length, length // 2)[:, None]
+        for _ in range(2):  # the first compiles
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            torch.autograd.grad(compiled(*args, is_text).sum(), args)
+        return torch.cuda.max_memory_allocated() - before
+
+    compiled = build(fn, dynamic=True)
+    with fusing("attention", backward=True):
+        assert peak(32000) < 4.2 * peak(8000)
