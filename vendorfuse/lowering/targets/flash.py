@@ -40,7 +40,8 @@ def why_sdpa_is_faster(
         # Half the work makes up for untuned tiles, but perhaps not for wide heads, or against Blackwell's cuDNN.
         is_safe = is_triangular and shape.width <= 128 and (target.family or target.name) != "sm100"
         return None if is_safe else f"its kernel has not been timed on {target.name} for such a mask and such heads"
-    if trains and not is_triangular and power_of_two(shape.width) > 1.2 * shape.width:
+    # At a width of 96 and with nothing to skip, they are still 14% ahead.
+    if trains and not is_triangular and 3 * power_of_two(shape.width) > 4 * shape.width:
         return f"its mask may hide nothing, and its backward would pad each head from {shape.width} columns"
     return None
 
