@@ -1,6 +1,7 @@
 """The kernels that compete with the vendor's BLAS are chosen when forced, by timing on the card, or by a rule."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.compare import BF16, F32, check, needs_gpu, rand, without_rec
 from tests.support.formulas import quick_gelu, rms_norm
 from tests.support.observe import deterministic_algorithms, launches, lowered, rest_in_eager, without_inductor
 from vendorfuse.compiler.select import estimate
+from vendorfuse.lowering import targets
 from vendorfuse.lowering.config import OpConfig
 from vendorfuse.lowering.op import op_of
 from vendorfuse.lowering.ops.linear import hopper
@@ -272,6 +274,16 @@ def test_a_site_is_timed_once_and_a_damaged_record_only_costs_another(clock, tmp
             record.write_bytes(b"\xff")
         ((_, reason),) = sites_after_tuning(swiglu, *args)
         assert "0.50 times" in reason and len(runs) == 2 * timings
+
+
+@pytest.mark.parametrize(("cost", "kernel"), [(0.8, "linear"), (1.1, "quick_gelu")])
+def test_on_another_hopper_the_card_confirms_the_estimate(cost, kernel, clock, monkeypatch):
+    monkeypatch.setattr(targets, "choose", lambda *_: replace(targets.named("sm90"), cores=114))
+    monkeypatch.setattr(hopper, "speed_up", lambda *_: 1.1)
+    clock[0]["linear"] = cost
+    with torch._inductor.config.patch(max_autotune_gemm=False):
+        sites = sites_after_tuning(activated, *test_linear.operands())
+    assert [found for _, found in sites if found in ("linear", "quick_gelu")] == [kernel] and len(clock[1]) == 2
 
 
 def test_a_timing_that_fails_costs_only_its_own_site(clock, monkeypatch):

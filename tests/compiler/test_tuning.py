@@ -96,12 +96,13 @@ def test_a_tie_or_a_noisy_result_goes_to_inductor(baseline, spread, reason, fake
     assert len(list(tmp_path.glob("cache/vendorfuse/*"))) == (0 if spread else 1)
 
 
-def test_layers_of_one_shape_share_a_timing_and_a_lost_add_goes_to_the_next_norm(fake):
+def test_layers_of_one_shape_share_a_timing_and_a_lost_add_goes_to_the_next_norm(fake, monkeypatch):
     def fn(x, gain, *weights):
         for w in weights:
-            x = rms_norm(x + F.linear(x.flip(-1), w), gain)
+            x = rms_norm(x + F.linear(x, w), gain)
         return x
 
+    monkeypatch.setattr(estimate.Estimator, "_has_rival", lambda *_: True)  # as on a GPU
     fake.us["baseline"] = 1.0
     report = compiled_sites(fn, [rand(1, 32, dtype=BF16), rand(32, dtype=BF16), weight(32, 32), weight(32, 32)])
     assert lowered(report) == ["add+rms_norm"] * 2 and len(fake.timed) == 1

@@ -66,7 +66,8 @@ def _measure(
         return Timing(fault=faults[0])
 
     candidates = list(replays)
-    rivals: dict[str, Work] = {BASELINE: functools.partial(op.autotuning.baseline, config=sample.config, tag=tag)}
+    baseline = op.autotuning.baseline
+    rivals: dict[str, Work] = {BASELINE: lambda args: baseline(args, sample.config, tag)}
     if against_reduction:
         rivals[REDUCTION] = _by_inductor(sample, layers[0])
     for name, work in rivals.items():
