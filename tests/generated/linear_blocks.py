@@ -13,7 +13,7 @@ def may_round(p, x):
 
 
 def linear(p, x, width=None, along_rows=False):
-    """`along_rows` keeps to weights of [out, in] with dense rows, which the decode kernel needs."""
+    """`along_rows` keeps to weights of [out, in] with dense rows, as one decode kernel needs them all to lie alike."""
     depth, width = x.shape[-1], width or p.pick(*WIDTHS)
     is_wide = x.dtype == F32 and not p.autocast
     # From a few rows of x, a row of the gradient has the error of one or two roundings, and eager's is then luck.

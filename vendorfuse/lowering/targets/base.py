@@ -120,7 +120,7 @@ class Target:
         if product.rows > 1:
             return GemmPlan(Tile(max(power_of_two(product.rows), 16), 16, 4), 128 if product.rows <= 16 else 64)
         if product.by_column:
-            return GemmPlan(Tile(1, 16, 4), min(power_of_two(product.depth), 128))
+            return GemmPlan(Tile(1, 16, 4), min(power_of_two(product.depth), 64))
         return GemmPlan(Tile(1, 4, 4), min(power_of_two(product.depth), 512))
 
     def repeats_norm(self, product: GemmShape) -> bool:

@@ -12,10 +12,11 @@ def alternatives(product: GemmShape, cores: int, shared_bytes: int) -> list[Gemm
     """The likeliest first."""
     if product.rows == 1 and not product.by_column:
         return [in_steps(product), *filter(None, [whole_rows(product)])]
-    if product.itemsize == 4 and product.rows == 1:  # the tensor cores would spill
-        return []
+    found = [by_column(product)] if product.rows == 1 else []
+    if found and product.itemsize == 4:  # the tensor cores would spill
+        return found
     parts = [parts_for(product, cores), 1 if product.passes else parts_for(product, 2 * cores)]
-    return [wide(product, count, cores, shared_bytes) for count in parts]
+    return found + [wide(product, count, cores, shared_bytes) for count in parts]
 
 
 def whole_rows(product: GemmShape) -> GemmPlan | None:
@@ -29,6 +30,12 @@ def in_steps(product: GemmShape) -> GemmPlan:
     """For one row. Short steps leave few lanes masked off, whatever the depth."""
     step = min(max(power_of_two(product.depth) // 2, 16), 1024)
     return GemmPlan(Tile(1, min(2048 // step, 16), 4), step, norm_apart=bool(product.passes))
+
+
+def by_column(product: GemmShape) -> GemmPlan:
+    """For one row. A program takes 32 bytes of each row of the weight: fewer would waste half of each sector."""
+    is_long = product.depth > 1024  # 4800x1600: 9.7 us with the norm apart, against 10.6
+    return GemmPlan(Tile(1, 16, 8), min(power_of_two(product.depth), 1024), norm_apart=bool(product.passes) and is_long)
 
 
 def wide(product: GemmShape, parts: int, cores: int, shared_bytes: int) -> GemmPlan:

@@ -170,9 +170,7 @@ class Nvidia(Target):
             return decode.wide(product, decode.parts_for(product, self.cores), self.cores, self.shared_bytes)
         if product.rows > 1:
             return self._several_rows(product)
-        if product.by_column:  # 32 bytes of each row: with fewer, half of each sector would be wasted
-            return GemmPlan(Tile(1, 16, 8), min(power_of_two(product.depth), 1024))
-        return self._one_row(product)
+        return decode.by_column(product) if product.by_column else self._one_row(product)
 
     def _one_row(self, product: GemmShape) -> GemmPlan:
         """A thread asks for 128 bytes at once, and a program for whole rows of the weights."""
@@ -212,8 +210,8 @@ class Nvidia(Target):
                 and product.width < 48 * self.cores
                 and product.rows <= 16
             )
-        if product.by_column:  # 4800x1600: 9.7 us with the norm apart, against 10.6
-            return product.depth <= 1024
+        if product.by_column:
+            return not decode.by_column(product).norm_apart
         if product.depth > 2048:  # Gemma2-2B's two norms: 10 us apart, against 13
             return product.passes == 1 and decode.whole_rows(product) is not None
         return work <= 1.5 * product.depth or product.width <= 16 * self.cores
