@@ -167,6 +167,16 @@ def test_under_autocast_the_repeats_gradients_are_still_summed_in_float32():
     assert calls == [(True, False)]
 
 
+@pytest.mark.parametrize(("tokens", "grad"), [(4, False), (1, True)])
+def test_a_few_tokens_that_decoding_leaves_lose_their_repeats(tokens, grad):
+    def fn(q, k, v):
+        return sdpa(q[:, :, :tokens], repeated(k, q), repeated(v, q), is_causal=not grad)
+
+    with rewritten_calls() as calls:
+        check(fn, *heads(), grad=grad, compiled=without_inductor(fn))
+    assert calls == [(not grad, True)]
+
+
 def test_dropout_is_left_alone():
     def fn(q, k, v):
         return F.scaled_dot_product_attention(q, repeated(k, q), repeated(v, q), CAUSAL["tril"](q), dropout_p=0.5)
@@ -225,10 +235,17 @@ def flash_only(q, k, v):
         return sdpa(q, repeated(k.mT.contiguous().mT, q), repeated(v, q), is_causal=True)
 
 
+def shared_keys_and_repeated_values(q, k, v):
+    with torch.autocast(DEVICE, F16):
+        return sdpa(q, k[:1, :1], repeated(v, q), tril())
+
+
 EDGES = {
+    "shared keys and repeated values": shared_keys_and_repeated_values,
     "a scale of zero": lambda q, k, v: sdpa(q, k, v, tril(), scale=0.0, enable_gqa=True),
     "a negative scale": lambda q, k, v: sdpa(q, k, v, tril(), scale=-0.2, enable_gqa=True),
     "one head of queries": lambda q, k, v: sdpa(q[:, :1], k, v, tril()),
+    "keys with no heads": lambda q, k, v: sdpa(q, k[0, 0], v[0, 0]),
     "no sequences": lambda q, k, v: attend(q[:0], k[:0], v[:0], tril()),
     "one key": lambda q, k, v: attend(q, k[:, :, :1], v[:, :, :1], tril()[:, :1]),
     "one row for all queries": lambda q, k, v: attend(q, k, v, tril()[:1].expand(LENGTH, -1)),

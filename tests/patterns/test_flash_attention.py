@@ -219,6 +219,24 @@ def test_any_mask_at_all(shape):
     check_fused(lambda q, k, v, mask: filled(q, k, v, mask, LOWEST), "attention", *heads(), mask, grad=True)
 
 
+SHARED = {
+    "by the sequences": lambda q, k, v, x: attend(q, k[:1], v[:1], padded(x)),
+    "keys by the heads": lambda q, k, v, x: sdpa(q, k[:, :1], v, padded(x)),
+    "values by the heads": lambda q, k, v, x: sdpa(q, k, v[:, :1].expand_as(v), padded(x)),
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_keys_and_values_that_are_shared(name):
+    check_fused(SHARED[name], "attention", *heads(F32, 20, 20, counts=(2, 2)), tokens("right", 20), grad=True)
+
+
+def test_a_mask_that_is_one_number():
+    check_fused(
+        lambda q, k, v, mask: sdpa(q[0], k[0], v[0], mask), "attention", *heads(tokens=20), rand(1, dtype=BF16)[0]
+    )
+
+
 def as_t5(q, k, v, table, x):
     heads_inner = table.permute(1, 2, 0).contiguous().permute(2, 0, 1)
     return attend(q, k, v, torch.where(padded(x), heads_inner[None], LOWEST))
@@ -241,6 +259,19 @@ BIASES = {
 def test_a_bias_gets_its_gradient(name):
     data = tokens("right" if name == "as T5" else "mixed")  # torch's own kernels disagree on a row of the lowest number
     check_fused(BIASES[name], "attention", *heads(), rand(2, LENGTH, LENGTH, dtype=BF16), data, grad=True)
+
+
+def test_a_masked_bias_that_is_viewed_without_grad_gets_none():
+    def fn(q, k, v, table, x):
+        mask = torch.where(padded(x), table, -INF)
+        with torch.no_grad():
+            mask = mask.view(mask.shape)
+        return attend(attend(q, k, v, mask), k, v, mask)
+
+    table = rand(2, 20, 20, dtype=BF16).requires_grad_()
+    with fusing("attention"):
+        y = without_inductor(fn)(*heads(tokens=20, slots=20), table, tokens("right", 20))
+    assert not torch.autograd.grad(y.sum(), table, materialize_grads=True)[0].any()
 
 
 def test_sinks_get_their_gradient():

@@ -37,7 +37,11 @@ class Masks:
         if given is None or given.value.dtype == torch.bool or "bias" in match.operands:
             return match
         chosen = match.sizes.sources(given, own=self._everything)[-1]
-        if (parts := self._parts(chosen.value)) is None:
+        # A view that is taken under no_grad claims to require grad, but passes none on.
+        may_be_cut = given.value.requires_grad and any(
+            chosen.value.node < barrier < given.value.node for barrier in self._view.barriers
+        )
+        if may_be_cut or (parts := self._parts(chosen.value)) is None:
             return match
         condition, kept, fill, inverted = parts
         operands = {"mask": match.sizes.broadcast(condition, chosen.dims)}

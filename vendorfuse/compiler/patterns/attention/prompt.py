@@ -6,12 +6,13 @@ after:   y = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=Tr
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.compiler.ir.view import SDPA, AtenView
 from vendorfuse.compiler.patterns.attention import sdpa, written
 from vendorfuse.compiler.patterns.attention.axes import Operand
@@ -22,7 +23,7 @@ from vendorfuse.lowering.config import OpConfig
 from vendorfuse.lowering.ops.attention.config import MAX_TOKENS
 from vendorfuse.lowering.ops.attention.sdpa import SdpaArgs, SdpaConfig
 from vendorfuse.lowering.ops.flash_attention.config import FlashArgs, FlashConfig
-from vendorfuse.torch_compat.sizes import Size, hint, is_static, statically_known_true
+from vendorfuse.torch_compat.sizes import Size, hint, is_static
 
 
 def find(view: AtenView, others: Sequence[Match]) -> Iterator[Match | Miss]:
@@ -34,17 +35,27 @@ def find(view: AtenView, others: Sequence[Match]) -> Iterator[Match | Miss]:
         return value in results or (value.is_narrowing_cast and bool(value.fx_nodes))
 
     for anchor in (value for value in view.values if value.op in (SDPA, "_softmax")):
-
-        def takes(tokens: Size, slots: Size, trains: bool = anchor.requires_grad) -> bool:
-            return min(hint(tokens), hint(slots)) > 1 and (trains or hint(tokens) > MAX_TOKENS or not is_static(tokens))
-
         try:
-            read = (sdpa if anchor.op == SDPA else written).read(anchor, Phase(takes, is_end))
+            if anchor.op == SDPA:
+                read = sdpa.read(anchor, Phase(lambda tokens, slots: min(hint(tokens), hint(slots)) > 0, is_end))
+            else:
+                read = written.read(anchor, Phase(functools.partial(_has_many_tokens, anchor), is_end))
             if match := read and _cheapest(read, masks):
                 yield match
         except UnsupportedError as error:
-            if anchor.op != SDPA or anchor.args["attn_mask"] is not None:
+            if anchor.op != SDPA or _is_masked_prompt(anchor):
                 yield Miss(NAME, str(error), anchor)
+
+
+def _has_many_tokens(anchor: Value, tokens: Size, slots: Size) -> bool:
+    """Or a few that `decode` never takes."""
+    is_decoding = not anchor.requires_grad and is_static(tokens) and hint(tokens) <= MAX_TOKENS
+    return min(hint(tokens), hint(slots)) > 1 and not is_decoding
+
+
+def _is_masked_prompt(call: Value) -> bool:
+    """Any other call of SDPA can only become a cheaper one, which also serves where `decode` declines."""
+    return call.args["attn_mask"] is not None and _has_many_tokens(call, call.shape[-2], call.args["key"].shape[-2])
 
 
 def _cheapest(match: AttentionMatch, masks: Masks) -> Match | None:
@@ -62,14 +73,13 @@ def _cheapest(match: AttentionMatch, masks: Masks) -> Match | None:
         is_plain = is_plain and config.dtype != "float32" and not (match.trains and kind == "causal")
     if is_plain:
         return _as_sdpa(match, is_causal=kind == "causal") if is_written_out or _gains(match) else None
-    return _as_flash(match, masks, is_rounded) if is_written_out or match.args.mask else None
+    return _as_flash(match, masks, is_rounded) if is_written_out or _is_masked_prompt(match.anchor) else None
 
 
 def _gains(match: AttentionMatch) -> bool:
     """Whether a call of SDPA has a mask, or repeats that need not be made."""
-    is_repeated = match.config.axes.group > 1 and not statically_known_true(
-        match.anchor.args["key"].shape[-3] == match.config.axes.heads
-    )
+    axes = match.config.axes
+    is_repeated = axes.group > 1 and not same_shape(match.anchor.args["key"].shape[-3:-2], [axes.heads])
     is_summed_wide = match.trains and any(cache.dtype != match.result.dtype for cache in match.args.caches)
     return bool(match.args.mask) or (is_repeated and not is_summed_wide)
 
@@ -97,14 +107,17 @@ def _as_flash(match: AttentionMatch, masks: Masks, is_rounded: bool) -> Match:
     if mask and mask.value.dtype != torch.bool and not match.args.bias and (mask.has("h") or mask.has("g")):
         match = match.with_operands({"mask": None, "bias": mask})  # it will be needed in every tile
     own, tokens, slots = match.config, hint(match.sizes.of["t"]), hint(match.sizes.of["s"])
-    given = match.anchor.args.get("attn_mask")
     config = FlashConfig(
         own.dtype, own.axes, own.scale, own.cap, own.masking, is_written_out=match.anchor.op != SDPA,
         tokens_outer=own.tokens_outer, rounds_terms=is_rounded, mask_is_runs=runs is not None,
         mask_is_triangular=runs is not None and runs.diagonal is not None and tokens + 2 * hint(runs.diagonal) <= slots,
-        replaces_strided_mask=given is not None and hint(given.shape[-1]) > 1 and hint(given.tensor.stride(-1)) > 1,
+        replaces_strided_mask=_is_strided(match.anchor.args.get("attn_mask")),
     )  # fmt: skip
     return _replaced(match, config, FlashArgs(*match.args[:3], match.args.mask, match.args.bias, match.args.sinks))
+
+
+def _is_strided(mask: Value | None) -> bool:
+    return mask is not None and bool(mask.shape) and min(hint(mask.shape[-1]), hint(mask.tensor.stride(-1))) > 1
 
 
 def _replaced(match: AttentionMatch, config: OpConfig, args: Any) -> Match:

@@ -37,6 +37,7 @@ class SdpaConfig(OpConfig):
 def reference(args: SdpaArgs, config: SdpaConfig) -> list[Tensor]:
     # The graph's repeats had dense rows, which the fused kernels need.
     q, keys, values = map(layouts.with_dense_rows, layouts.standard(args, config.axes)[:3])
+    keys, values = (shared.expand(q.shape[0], config.axes.heads, -1, -1) for shared in (keys, values))
     dtype, group = named_dtype(config.dtype, q.dtype), config.axes.group
     # Under autocast, eager sums the gradients of a head's repeats in float32.
     is_summed_wide = needs_gradient(args) and not keys.dtype == values.dtype == dtype

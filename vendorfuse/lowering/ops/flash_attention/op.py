@@ -29,6 +29,9 @@ def _reference(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
 
 def _implementation(args: FlashArgs, config: FlashConfig, tag: CompileTag) -> list[Tensor]:
     args = summary.standard(args, config)
+    # Sequences or heads may share them, but each has its own gradient, and TMA would read zeros past the first.
+    keys, values = (shared.expand(args.q.shape[0], config.axes.heads, -1, -1) for shared in (args.keys, args.values))
+    args = args._replace(keys=keys, values=values)
     if args.runs is None and (args.mask is not None or args.bias is not None):
         args = summary.summarised(args, config)
     return [layouts.as_in_graph(autograd.run(args, config, tag), config.axes)]
