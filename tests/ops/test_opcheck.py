@@ -16,6 +16,8 @@ from vendorfuse.lowering.op import OPS, op_of
 from vendorfuse.lowering.ops.attention.config import Axes, Masking
 from vendorfuse.lowering.ops.attention.live_keys import LIVE_KEYS, LiveKeysConfig
 from vendorfuse.lowering.ops.attention.sdpa import SDPA, SdpaConfig
+from vendorfuse.lowering.ops.flash_attention.config import FlashArgs, FlashConfig
+from vendorfuse.lowering.ops.flash_attention.summary import SUMMARY, SummaryConfig
 from vendorfuse.lowering.ops.linear.accumulate import LINEAR_ACCUMULATE, AccumulateConfig
 from vendorfuse.lowering.ops.linear.config import LinearArgs
 from vendorfuse.lowering.ops.materialize import MATERIALIZE, MaterializeConfig
@@ -71,9 +73,12 @@ def calls_without_an_example():
     summary = LiveKeysConfig(Axes(1, 1, 1, 64, 64, (("mask", "b,s"),)), Masking(), dtype="bfloat16")
     live_keys = LIVE_KEYS.overload, (x.mT.contiguous().mT, None, summary.to_json(), TAG)
     heads = (rand(1, count, 6, 16).requires_grad_() for count in (2, 1, 1))
-    sdpa = SDPA.overload, (*heads, None, SdpaConfig("float32", is_causal=True).to_json(), TAG)
+    axes, heads = Axes(1, 2, 6, 16, 16, ()), tuple(heads)
+    sdpa = SDPA.overload, (*heads, None, SdpaConfig("float32", axes, 0.25, is_causal=True).to_json(), TAG)
+    flash = FlashArgs(*(head.detach() for head in heads), bias=rand(1, 2, 6, 6))
+    mask_summary = SUMMARY.overload, (*flash, SummaryConfig(FlashConfig("float32", axes, 1.0)).to_json(), TAG)
     vector_norm = torch.ops.vendorfuse.linalg_vector_norm.default, norm
-    return [vector_norm, materialize, accumulate, live_keys, sdpa, *kernels.calls]
+    return [vector_norm, materialize, accumulate, live_keys, sdpa, mask_summary, *kernels.calls]
 
 
 def opcheck(calls, checks):

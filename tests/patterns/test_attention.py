@@ -539,7 +539,7 @@ def test_where_it_is_on_by_default(target, dtype, capacity, is_masked, kernel):
 
 
 MISSES = {
-    "dropout": lambda q, keys, values: sdpa(q, keys, values, is_causal=True, enable_gqa=True),
+    "causal": lambda q, keys, values: sdpa(q, keys, values, is_causal=True, enable_gqa=True),
     "not contiguous": lambda q, keys, values: attend(q, keys.mT.contiguous().cumsum(0).mT, values),
     "used elsewhere": lambda q, keys, values: ((w := scores_of(q, keys).softmax(-1)) @ repeated(values, q), w),
     "no scale, cap or mask": lambda q, keys, values: scores_of(q, keys).relu().softmax(-1) @ repeated(values, q),

@@ -317,7 +317,8 @@ def test_in_a_checkpointed_region(policy):
     options = {} if policy is None else {"context_fn": contexts}
 
     def fn(q, k, v):
-        return checkpoint(lambda *args: attend(*args, tril()) * 2, q, k, v, use_reentrant=False, **options)
+        """Without the first query. Its gradient is zero, and cuDNN's is zero or 1e-7."""
+        return checkpoint(lambda *args: attend(*args, tril())[:, :, 1:] * 2, q, k, v, use_reentrant=False, **options)
 
     with vendorfuse.record() as report:
         check(fn, *heads(), grad=True, compiled=build(fn))

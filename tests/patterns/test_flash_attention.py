@@ -189,9 +189,10 @@ def test_a_spelling_keeps_its_rows_with_no_key(name, data):
     check_fused(lambda q, k, v, x: SPELLINGS[name](q, k, v, padded(x)), "attention", *heads(), tokens(data), grad=True)
 
 
-@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
-def test_other_dtypes(dtype):
-    check_fused(lambda q, k, v, x: capped(q, k, v, padded(x)), "attention", *heads(dtype), tokens("right"), grad=True)
+@pytest.mark.parametrize(("dtype", "grad"), [(F16, True), (F32, False)], ids=str)
+def test_other_dtypes(dtype, grad):
+    """Float32 is taken only if it is forced."""
+    check_fused(lambda q, k, v, x: capped(q, k, v, padded(x)), "attention", *heads(dtype), tokens("right"), grad=grad)
 
 
 SHAPES = {
@@ -228,7 +229,7 @@ SHARED = {
 
 @pytest.mark.parametrize("name", SHARED)
 def test_keys_and_values_that_are_shared(name):
-    check_fused(SHARED[name], "attention", *heads(F32, 20, 20, counts=(2, 2)), tokens("right", 20), grad=True)
+    check_fused(SHARED[name], "attention", *heads(BF16, 20, 20, counts=(2, 2)), tokens("right", 20), grad=True)
 
 
 def test_a_mask_that_is_one_number():
@@ -300,6 +301,19 @@ def test_under_autocast_the_repeats_gradients_are_summed_in_float32():
         y.backward(torch.full_like(y, 4000.0))
     assert y[0, :, 0].eq(0).all(), "in float16 that fill is -inf"
     assert v.grad.isfinite().all() and v.grad.max() > torch.finfo(F16).max
+
+
+def test_under_autocast_the_layers_gradients_of_a_bias_are_summed_in_float32():
+    def fn(q, k, v, bias):
+        with torch.autocast(DEVICE, F16):
+            return [sdpa(q, k, v, bias) for _ in range(3)]
+
+    zeros = torch.zeros(1, 1, 16, 16, device=DEVICE)
+    bias, values = zeros.clone().requires_grad_(), zeros.index_fill(2, ints(0), 1.0)
+    with fusing("attention", backward=True):
+        results = without_inductor(fn)(zeros, zeros, values, bias)
+        torch.autograd.backward(results, [torch.full_like(y, 30000.0) for y in results])
+    torch.testing.assert_close(bias.grad[0, 0, 0, 0].item(), 3 * 30000 * 15 / 16, rtol=1e-3, atol=0)
 
 
 def test_a_second_derivative():

@@ -287,6 +287,8 @@ class Comparing(torch.utils._python_dispatch.TorchDispatchMode):
             others = others or [arg for arg, is_written in zip(copies, written) if is_written and arg is not None]
             fallback._failed.clear(), fallback._warned.clear()
             self.seen += 1
+            if op.name() == "vendorfuse::flash_attention_forward":  # its second result is the first's rounding error
+                found, others = ([out, out + rest, lse] for out, rest, lse in (found, others))
             for got, wanted in zip(*map(torch.utils._pytree.tree_leaves, (others, found)), strict=True):
                 # Codes are compared as bits, which may land on a neighbour.
                 scale = 1 if wanted.dtype == torch.int8 else 0.02 * wanted.abs().max().item()

@@ -61,6 +61,8 @@ def _summary_of(match: Match) -> _Summary | None:
         own = LiveKeysConfig(_only(config.axes, *LiveKeysArgs._fields), config.masking, config.dtype)
         return _Summary(LiveKeysArgs(args.mask, args.bias), own, ("first", "last", *LiveKeysArgs._fields))
     if isinstance(config, FlashConfig) and (args.mask or args.bias):
+        if config.rounds_terms and any(term.requires_grad for term in present([args.mask, args.bias])):
+            return None  # the layers' gradients would meet after the cast, in 16 bits
         # Layers may differ in their scale.
         common = replace(config, axes=_only(config.axes, "q", "keys", "mask", "bias"), scale=1.0, cap=None)
         args = args._replace(values=args.keys, sinks=None)

@@ -13,9 +13,6 @@ from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets import flash
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat.sizes import hint
-
-MAX_STRIDE = 2**23  # between tokens. Offsets within a tile have 32 bits
 
 
 def _reference(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
@@ -40,12 +37,7 @@ def _implementation(args: FlashArgs, config: FlashConfig, tag: CompileTag) -> li
 def _why_unsupported(args: FlashArgs, config: FlashConfig, target: Target) -> str | None:
     if max(config.axes.width, config.axes.value_width) > MAX_WIDTH:
         return f"its heads are more than {MAX_WIDTH} wide"
-    operands = [tensor.detach() for tensor in args[:3]]
-    if reason := why_tiles_do_not_fit(operands, config, target):
-        return reason
-    operands = layouts.standard(FlashArgs(*operands), config.axes)[:3]
-    is_near = all(hint(tensor.stride(2)) < MAX_STRIDE for tensor in operands)
-    return None if is_near else "its tokens lie too far apart in memory for offsets of 32 bits"
+    return why_tiles_do_not_fit(args[:3], config, target)
 
 
 def _estimate(args: FlashArgs, config: FlashConfig, target: Target, trains: bool) -> float | str:

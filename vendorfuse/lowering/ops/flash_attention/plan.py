@@ -117,6 +117,8 @@ def _launch(
     axes, masking, slots = config.axes, config.masking, args.keys.shape[2]
     of_inputs, of_own = ([s for tensor in tensors for s in strides(tensor, 3)] for tensors in (args[:3], strided))
     of_terms = [*strides(args.mask, 3), *strides(args.bias, 3)]
+    if max(hint(tensor.stride(2)) for tensor in (*args[:3], *strided)) * max(tile.rows, tile.block) >= 2**31:
+        raise ValueError("its tokens lie too far apart in memory for offsets of 32 bits")
     batches, heads = (1, 1) if args.runs is None else args.runs.shape[:2]
     of_summary = 0 if hint(batches) == 1 else heads, 0 if hint(heads) == 1 else 1
     is_scale_free = config.cap is None and args.bias is None and 2**-20 <= config.scale <= 2**20
