@@ -27,6 +27,15 @@ ALL_THE_WEIGHT = tl.constexpr(1 - 2.0**-18)  # but for the rounding of the expon
 
 
 @triton.jit
+def _add_product(acc, wide, block, IN_TWO_PARTS: tl.constexpr):
+    """Of a tile in fp32 and a block. With two parts, the tile keeps what rounding would take from it."""
+    rounded = narrow(wide, block.dtype)
+    if IN_TWO_PARTS:
+        acc = dot(narrow(wide - widen(rounded), block.dtype), block, acc, False)
+    return dot(rounded, block, acc, False)
+
+
+@triton.jit
 def _of_scores(weights, dweights, delta, is_partial):
     """A row with one key has no gradient, where the two sums would only nearly cancel."""
     if is_partial:
@@ -58,11 +67,10 @@ def attention_backward(
     out_batch, out_head, out_token, dout_batch, dout_head, dout_token, dq_batch, dq_head, dq_token,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, UNIT: tl.constexpr, FILL: tl.constexpr, INVERTED: tl.constexpr,
-    BIAS_LAST: tl.constexpr, ADDED: tl.constexpr, REPLACES: tl.constexpr,
+    BIAS_LAST: tl.constexpr, ADDED: tl.constexpr, REPLACES: tl.constexpr, IN_TWO_PARTS: tl.constexpr,
     ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Writes DQ, and DELTA, which is each row's sum of OUT * DOUT. DSCORES is the gradient of the softmax's input."""
-    dtype: tl.constexpr = Q.dtype.element_ty
     blocks = tl.cdiv(tokens, ROWS)
     batch, head, block = place(blocks, HEADS * GROUP)
     first_token = (blocks - 1 - block) * ROWS
@@ -115,7 +123,7 @@ def attention_backward(
             dscores, unmasked, is_partial, mask, LIVE, live_at, RUNS, runs_at, token, slot, tokens, slots,
             CAP, INVERTED, REPLACES, False,
         )  # fmt: skip
-        dq = dot(narrow(dproduct, dtype), keys, dq, False)
+        dq = _add_product(dq, dproduct, keys, IN_TWO_PARTS)
 
     dq *= SCALE if CAP is None else SCALE * CAP
     store_rows(
@@ -132,11 +140,10 @@ def attention_backward_keys(
     dout_batch, dout_head, dout_token, dkeys_batch, dkeys_head, dkeys_slot, dvalues_batch, dvalues_head, dvalues_slot,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, UNIT: tl.constexpr, FILL: tl.constexpr, INVERTED: tl.constexpr,
-    BIAS_LAST: tl.constexpr, ADDED: tl.constexpr, REPLACES: tl.constexpr, PARTS: tl.constexpr,
-    ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    BIAS_LAST: tl.constexpr, ADDED: tl.constexpr, REPLACES: tl.constexpr, IN_TWO_PARTS: tl.constexpr,
+    PARTS: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Its tiles are transposed: ROWS keys by BLOCK queries. A group's heads are summed into PARTS heads of DKEYS."""
-    dtype: tl.constexpr = Q.dtype.element_ty
     batch, part, block = place(tl.cdiv(slots, ROWS), HEADS * PARTS)
     first_slot = block * ROWS
     slot = first_slot + tl.arange(0, ROWS)
@@ -182,8 +189,8 @@ def attention_backward_keys(
                 dscores, unmasked, is_partial, mask, LIVE, live_at, RUNS, runs_at, token, slot, tokens, slots,
                 CAP, INVERTED, REPLACES, True,
             )  # fmt: skip
-            dvalues = dot(narrow(weights, dtype), dout, dvalues, False)
-            dkeys = dot(narrow(dproduct, dtype), q, dkeys, False)
+            dvalues = _add_product(dvalues, weights, dout, IN_TWO_PARTS)
+            dkeys = _add_product(dkeys, dproduct, q, IN_TWO_PARTS)
 
     dkeys *= SCALE if CAP is None else SCALE * CAP
     dkeys_at = at_head(DKEYS, batch, part, dkeys_batch, dkeys_head, ALIGN)

@@ -82,6 +82,8 @@ def _plan_backward(args: BackwardArgs, config: FlashConfig, results: list[Tensor
     constants: dict[str, Any] = {
         "REPLACES": _fill(args, config) is not None and config.is_written_out and not config.masking.added
     }
+    # Where a bias is trained, SDPA may compute in float32 throughout.
+    constants["IN_TWO_PARTS"] = config.scores_gradient and not config.is_written_out and dq.itemsize == 2
     tile, of_keys = flash.backward(target, shape_of(args, config))
     programs = math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], tile.rows)
     own = [*_tiled(target, tile, args.keys, args.values), args.out, args.rest, args.lse, args.dout, delta, dq]

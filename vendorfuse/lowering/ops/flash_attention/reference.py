@@ -37,11 +37,10 @@ def backward(args: BackwardArgs, config: FlashConfig) -> list[Any]:
         return [_attend(own, config, _scores(own, config) + added[..., : keys.shape[2]])]
 
     zeros = args.q.new_zeros((*args.q.shape[:3], padded_length(args.keys.shape[2])), dtype=torch.float32)
-    inputs = [*(tensor.float() for tensor in args[:3]), zeros]
-    dq, *of_cache, dscores = gradients.by_reference(run, inputs, [args.dout.float()])
-    in_parts = [grad.repeat_interleave(config.parts, 1) / config.parts for grad in of_cache if grad is not None]
+    in_parts = (tensor.float().repeat_interleave(config.parts, 1) for tensor in (args.keys, args.values))
+    *found, dscores = gradients.by_reference(run, [args.q.float(), *in_parts, zeros], [args.dout.float()])
     delta = ((args.out.float() + args.rest) * args.dout).sum(-1)
-    return [dq, *in_parts, delta, *([dscores] if config.scores_gradient else [])]
+    return [*found, delta, *([dscores] if config.scores_gradient else [])]
 
 
 def sinks_in_base_2(args: FlashArgs | BackwardArgs) -> Tensor:
