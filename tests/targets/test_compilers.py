@@ -24,7 +24,7 @@ KERNELS = {
     "rms_norm_forward", "rms_norm_dots", "rms_norm_backward", "sum_rows", "rope_forward", "rope_backward",
     "quick_gelu", "vector_norm_forward", "vector_norm_backward",
 }  # fmt: skip
-ATTENTION = {"attention_decode", "attention_join"}
+ATTENTION = {f"attention_{name}" for name in ("decode", "join", "forward", "backward", "backward_keys")}
 # The largest tile of each size class. The widths are aligned.
 SIZES = [(64, 4096), (65536, 128), (8192, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (2048, 16384), (256, 65536)]
 UNEVEN = [(4096, 5120), (70001, 2080), (2**20 + 1, 128)]  # in blocks that divide, with overhangs, in taller tiles
@@ -68,12 +68,14 @@ def assert_no_faults(faults):
 
 
 def known_spill(name, launch):
-    """In bytes, with Triton 3.6. Only linear_hopper's gated backward is chosen by default; it spills once a tile.
-    Any other is a fault.
+    """In bytes, with Triton 3.6. Of these, linear_hopper's gated backward is chosen by default, and spills once a tile.
+    So is attention's backward with both a cap and a bias. Any other is a fault.
     """
     arguments, constants = launch.arguments, launch.constants
     if launch.kernel == "linear_hopper":
         return 24 * (arguments["AUX_UP"] is not None)
+    if launch.kernel == "attention_backward_keys":
+        return 40 * (name == "sm90" and constants["CAP"] is not None and arguments["BIAS"] is not None)
     if launch.kernel == "linear_plain":
         return 24 * (name == "sm80" and arguments["B_UP"] is not None)
     if launch.kernel == "linear_decode" and name.startswith("sm") and arguments["Y0"].dtype == F32:

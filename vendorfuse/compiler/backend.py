@@ -16,7 +16,7 @@ from vendorfuse.compiler.report.model import Report, publish
 from vendorfuse.compiler.safeguards import attention, saved_tensors
 from vendorfuse.lowering import tag, targets
 from vendorfuse.lowering.op import OPS
-from vendorfuse.lowering.runtime import availability, backward_fallback, dispatch, fallback
+from vendorfuse.lowering.runtime import availability, backward_fallback, dispatch, fallback, prebuild
 from vendorfuse.lowering.runtime.recording import kernel_names
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.torch_compat.ahead_of_time import is_ahead_of_time, saveable
@@ -63,12 +63,13 @@ class Backend:
         change = dump.Change(gm) if ours.dump else None
         report, untouched = Report(), False
         try:
-            report = fuse(gm, _with_mode(ours, mode), change)
-            untouched = not _fused_ops(gm)
-            if ours.strict != env.strict():  # the launches would go by the environment
-                _retag(gm, strict=ours.strict)
-            build = inductor if untouched else _with_patches(inductor, inputs, ours.strict)
-            compiled = build(gm, inputs)
+            with prebuild.building() as start_build:
+                report = fuse(gm, _with_mode(ours, mode), change, start_build)
+                untouched = not _fused_ops(gm)
+                if ours.strict != env.strict():  # the launches would go by the environment
+                    _retag(gm, strict=ours.strict)
+                build = inductor if untouched else _with_patches(inductor, inputs, ours.strict)
+                compiled = build(gm, inputs)
         except Exception as error:
             if ours.strict or untouched or is_dynamo_signal(error):
                 raise

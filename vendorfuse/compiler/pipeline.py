@@ -6,18 +6,29 @@ from torch.fx import GraphModule
 
 from vendorfuse.compiler.ir.view import swaps_storage
 from vendorfuse.compiler.options import Options
-from vendorfuse.compiler.passes import counters, mask_summaries, matching, pdl, rewrite, rope_tables, workarounds
+from vendorfuse.compiler.passes import (
+    counters,
+    mask_summaries,
+    matching,
+    pdl,
+    prebuild,
+    rewrite,
+    rope_tables,
+    workarounds,
+)
 from vendorfuse.compiler.passes.state import Declined, GraphState
 from vendorfuse.compiler.report import build
 from vendorfuse.compiler.report.dump import Change
 from vendorfuse.compiler.report.model import Report, is_collected, merge
+from vendorfuse.lowering.runtime.prebuild import Build
 from vendorfuse.torch_compat.dynamo import break_after, checkpointed_region, transforms_floats, unseen_subclass
 
 
-def fuse(gm: GraphModule, options: Options, change: Change | None = None) -> Report:
+def fuse(gm: GraphModule, options: Options, change: Change | None = None, start_build: Build | None = None) -> Report:
     """Edits gm in place. A dry run does so only if there is a `change` to show the result."""
     edits = change is not None or not options.dry_run
-    state = GraphState(gm, options, edits, in_detail=change is not None or options.dry_run or is_collected())
+    in_detail = change is not None or options.dry_run or is_collected()
+    state = GraphState(gm, options, edits, in_detail, build=start_build)
     _run(state)
     state.report.graph_breaks = [build.graph_break(*found) for found in break_after(gm)]
     if change:
@@ -51,7 +62,9 @@ def _report_sites(state: GraphState) -> None:
 def _fuse_regions(state: GraphState) -> None:
     for node, autocasts in state.view.autocasts.items():
         if gm := checkpointed_region(node):
-            region = GraphState(gm, state.options, state.edits, state.in_detail, autocasts, is_region=True)
+            region = GraphState(
+                gm, state.options, state.edits, state.in_detail, autocasts, is_region=True, build=state.build
+            )
             _run(region)
             merge(region.report, state.report)
             state.region_decisions += [*region.region_decisions, *region.decisions]
@@ -62,6 +75,7 @@ PASSES: tuple[Callable[[GraphState], None], ...] = (
     workarounds.respell_misshapen_norms,
     matching.find_and_choose,
     pdl.chain_launches,
+    prebuild.start_builds,
     _report_sites,
     _fuse_regions,
     mask_summaries.share_summaries,

@@ -83,6 +83,12 @@ def interpreted_launch():
         interpreter._patch_lang, builder.options = patch, options
 
 
+def build_and_load(kernel, arguments, constants, options):
+    """All of a first launch but the launch, in any thread. A dtype stands for an aligned tensor."""
+    if VERSION >= (3, 6):  # before, two threads may not hash one kernel
+        _ = kernel.warmup(*arguments, grid=(1,), **constants, **options).run
+
+
 def first_launch(kernel, programs, arguments, constants, options):
     """Launch, and return a function that launches again. That takes a tensor for each tensor or descriptor among the
     arguments, like it in all but the address, and keeps none.

@@ -10,6 +10,7 @@ from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Miss
 from vendorfuse.compiler.report.model import Report
 from vendorfuse.compiler.select.choose import Decision
+from vendorfuse.lowering.runtime.prebuild import Build
 
 
 class Declined(Exception):
@@ -24,6 +25,7 @@ class GraphState:
     in_detail: bool  # the report gets each site's launches and traffic
     autocasts: Autocasts = ()  # those that are open around the graph
     is_region: bool = False  # a checkpointed part of a graph, whose other nodes are not seen
+    build: Build | None = None  # starts building a kernel
     decisions: list[Decision] = field(default_factory=list)  # in the graph's order
     region_decisions: list[Decision] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)

@@ -58,6 +58,14 @@ def root_cause(error: BaseException) -> str:
     return root_cause(error.__cause__) if error.__cause__ else f"{type(error).__name__}: {error}"
 
 
+def example_of(descriptor: Descriptor) -> Any:
+    """One of Triton's or Gluon's, for which a kernel is built alike."""
+    compat = importlib.import_module(
+        "vendorfuse.kernels.gluon.compat" if descriptor.in_gluon else "vendorfuse.kernels.compat"
+    )
+    return compat.descriptor(torch.empty(descriptor.block, dtype=descriptor.dtype, device="cpu"), descriptor.block)
+
+
 def _serve() -> None:
     launches, gpu, folder = pickle.load(sys.stdin.buffer)
     for index, launch in enumerate(launches):
@@ -100,8 +108,7 @@ def _specialisation(kernel: Any, launch: LaunchRecord, gpu: TritonTarget) -> tup
             uses_buffers = gpu.backend == "hip" and value.within_2gib
             hints[index,] = [_DIVISIBLE] * value.aligned + [["tt.pointer_range", 32]] * uses_buffers
         elif isinstance(value, Descriptor):
-            module = importlib.import_module(f"vendorfuse.kernels.{'gluon.' * value.in_gluon}compat")
-            types[name] = type_of(module.descriptor(torch.empty(value.block, dtype=value.dtype), value.block))
+            types[name] = type_of(example_of(value))
         elif isinstance(value, float):
             types[name] = "fp64"
         else:
