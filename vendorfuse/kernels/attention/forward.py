@@ -26,15 +26,6 @@ SIZES = [
 ]  # fmt: skip
 
 
-@triton.jit
-def _rounded(weights, dtype: tl.constexpr):
-    """To that dtype's precision, by Veltkamp's split. Two conversions would be slower."""
-    if dtype != tl.float32:
-        SPLIT: tl.constexpr = 2.0**16 if dtype == tl.bfloat16 else 2.0**13
-        weights = tl.fma(weights, -SPLIT, weights * (SPLIT + 1))
-    return weights
-
-
 @triton.jit(do_not_specialize=SIZES)
 def attention_forward(
     Q, KEYS, VALUES, MASK, BIAS, RUNS, LIVE, SHIFTS, KEY_TILES, VALUE_TILES, SINKS, OUT, REST, LSE, tokens, slots,
@@ -74,6 +65,10 @@ def attention_forward(
         top = tl.where(top > 1e38, 1e38, top) * LOG2_E
         total = tl.where(top == NEGATIVE_INFINITY, 0.0, 1.0)
 
+    # At a width of 64 it saves an H100 12%. At 128, the ones would leave no shared memory for a second program.
+    SUMS_BY_PRODUCT: tl.constexpr = LSE is not None and max(WIDTH, VALUE_WIDTH) <= 64
+    if SUMS_BY_PRODUCT:
+        total += tl.zeros([ROWS, 16], tl.float32)
     acc = tl.zeros([ROWS, max(triton.next_power_of_2(VALUE_WIDTH), 16)], tl.float32)
     for first_slot in tl.range(start, end, BLOCK, num_stages=STAGES):
         slot = tl.multiple_of(first_slot, BLOCK) + tl.arange(0, BLOCK)
@@ -92,11 +87,16 @@ def attention_forward(
         )  # fmt: skip
         new_top = tl.maximum(top, tl.max(scores, 1)[:, None] * (UNIT * LOG2_E))
         weights, decay = tl.exp2(scores * (UNIT * LOG2_E) - finite(new_top)), tl.exp2(top - finite(new_top))
-        if LSE is not None:  # the backward subtracts a weighted mean, so the weights must add up to one exactly
-            weights = _rounded(weights, dtype)
-        total = total * decay + tl.sum(weights, 1)[:, None]
-        acc = dot(narrow(weights, dtype), values, acc * decay, False)
+        rounded = narrow(weights, dtype)
+        # The backward subtracts a weighted mean, so for it the weights must add up to one as they are rounded.
+        if SUMS_BY_PRODUCT:
+            total = dot(rounded, narrow(tl.full([BLOCK, 16], 1.0, tl.float32), dtype), total * decay, False)
+        else:
+            total = total * decay + tl.sum(weights if LSE is None else widen(rounded), 1)[:, None]
+        acc = dot(rounded, values, acc * decay, False)
         top = new_top
+    if SUMS_BY_PRODUCT:
+        total = tl.max(total, 1)[:, None]
 
     lse, share = top + tl.log2(total), 1 / total
     if EMPTY_IS_ZERO:
