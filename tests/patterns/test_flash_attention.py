@@ -189,9 +189,10 @@ def test_a_spelling_keeps_its_rows_with_no_key(name, data):
     check_fused(lambda q, k, v, x: SPELLINGS[name](q, k, v, padded(x)), "attention", *heads(), tokens(data), grad=True)
 
 
-@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
-def test_other_dtypes(dtype):
-    check_fused(lambda q, k, v, x: capped(q, k, v, padded(x)), "attention", *heads(dtype), tokens("right"), grad=True)
+@pytest.mark.parametrize(("dtype", "grad"), [(F16, True), (F32, False)], ids=str)
+def test_other_dtypes(dtype, grad):
+    """Float32 is taken only if it is forced."""
+    check_fused(lambda q, k, v, x: capped(q, k, v, padded(x)), "attention", *heads(dtype), tokens("right"), grad=grad)
 
 
 SHAPES = {
@@ -219,6 +220,26 @@ def test_any_mask_at_all(shape):
     check_fused(lambda q, k, v, mask: filled(q, k, v, mask, LOWEST), "attention", *heads(), mask, grad=True)
 
 
+SHARED = {
+    "by the sequences": lambda q, k, v, x: attend(q, k[:1], v[:1], padded(x)),
+    "keys by the heads": lambda q, k, v, x: sdpa(q, k[:, :1], v, padded(x)),
+    "values by the heads": lambda q, k, v, x: sdpa(q, k, v[:, :1].expand_as(v), padded(x)),
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_keys_and_values_that_are_shared(name):
+    """TMA, which cannot repeat them, is for 16 bits only."""
+    dtype, grad = (BF16, False) if DEVICE == "cuda" else (F32, True)
+    check_fused(SHARED[name], "attention", *heads(dtype, 20, 20, counts=(2, 2)), tokens("right", 20), grad=grad)
+
+
+def test_a_mask_that_is_one_number():
+    check_fused(
+        lambda q, k, v, mask: sdpa(q[0], k[0], v[0], mask), "attention", *heads(tokens=20), rand(1, dtype=BF16)[0]
+    )
+
+
 def as_t5(q, k, v, table, x):
     heads_inner = table.permute(1, 2, 0).contiguous().permute(2, 0, 1)
     return attend(q, k, v, torch.where(padded(x), heads_inner[None], LOWEST))
@@ -241,6 +262,19 @@ BIASES = {
 def test_a_bias_gets_its_gradient(name):
     data = tokens("right" if name == "as T5" else "mixed")  # torch's own kernels disagree on a row of the lowest number
     check_fused(BIASES[name], "attention", *heads(), rand(2, LENGTH, LENGTH, dtype=BF16), data, grad=True)
+
+
+def test_a_masked_bias_that_is_viewed_without_grad_gets_none():
+    def fn(q, k, v, table, x):
+        mask = torch.where(padded(x), table, -INF)
+        with torch.no_grad():
+            mask = mask.view(mask.shape)
+        return attend(attend(q, k, v, mask), k, v, mask)
+
+    table = rand(2, 20, 20, dtype=BF16).requires_grad_()
+    with fusing("attention"):
+        y = without_inductor(fn)(*heads(tokens=20, slots=20), table, tokens("right", 20))
+    assert not torch.autograd.grad(y.sum(), table, materialize_grads=True)[0].any()
 
 
 def test_sinks_get_their_gradient():
@@ -269,6 +303,19 @@ def test_under_autocast_the_repeats_gradients_are_summed_in_float32():
         y.backward(torch.full_like(y, 4000.0))
     assert y[0, :, 0].eq(0).all(), "in float16 that fill is -inf"
     assert v.grad.isfinite().all() and v.grad.max() > torch.finfo(F16).max
+
+
+def test_under_autocast_the_layers_gradients_of_a_bias_are_summed_in_float32():
+    def fn(q, k, v, bias):
+        with torch.autocast(DEVICE, F16):
+            return [sdpa(q, k, v, bias) for _ in range(3)]
+
+    zeros = torch.zeros(1, 1, 16, 16, device=DEVICE)
+    bias, values = zeros.clone().requires_grad_(), zeros.index_fill(2, ints(0), 1.0)
+    with fusing("attention", backward=True):
+        results = without_inductor(fn)(zeros, zeros, values, bias)
+        torch.autograd.backward(results, [torch.full_like(y, 30000.0) for y in results])
+    torch.testing.assert_close(bias.grad[0, 0, 0, 0].item(), 3 * 30000 * 15 / 16, rtol=1e-3, atol=0)
 
 
 def test_a_second_derivative():

@@ -82,6 +82,8 @@ def _plan_backward(args: BackwardArgs, config: FlashConfig, results: list[Tensor
     constants: dict[str, Any] = {
         "REPLACES": _fill(args, config) is not None and config.is_written_out and not config.masking.added
     }
+    # Where a bias is trained, SDPA may compute in float32 throughout.
+    constants["IN_TWO_PARTS"] = config.scores_gradient and not config.is_written_out and dq.itemsize == 2
     tile, of_keys = flash.backward(target, shape_of(args, config))
     programs = math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], tile.rows)
     own = [*_tiled(target, tile, args.keys, args.values), args.out, args.rest, args.lse, args.dout, delta, dq]
@@ -117,6 +119,8 @@ def _launch(
     axes, masking, slots = config.axes, config.masking, args.keys.shape[2]
     of_inputs, of_own = ([s for tensor in tensors for s in strides(tensor, 3)] for tensors in (args[:3], strided))
     of_terms = [*strides(args.mask, 3), *strides(args.bias, 3)]
+    if max(hint(tensor.stride(2)) for tensor in (*args[:3], *strided)) * max(tile.rows, tile.block) >= 2**31:
+        raise ValueError("its tokens lie too far apart in memory for offsets of 32 bits")
     batches, heads = (1, 1) if args.runs is None else args.runs.shape[:2]
     of_summary = 0 if hint(batches) == 1 else heads, 0 if hint(heads) == 1 else 1
     is_scale_free = config.cap is None and args.bias is None and 2**-20 <= config.scale <= 2**20
