@@ -140,7 +140,9 @@ def main() -> None:
     conditions = f"{card}, torch {torch.__version__}, bfloat16. The ceiling is {bandwidth / 1e6:.2f} TB/s."
     print(conditions, tabulate(rows, "keys", tablefmt="github"), sep="\n\n")
     if path:
-        path.write_text(json.dumps({"title": "Decode: the kernels alone", "conditions": conditions, "rows": rows}, indent=1))
+        path.write_text(
+            json.dumps({"title": "Decode: the kernels alone", "conditions": conditions, "rows": rows}, indent=1)
+        )
 
 
 if __name__ == "__main__":
