@@ -1,4 +1,7 @@
-"""The sizes of published models. The launch settings were swept on `TUNED`, and never on `HELD_OUT`."""
+"""The sizes of published models. The launch settings were chosen on `TUNED` and the suite's models.
+
+A few of `HELD_OUT`'s linears, such as StarCoder2-3B's, have a shape that was also in a sweep.
+"""
 
 from typing import Any
 
