@@ -1,6 +1,7 @@
 """What bounds a decode step: the bytes of weights that it reads, and the card's bandwidth."""
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from bench import timing
 from vendorfuse.benchmark.models import Request, Workload
@@ -21,7 +22,7 @@ def read_bytes(workload: Workload) -> int:
     sizes = []
 
     def count(module: torch.nn.Module, *_: object) -> None:
-        if isinstance(module, torch.nn.Linear):
+        if isinstance(module, torch.nn.Linear | Conv1D):
             sizes.append(module.weight.nbytes)
 
     with torch.nn.modules.module.register_module_forward_hook(count):

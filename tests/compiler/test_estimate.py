@@ -115,7 +115,7 @@ ADD_NORM, APART = [("add+rms_norm", "rms_norm_forward")], [("rms_norm", "rms_nor
         (activated, "1536x768 3072x768 3072", False, [("quick_gelu", "quick_gelu")]),  # its third wave is short
         (mlp, "12800x768 3072x768 3072 768x3072", True, [("linear+quick_gelu+linear", "linear")]),
         (swiglu, "8192x2048 8192x2048 8192x2048", False, [("linear", "linear")]),
-        (swiglu, "8192x4096 14336x4096 14336x4096", False, []),  # as on an H100, where it is 4% behind
+        (swiglu, "8192x4096 14336x4096 14336x4096", False, [("linear", "linear")]),
         (swiglu, "72x4096 14336x4096 14336x4096", False, []),
         (gated_mlp, "4096x2048 8192x2048 8192x2048 2048x8192", True, [("linear+linear", "linear")]),
         (gated_mlp, "2048x1024 3072x1024 3072x1024 1024x3072", True, [("linear", "linear")]),

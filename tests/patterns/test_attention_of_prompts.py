@@ -38,6 +38,11 @@ def heads(dtype=BF16, length=LENGTH, batch=2):
     return [rand(batch, length, count, 32, dtype=dtype).transpose(1, 2) for count in (4, 2, 2)]
 
 
+def after_the_first(y):
+    """The first query has one key, and so a gradient of zero. cuDNN gives zero or 1e-7."""
+    return y[:, :, 1:]
+
+
 def at():
     return torch.arange(LENGTH, device=DEVICE)
 
@@ -75,7 +80,7 @@ OTHERS = {
 @pytest.mark.parametrize(("name", "dtype", "grad"), sample(CAUSAL, (BF16, F16, F32), (False, True), every=5), ids=str)
 def test_a_causal_mask_is_dropped(name, dtype, grad):
     def fn(q, k, v):
-        return attend(q, k, v, CAUSAL[name](q))
+        return after_the_first(attend(q, k, v, CAUSAL[name](q)))
 
     with vendorfuse.record() as report, rewritten_calls() as calls:
         check(fn, *heads(dtype), grad=grad, compiled=without_inductor(fn))
@@ -174,7 +179,7 @@ def test_a_few_tokens_that_decoding_leaves_lose_their_repeats(tokens, grad):
 
     with rewritten_calls() as calls:
         check(fn, *heads(), grad=grad, compiled=without_inductor(fn))
-    assert calls == [(not grad, True)]
+    assert calls == [(not grad, grad or DEVICE == "cpu")]  # FlashAttention's causal mask must be square
 
 
 def test_dropout_is_left_alone():
@@ -317,8 +322,9 @@ def test_in_a_checkpointed_region(policy):
     options = {} if policy is None else {"context_fn": contexts}
 
     def fn(q, k, v):
-        """Without the first query. Its gradient is zero, and cuDNN's is zero or 1e-7."""
-        return checkpoint(lambda *args: attend(*args, tril())[:, :, 1:] * 2, q, k, v, use_reentrant=False, **options)
+        return checkpoint(
+            lambda *args: after_the_first(attend(*args, tril())) * 2, q, k, v, use_reentrant=False, **options
+        )
 
     with vendorfuse.record() as report:
         check(fn, *heads(), grad=True, compiled=build(fn))

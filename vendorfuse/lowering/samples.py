@@ -19,7 +19,7 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     trained: bool = True  # it gets a gradient, if the call has a backward
     limit: int | None = None  # an index's values are below this, and distinct if they can be
-    banded: bool = False  # a boolean mask is causal, within a window, and without a few keys of its first sequence
+    banded: bool = False  # a boolean mask is a band along the diagonal, without a few keys of its first sequence
 
     def random(self, generator: torch.Generator) -> Tensor:
         """On the generator's device."""
@@ -29,9 +29,9 @@ class TensorSpec(NamedTuple):
             indices = torch.randperm(max(self.limit, count), **drawn)[:count] % self.limit
             return indices.view(self.shape).to(self.dtype)
         if self.dtype == torch.bool and self.banded:
-            band = (
-                torch.ones(self.shape, dtype=torch.bool, device=generator.device).tril().triu(-self.shape[-1] * 7 // 8)
-            )
+            # No row or column is short. Its gradients, and their errors, would be far above the others'.
+            band = torch.ones(self.shape, dtype=torch.bool, device=generator.device)
+            band = band.tril(self.shape[-1] // 4).triu(-self.shape[-1] * 3 // 4)
             band[0, ..., 1::29] = False
             return band
         if self.dtype == torch.bool:

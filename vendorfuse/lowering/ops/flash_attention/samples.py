@@ -27,7 +27,7 @@ def _sample(config: FlashConfig, dtypes: dict[str, torch.dtype], tokens: int) ->
         "bias": (1, heads, tokens, tokens), "sinks": (heads,),
     }  # fmt: skip
     specs = {name: TensorSpec(shapes[name], dtype, banded=name == "mask") for name, dtype in dtypes.items()}
-    masking = replace(config.masking, inverted=False) if config.mask_is_runs else config.masking
+    masking = replace(config.masking, inverted=False)  # the band shows the keys that count
     return Sample(replace(config, axes=axes, masking=masking), FlashArgs(**specs))
 
 

@@ -43,8 +43,6 @@ def pass_us(elements: int) -> float:
 def speed_up(target: Target, args: GemmArgs, config: GemmConfig) -> float:
     """In microseconds, fitted to 400 shapes in bf16 on an H200. Ours loses where its last wave of tiles is short."""
     (M, K), N = map(hint, args.a.shape), hint(args.b.shape[0])
-    if _is_long_on_an_h100(target, args):  # at the power cap it is level or behind, with tiles of either height
-        return 0.96
     weights = 1 if args.b_up is None else 2
     waves = cdiv(_tiles(args, SIDE), target.cores)
     extras = config.save_preactivation + (config.activation == "gelu")
@@ -87,13 +85,10 @@ def launch(target: Target, args: GemmArgs, outputs: list[Any], config: GemmConfi
 
 def _tall_tiles_pay(target: Target, args: GemmArgs) -> bool:
     """Taking turns hides the epilogue, but loses a tenth in an H100's long launch: docs/gemm.md has the figures."""
+    if not (isinstance(target, Nvidia) and target.tall_tiles):
+        return False
     single, shared = (cdiv(_tiles(args, height), target.cores) for height in (SIDE, 2 * SIDE))
-    return _is_long_on_an_h100(target, args) and 2 * shared <= 1.05 * single
-
-
-def _is_long_on_an_h100(target: Target, args: GemmArgs) -> bool:
-    waves = cdiv(_tiles(args, SIDE), target.cores)
-    return isinstance(target, Nvidia) and target.tall_tiles and waves * hint(args.a.shape[1]) ** 2 > 4e8
+    return single * hint(args.a.shape[1]) ** 2 > 4e8 and 2 * shared <= 1.05 * single
 
 
 def _tiles(args: GemmArgs, height: int) -> int:
