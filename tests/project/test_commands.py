@@ -23,6 +23,7 @@ INSTALLS = "it would change the environment, or download torch again; test_insta
 
 # The arguments of these are still checked.
 NOT_RUN = {
+    "python -m bench.decode": GPU,
     "python -m bench.micro.gemm_steps": GPU,
     "python -m bench.models --json models.json": GPU,
     "python -m bench.operators --json operators.json": GPU,
