@@ -340,7 +340,7 @@ class Attention(torch.nn.Module):
         return x + attend(q, k, v, mask).transpose(1, 2).flatten(2)
 
 
-class Attending(torch.nn.ModuleList):
+class Attending(torch.nn.Sequential):
     def forward(self, x):
         at = torch.arange(x.shape[1], device=x.device)
         mask = (at <= at[:, None]) & ((x[:, None, None, :, 0] > -1) | (at == 0))
@@ -355,9 +355,9 @@ def test_masked_attention_trains(sharded):
     """DDP splits the graph between the layers, so the second is given its mask."""
 
     def wrap(model):
-        return fully_shard(model, mesh=mesh()) if sharded else DistributedDataParallel(model, bucket_cap_mb=0.001)
+        return fully_shard(model, mesh=mesh()) if sharded else DistributedDataParallel(model, bucket_cap_mb=2**-8)
 
-    model = Attending([Attention(), Attention()]).to(DEVICE)
-    with launches() as ran:
+    model = Attending(Attention(), Attention()).to(DEVICE)
+    with launches() as ran, mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 2**12):
         check_training(model, compiled, own_batches(), wrap)
     assert ran["attention_forward"] == ran["attention_backward_keys"] == 4

@@ -218,8 +218,9 @@ def test_a_real_checkpoint_generates_eagers_tokens(checkpoint, loader, prompt, b
         monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
         kinds = "rms_norm", "add+rms_norm", "attention"
         kernels = {"rms_norm_forward": 13 + 4 * 19, "attention_decode": 4 * 12 - 6}  # the first token has one key
+        kernels["attention_forward"] = 6
     else:  # the norm before the head has a launch of its own
-        kinds = "rms_norm+linear", "linear+add", "rms_norm", "linear", "rope+attention"
+        kinds = "rms_norm+linear", "linear+add", "rms_norm", "linear", "attention", "rope+attention"
         kernels = {"linear_decode": 4 * 121, "rms_norm_forward": 4, "attention_decode": 3 * 30}
     with fusing(*kinds), launches() as ran:
         assert torch.equal(model.generate(**ids, **settings), expected)

@@ -25,7 +25,8 @@ KERNELS = {
     "rms_norm_forward", "rms_norm_dots", "rms_norm_backward", "sum_rows", "rope_forward", "rope_backward",
     "quick_gelu", "vector_norm_forward", "vector_norm_backward",
 }  # fmt: skip
-ATTENTION = {f"attention_{name}" for name in ("decode", "join", "forward", "backward", "backward_keys")}
+ATTENTION = {"attention_decode", "attention_join"}
+FLASH_ATTENTION = {"attention_forward", "attention_backward", "attention_backward_keys"}  # on NVIDIA and AMD
 # The largest tile of each size class. The widths are aligned.
 SIZES = [(64, 4096), (65536, 128), (8192, 1024), (4096, 2048), (4096, 4096), (4096, 8192), (2048, 16384), (256, 65536)]
 UNEVEN = [(4096, 5120), (70001, 2080), (2**20 + 1, 128)]  # in blocks that divide, with overhangs, in taller tiles
@@ -146,7 +147,7 @@ def test_every_candidate_of_a_decode_linear_fits_the_card(name):
 @pytest.mark.parametrize("name", GPUS)
 def test_gpu_sample_of_attention(name):
     launches = launches_at(name, lambda _, example: "attention" in example.name and (4096, 128), BF16)
-    assert {launch.kernel for launch in launches.values()} == ATTENTION
+    assert {launch.kernel for launch in launches.values()} == ATTENTION | FLASH_ATTENTION
     assert_no_faults(gpu_faults(name, launches))
 
 
