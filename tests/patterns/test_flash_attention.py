@@ -205,6 +205,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes(name):
     def fn(q, k, v, offset):
@@ -258,6 +259,7 @@ BIASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BIASES)
 def test_a_bias_gets_its_gradient(name):
     data = tokens("right" if name == "as T5" else "mixed")  # torch's own kernels disagree on a row of the lowest number
@@ -366,6 +368,7 @@ def test_layers_share_one_summary_unless_the_mask_changes():
     assert summaries(changing) == 1, "the first makes its own"
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 def test_other_sizes_and_values_need_no_recompile():
     def fn(q, k, v, x):
