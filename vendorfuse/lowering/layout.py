@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -34,6 +34,10 @@ def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
 
 def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def with_dense_rows(x: Any) -> Any:
+    return x if x is None or statically_known_true(x.stride(-1) == 1) else x.contiguous()
 
 
 def with_equal_strides(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

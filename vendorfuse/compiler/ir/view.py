@@ -18,6 +18,7 @@ from torch.fx.node import map_arg
 
 from vendorfuse.compiler.ir.trees import leaves, mapped
 from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.walk import walk_back
 from vendorfuse.lowering.layout import is_dense
 from vendorfuse.torch_compat.dynamo import ENTER_AUTOCAST, EXIT_AUTOCAST, converts_dtensor, is_dynamo_signal
 from vendorfuse.torch_compat.tensors import (
@@ -50,6 +51,12 @@ Autocasts = tuple[tuple[Any, ...], ...]  # the arguments of each open `torch.aut
 
 def example(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def viewed_parameter(value: Value) -> Node | None:
+    """The graph's input, if the value is a parameter or a view of one."""
+    node = walk_back(value, lambda v: v.is_view)[-1].node
+    return node if node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter) else None
 
 
 def storages(node: Node) -> list[int]:

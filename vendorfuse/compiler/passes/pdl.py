@@ -8,11 +8,8 @@ The first in a graph never prefetches: an optimiser's step may be just ahead of 
 import bisect
 from dataclasses import replace
 
-import torch
-
 from vendorfuse.compiler.ir.value import Value
-from vendorfuse.compiler.ir.view import AtenView, example, storages
-from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.ir.view import AtenView, storages, viewed_parameter
 from vendorfuse.compiler.passes.state import GraphState
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.select import placement
@@ -62,7 +59,5 @@ def _is_dense(weight: Value) -> bool:
 
 def _is_constant(view: AtenView, weight: Value) -> bool:
     """An input that is no parameter may be copied on its way in, if it is misaligned."""
-    node = walk_back(weight, lambda v: v.is_view)[-1].node
-    is_parameter = node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter)
-    is_written = any(view.writes[storage] for storage in storages(node))
-    return is_parameter and not is_written
+    node = viewed_parameter(weight)
+    return node is not None and not any(view.writes[storage] for storage in storages(node))

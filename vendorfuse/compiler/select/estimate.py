@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from vendorfuse.compiler.ir.value import Value, signature
-from vendorfuse.compiler.ir.view import example
-from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.ir.view import viewed_parameter
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.select import cost_model
@@ -38,9 +37,7 @@ def _search(match: Match, target: Target) -> Search | None:
 def _may_prefetch(match: Match) -> bool:
     """As far as its own arguments tell. Its neighbours are not chosen yet."""
     weights = with_role(match.args, Role.WEIGHT, Role.PREFETCHED)
-    nodes = [walk_back(weight, lambda v: v.is_view)[-1].node for weight in weights]
-    are_parameters = all(node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter) for node in nodes)
-    return are_parameters and all(map(is_static, match.args[0].shape))
+    return all(map(viewed_parameter, weights)) and all(map(is_static, match.args[0].shape))
 
 
 class Estimator:

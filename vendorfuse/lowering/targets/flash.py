@@ -4,6 +4,7 @@
 
 from dataclasses import dataclass
 
+from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Tile, power_of_two
 
@@ -14,11 +15,10 @@ class FlashShape:
 
     heads: int  # of the queries, in all sequences
     group: int
-    tokens: int
     slots: int
     width: int
     itemsize: int
-    term_bytes: int  # of a mask and a bias, for each score
+    has_terms: bool  # the kernels load tiles of a mask or a bias
 
 
 def _tile(rows: int, block: int, warps: int, stages: int, registers: int | None = None) -> Tile:
@@ -27,7 +27,7 @@ def _tile(rows: int, block: int, warps: int, stages: int, registers: int | None 
 
 
 def _is_tuned(target: Target, shape: FlashShape) -> bool:
-    return target.proven and shape.itemsize == 2 and (shape.width <= 128 or not shape.term_bytes)
+    return target.proven and shape.itemsize == 2 and (shape.width <= 128 or not shape.has_terms)
 
 
 def why_sdpa_is_faster(
@@ -50,7 +50,7 @@ def forward(target: Target, shape: FlashShape) -> Tile:
     """Queries by keys."""
     if not _is_tuned(target, shape):
         return _modest(shape, 64 if shape.width <= 64 else 32)
-    if shape.term_bytes:
+    if shape.has_terms:
         return _tile(64, 64, 4, 3 if shape.width <= 64 else 2)
     return _tile(64, 64, 4, 3, 168 if shape.width <= 64 else None)
 
@@ -60,9 +60,9 @@ def backward(target: Target, shape: FlashShape) -> tuple[Tile, Tile]:
     if not _is_tuned(target, shape):
         return (_modest(shape, 32 if shape.width <= 64 else 16),) * 2
     if shape.width <= 64:
-        return _tile(64, 32, 4, 3), _tile(64, 32, 4, 3) if shape.term_bytes else _tile(64, 32, 4, 2, 168)
+        return _tile(64, 32, 4, 3), _tile(64, 32, 4, 3) if shape.has_terms else _tile(64, 32, 4, 2, 168)
     if shape.width <= 128:
-        return _tile(64, 32 if shape.term_bytes else 64, 4, 2), _tile(64, 32, 4, 3)
+        return _tile(64, 32 if shape.has_terms else 64, 4, 2), _tile(64, 32, 4, 3)
     return _tile(128, 32, 8, 3), _tile(64, 64, 8, 2)
 
 
@@ -73,6 +73,6 @@ def _modest(shape: FlashShape, block: int) -> Tile:
 
 def parts(target: Target, shape: FlashShape) -> int:
     """How many programs share the query heads of a group, so that few heads of keys still fill the card."""
-    programs = shape.heads // shape.group * -(-shape.slots // backward(target, shape)[1].rows)
+    programs = shape.heads // shape.group * cdiv(shape.slots, backward(target, shape)[1].rows)
     divisors = (count for count in range(1, shape.group + 1) if shape.group % count == 0)
     return next((count for count in divisors if count * programs >= 3 * target.cores), shape.group)

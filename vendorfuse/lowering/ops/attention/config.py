@@ -1,5 +1,6 @@
 """The arguments and options of attention."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,6 +81,10 @@ class Masking(OpConfig):
     inverted: bool = False  # it fills where it is true
     bias_last: bool = False
     added: bool = False  # in place of both steps, where(mask, bias or 0, fill) is added
+
+    @property
+    def fill_value(self) -> float:
+        return -math.inf if self.fill is None else self.fill
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,6 @@ def as_in_graph(result: Tensor, axes: Axes) -> Tensor:
     return _rearranged(result, without_units(STANDARD["result"], axes, has_batch="b" in layout), layout, axes)
 
 
-def with_dense_rows(x: Any) -> Any:
-    return x if x is None or statically_known_true(x.stride(-1) == 1) else x.contiguous()
-
-
 def unexpanded(term: Tensor) -> Tensor:
     return term[tuple(slice(1 if statically_known_true(stride == 0) else None) for stride in term.stride())]
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import alignment, contiguous, is_aligned, same_shape
+from vendorfuse.lowering.layout import alignment, contiguous, is_aligned, same_shape, with_dense_rows
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.ops.attention import layouts, live_keys, plan, reference, samples
 from vendorfuse.lowering.ops.attention.config import AttentionArgs, AttentionConfig
@@ -37,7 +37,7 @@ def _reference(args: AttentionArgs, config: AttentionConfig) -> list[Tensor]:
 def _implementation(args: AttentionArgs, config: AttentionConfig, tag: CompileTag) -> list[Tensor]:
     args = _standard(args, config)
     with_rows = "q", "k", "v", "keys", "values"
-    args = args._replace(**{name: layouts.with_dense_rows(getattr(args, name)) for name in with_rows})
+    args = args._replace(**{name: with_dense_rows(getattr(args, name)) for name in with_rows})
     args = args._replace(**{name: contiguous(getattr(args, name)) for name in ("q_weight", "k_weight", "sinks")})
     if args.cos is not None and not same_shape(args.cos.stride(), args.sin.stride()):
         args = args._replace(cos=args.cos.contiguous(), sin=args.sin.contiguous())

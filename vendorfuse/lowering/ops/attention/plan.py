@@ -66,7 +66,7 @@ def _decode(args: AttentionArgs, config: AttentionConfig, settings: AttentionPla
         *strides(args.first, 1), *strides(args.out, 3),
         HEADS=axes.heads, GROUP=axes.group, TOKENS=axes.tokens, WIDTH=axes.width, VALUE_WIDTH=axes.value_width,
         SCALE=config.scale, CAP=config.cap, EMPTY_IS_ZERO=config.empty_is_zero,
-        FILL=(-math.inf if masking.fill is None else masking.fill) if is_filled else None,
+        FILL=masking.fill_value if is_filled else None,
         INVERTED=masking.inverted, BIAS_LAST=masking.bias_last,
         MASK_BY_ROW=_differs_by_row(args.mask), BIAS_BY_ROW=_differs_by_row(args.bias),
         CONSECUTIVE=config.consecutive, WRAPS=config.wraps, INTERLEAVED=config.interleaved,

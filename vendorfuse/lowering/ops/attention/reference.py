@@ -48,7 +48,7 @@ def allowed(mask: Tensor, masking: Masking) -> Tensor:
 
 
 def masked(scores: Tensor, mask: Tensor | None, bias: Tensor | None, masking: Masking) -> Tensor:
-    fill = -math.inf if masking.fill is None else masking.fill
+    fill = masking.fill_value
     if mask is not None and masking.added:
         return scores + torch.where(
             allowed(mask, masking), scores.new_zeros(()) if bias is None else bias.float(), fill

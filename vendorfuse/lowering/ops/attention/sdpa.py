@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vendorfuse.lowering.args import Float, Mask, needs_gradient
 from vendorfuse.lowering.config import OpConfig, named_dtype
+from vendorfuse.lowering.layout import with_dense_rows
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.ops.attention import layouts
 from vendorfuse.lowering.ops.attention.config import Axes
@@ -36,7 +37,7 @@ class SdpaConfig(OpConfig):
 
 def reference(args: SdpaArgs, config: SdpaConfig) -> list[Tensor]:
     # The graph's repeats had dense rows, which the fused kernels need.
-    q, keys, values = map(layouts.with_dense_rows, layouts.standard(args, config.axes)[:3])
+    q, keys, values = map(with_dense_rows, layouts.standard(args, config.axes)[:3])
     keys, values = (shared.expand(q.shape[0], config.axes.heads, -1, -1) for shared in (keys, values))
     dtype, group = named_dtype(config.dtype, q.dtype), config.axes.group
     # Under autocast, eager sums the gradients of a head's repeats in float32.

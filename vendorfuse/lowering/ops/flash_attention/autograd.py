@@ -9,8 +9,7 @@ from torch import Tensor
 from vendorfuse.lowering import gradients
 from vendorfuse.lowering.args import needs_gradient
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import contiguous
-from vendorfuse.lowering.ops.attention.layouts import with_dense_rows
+from vendorfuse.lowering.layout import contiguous, with_dense_rows
 from vendorfuse.lowering.ops.attention.reference import allowed
 from vendorfuse.lowering.ops.flash_attention import plan, reference
 from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashArgs, FlashConfig

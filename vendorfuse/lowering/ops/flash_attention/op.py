@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
+from vendorfuse.lowering.layout import in_order
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.ops.attention import layouts
 from vendorfuse.lowering.ops.attention.config import MAX_WIDTH
@@ -17,11 +18,7 @@ from vendorfuse.lowering.targets.base import Target
 
 def _reference(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
     out = reference.attention(summary.standard(args, config), config).to(named_dtype(config.dtype, args.q.dtype))
-    return [
-        layouts.as_in_graph(
-            out.transpose(1, 2).contiguous().transpose(1, 2) if config.tokens_outer else out, config.axes
-        )
-    ]
+    return [layouts.as_in_graph(in_order(out, plan.TOKENS_OUTER) if config.tokens_outer else out, config.axes)]
 
 
 def _implementation(args: FlashArgs, config: FlashConfig, tag: CompileTag) -> list[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import alignment, cdiv, dim_order, is_aligned, padded, present
+from vendorfuse.lowering.layout import alignment, cdiv, dim_order, is_aligned, padded
 from vendorfuse.lowering.ops.attention.layouts import strides
 from vendorfuse.lowering.ops.flash_attention import reference
 from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashArgs, FlashConfig, padded_length
@@ -19,11 +19,11 @@ from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Tile, power_of_two
 from vendorfuse.torch_compat.sizes import Size, hint
 
-_TOKENS_OUTER, _HEADS_OUTER = (0, 2, 1, 3), (0, 1, 2, 3)
+TOKENS_OUTER, HEADS_OUTER = (0, 2, 1, 3), (0, 1, 2, 3)
 
 
 def _empty(shape: tuple[Size, ...], tokens_outer: bool, dtype: torch.dtype, like: Tensor) -> Tensor:
-    return torch.empty_permuted(shape, _TOKENS_OUTER if tokens_outer else _HEADS_OUTER, dtype=dtype, device=like.device)
+    return torch.empty_permuted(shape, TOKENS_OUTER if tokens_outer else HEADS_OUTER, dtype=dtype, device=like.device)
 
 
 def _allocate_forward(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
@@ -41,7 +41,7 @@ def _allocate_backward(args: BackwardArgs, config: FlashConfig) -> list[Tensor]:
 
     def gradient(of: Tensor, parts: int, dtype: torch.dtype) -> Tensor:
         shape = of.shape[0], of.shape[1] * parts, *of.shape[2:]
-        return _empty(shape, dim_order(of) != _HEADS_OUTER or hint(of.shape[1]) == 1, dtype, of)
+        return _empty(shape, dim_order(of) != HEADS_OUTER or hint(of.shape[1]) == 1, dtype, of)
 
     dtype = torch.float32 if config.wide_gradients else args.q.dtype
     results = [gradient(args.q, 1, args.q.dtype), *(gradient(of, config.parts, dtype) for of in args[1:3])]
@@ -53,15 +53,13 @@ def _allocate_backward(args: BackwardArgs, config: FlashConfig) -> list[Tensor]:
 
 
 def shape_of(args: FlashArgs | BackwardArgs, config: FlashConfig) -> flash.FlashShape:
-    terms = present([None if config.mask_is_runs else args.mask, args.bias])
     return flash.FlashShape(
         heads=hint(args.q.shape[0]) * hint(args.q.shape[1]),
         group=config.axes.group,
-        tokens=hint(args.q.shape[2]),
         slots=hint(args.keys.shape[2]),
         width=max(config.axes.width, config.axes.value_width),
         itemsize=named_dtype(config.dtype, args.q.dtype).itemsize,
-        term_bytes=sum(term.itemsize for term in terms),
+        has_terms=args.bias is not None or (args.mask is not None and not config.mask_is_runs),
     )
 
 
@@ -138,7 +136,7 @@ def _fill(args: FlashArgs | BackwardArgs, config: FlashConfig) -> float | None:
     """None unless the mask is boolean."""
     if args.live is None and (args.mask is None or args.mask.dtype != torch.bool):
         return None
-    return -math.inf if config.masking.fill is None else config.masking.fill
+    return config.masking.fill_value
 
 
 FORWARD = KernelOp(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import alignment, as_matrix, is_aligned
+from vendorfuse.lowering.layout import alignment, as_matrix, is_aligned, with_dense_rows
 from vendorfuse.lowering.op import Autotuning, FusedOp, Search, call
 from vendorfuse.lowering.ops.gemv import plan, samples
 from vendorfuse.lowering.ops.gemv.config import FEW_ROWS, WEIGHTS, GemvArgs, GemvConfig, reference, row_class
@@ -36,7 +36,7 @@ def _laid_out(args: GemvArgs) -> GemvArgs:
         elif name in WEIGHTS and args.by_column and statically_known_true(tensor.stride(0) == 1):
             continue
         elif name in ("x", "residual", *WEIGHTS):
-            found[name] = as_matrix(tensor if statically_known_true(tensor.stride(-1) == 1) else tensor.contiguous())
+            found[name] = as_matrix(with_dense_rows(tensor))
         else:
             found[name] = tensor.flatten().expand(-1 if "bias" in name and "norm" not in name else depth).contiguous()
     return args._replace(**found)

@@ -31,7 +31,7 @@ def _gemm(args: GemmArgs, config: LinearConfig, tag: CompileTag, **options: Any)
     a, b, b_up, *rest = args
     if b_up is not None and not all(statically_known_true(x == y) for x, y in zip(b.stride(), b_up.stride())):
         b, b_up = b.contiguous(), b_up.contiguous()
-    a = a if statically_known_true(a.stride(1) == 1) else a.contiguous()
+    a = layout.with_dense_rows(a)
     own = GemmConfig(tf32=config.tf32, blas_if_slower=config.blas_if_slower, block_m_256=config.block_m_256, **options)
     return plan.GEMM(GemmArgs(a, b, b_up, *map(layout.contiguous, rest)), own, tag)
 
