@@ -13,7 +13,7 @@ from vendorfuse.compiler import patterns
 from vendorfuse.compiler.ir.walk import walk_back
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.pattern import Pattern
-from vendorfuse.lowering.args import Float, Index, Mask, Packed, Written
+from vendorfuse.lowering.args import Float, Index, Mask, Weight, Written
 from vendorfuse.lowering.config import OpConfig
 from vendorfuse.lowering.op import OPS, FusedOp
 from vendorfuse.lowering.runtime.dispatch import register
@@ -21,7 +21,7 @@ from vendorfuse.lowering.runtime.dispatch import register
 
 class Args(NamedTuple):
     scale: Float
-    quantized: Packed
+    quantized: Weight
     table: Written
     rows: Index
     mask: Mask

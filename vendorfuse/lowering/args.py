@@ -15,14 +15,14 @@ from torch import Tensor
 class Role(enum.Enum):
     FLOAT = enum.auto()
     ACTIVATION = enum.auto()  # a large input. Inductor could have computed it inside a kernel of its own
-    WEIGHT = enum.auto()  # of a matmul. A dependent launch may prefetch it
+    WEIGHT = enum.auto()  # of a matmul, perhaps quantized. A dependent launch may prefetch it
     PREFETCHED = enum.auto()  # a vector that is prefetched with the weights
     TABLE = enum.auto()  # small, and read many times over
     WRITTEN = enum.auto()  # updated in place
     DEPENDENCY = enum.auto()  # not read: the result of an earlier op, which this one then follows
     INDEX = enum.auto()
     MASK = enum.auto()
-    PACKED = enum.auto()  # quantized values, perhaps several to an element
+    ZERO_POINT = enum.auto()  # of a quantized weight: an integer or a float
     NUMBER = enum.auto()  # a Python float
 
 
@@ -35,15 +35,17 @@ Written = Annotated[Any, Role.WRITTEN]
 Dependency = Annotated[Any, Role.DEPENDENCY]
 Index = Annotated[Any, Role.INDEX]
 Mask = Annotated[Any, Role.MASK]
-Packed = Annotated[Any, Role.PACKED]
+ZeroPoint = Annotated[Any, Role.ZERO_POINT]
 Number = Annotated[Any, Role.NUMBER]
 
 KERNEL_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+QUANTIZED = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 _DTYPES = {
+    Role.WEIGHT: (*KERNEL_FLOATS, *QUANTIZED),
     Role.TABLE: (*KERNEL_FLOATS, torch.complex64),
     Role.INDEX: (torch.int32, torch.int64),
     Role.MASK: (torch.bool, *KERNEL_FLOATS),
-    Role.PACKED: (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2),
+    Role.ZERO_POINT: (*KERNEL_FLOATS, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
 }
 
 

@@ -20,6 +20,7 @@ class TensorSpec(NamedTuple):
     trained: bool = True  # it gets a gradient, if the call has a backward
     limit: int | None = None  # an index's values are below this, and distinct if they can be
     banded: bool = False  # a boolean mask is a band along the diagonal, without a few keys of its first sequence
+    spread: float = 1.0  # a float's usual size
 
     def random(self, generator: torch.Generator) -> Tensor:
         """On the generator's device."""
@@ -38,10 +39,10 @@ class TensorSpec(NamedTuple):
             return torch.randint(2, self.shape, **drawn).bool()
         if not self.dtype.is_floating_point:
             limits = torch.iinfo(self.dtype)
-            return torch.randint(limits.min, limits.max + 1, self.shape, **drawn).to(self.dtype)
+            return torch.randint(limits.min, limits.max + 1, self.shape, dtype=self.dtype, **drawn)
         values = torch.randn(self.shape, dtype=torch.float32, **drawn)
         away_from_zero = values + values.sign() / 4 if self.shape else values.abs() / 50 + 0.05  # they may divide
-        return away_from_zero.to(self.dtype)
+        return (away_from_zero * self.spread).to(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import triton.language as tl
 
 from vendorfuse.kernels.common.rounding import narrow, rounded, rounded_term, widen
 from vendorfuse.kernels.common.rows import aligned, load, masked, store, tile_columns, tile_of, tiles_per_program
-from vendorfuse.kernels.compat import let_next_start, prefetch_to_l2, wait_for_earlier
+from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
 from vendorfuse.kernels.linear.epilogue import as_stored, finish
 from vendorfuse.kernels.linear.gemm import dot
+from vendorfuse.kernels.linear.weights import SCALES_PRODUCT, dequantized, load_blocks, load_weights, prefetch_weights
 from vendorfuse.kernels.norm.steps import (
     AT_BRANCH,
     AT_CENTRE,
@@ -71,31 +72,6 @@ def _centred(h, mean, CENTRED: tl.constexpr, ROUNDS: tl.constexpr):
 
 
 @triton.jit
-def _load_weights(
-    W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    BY_COLUMN: tl.constexpr, ZERO_MASKED: tl.constexpr, dtype: tl.constexpr,
-):  # fmt: skip
-    """Rounded here if autocast would have, so that no copy is made."""
-    k, col = tile_columns(start, DEPTH_BLOCK // SPLITS), cols.to(tl.int64)[:, None]
-    if SPLITS > 1:
-        k, col = k[None, :, :] + DEPTH_BLOCK // SPLITS * tl.arange(0, SPLITS)[:, None, None], col[None, :, :]
-    pointers = W + k.to(tl.int64) * w_row + col if BY_COLUMN else W + col * w_row + k
-    w = tl.load(pointers, (col < N) & (k < K), 0.0, eviction_policy="evict_first")
-    if w.dtype != dtype:
-        w = narrow(widen(w), dtype)
-    if ZERO_MASKED:  # for a compiler that ignores `other`. It costs the weights a second trip through shared memory
-        w = tl.where(k < K, w, tl.zeros_like(w))
-    return w
-
-
-@triton.jit
-def _prefetch(W, w_row, cols, N, K: tl.constexpr, START: tl.constexpr, AHEAD: tl.constexpr):
-    """One address for each 64 bytes of 16-bit rows. Those past the end repeat an earlier one."""
-    k = tl.minimum(START + tl.arange(0, AHEAD // 32) * 32, K - 1)
-    prefetch_to_l2(W + tl.minimum(cols, N - 1).to(tl.int64)[:, None] * w_row + k[None, :])
-
-
-@triton.jit
 def _accumulate(acc, x, w, SPLITS: tl.constexpr, TF32: tl.constexpr):
     """One row keeps a sum for each column of the step. More go on the tensor cores' shorter side, the second.
 
@@ -124,23 +100,39 @@ def _total(acc, ROWS: tl.constexpr, SPLITS: tl.constexpr):
 
 
 @triton.jit
-def _product(acc, BIAS, bias, dtype: tl.constexpr):
+def _product_scale(SCALE, col, N, BLOCK_ROWS: tl.constexpr, FORMAT: tl.constexpr):
+    scale = 1.0
+    if SCALE is not None and SCALES_PRODUCT & FORMAT:
+        scale = load_blocks(SCALE, col, 0, N, 1, BLOCK_ROWS, 1, FORMAT)
+    return scale
+
+
+@triton.jit
+def _product(acc, scale, BIAS, bias, FORMAT: tl.constexpr, dtype: tl.constexpr):
+    if SCALES_PRODUCT & FORMAT:
+        acc = as_stored(acc, dtype) * scale
     if BIAS is not None:
         acc += as_stored(widen(bias), dtype)
     return as_stored(acc, dtype)
 
 
 @triton.jit
-def _project(
-    X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W, BIAS, UP, UP_BIAS, ADDEND, Y, NORMED, SUM,
-    tile, rows, eps, x_row, residual_row, w_row, up_row, N, FIRST: tl.constexpr,
+def project(
+    X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W, SCALE, ZERO, BIAS, UP, UP_SCALE, UP_ZERO, UP_BIAS, ADDEND, Y, NORMED, SUM,
+    tile, origin, rows, eps, x_row, residual_row, w_row, up_row, N, FIRST: tl.constexpr, DEPTH: tl.constexpr,
     K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
     BROADCAST_WEIGHT: tl.constexpr, BY_COLUMN: tl.constexpr, AHEAD: tl.constexpr, dtype: tl.constexpr,
+    CODES: tl.constexpr, PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one linear, or of a gate and its UP. A Y that is wider than `dtype` takes the sums unrounded."""
+    """One tile of one linear, or of a gate and its UP. A Y that is wider than `dtype` takes the sums unrounded.
+
+    X and the weights point at column `origin` of DEPTH, and K columns are read.
+    """
+    WEIGHTS: tl.constexpr = tl.float32 if ROWS == 1 else dtype  # the tensor cores need them rounded
     GATED: tl.constexpr = FIRST & (UP is not None)
     WHOLE: tl.constexpr = K <= DEPTH_BLOCK
     # Whether the first step's weights are loaded before the loop. That would hold up a pipelined loop's own loads.
@@ -155,13 +147,15 @@ def _project(
         if not PREFETCH:
             wait_for_earlier()
     if EARLY:
-        first_w = _load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, dtype)
+        first_w = load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, PACKED, dtype)
         if GATED:
-            first_up = _load_weights(UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, dtype)
+            first_up = load_weights(
+                UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, PACKED, dtype
+            )
     if AHEAD:
-        _prefetch(W, w_row, cols, N, K, DEPTH_BLOCK if EARLY else 0, AHEAD)
+        prefetch_weights(W, w_row, cols, N, K // PACKED, DEPTH_BLOCK // PACKED if EARLY else 0, AHEAD)
         if GATED:
-            _prefetch(UP, up_row, cols, N, K, DEPTH_BLOCK if EARLY else 0, AHEAD)
+            prefetch_weights(UP, up_row, cols, N, K // PACKED, DEPTH_BLOCK // PACKED if EARLY else 0, AHEAD)
     held_w = _unless_held(1.0, not WHOLE, NORM_W, span, span < K)
     held_b = _unless_held(0.0, not WHOLE, NORM_B, span, span < K)
     held_branch_w = _unless_held(1.0, not WHOLE, BRANCH_W, span, span < K)
@@ -177,6 +171,8 @@ def _project(
     addend = _unless_held(0.0, not FIRST, ADDEND, row * N + col, live & (col < N))
     bias = _unless_held(0.0, False, BIAS, col, col < N)
     up_bias = _unless_held(0.0, not FIRST, UP_BIAS, col, col < N)
+    y_scale = _product_scale(SCALE, col, N, BLOCK_ROWS, FORMAT)
+    up_scale = _product_scale(UP_SCALE, col, N, BLOCK_ROWS, FORMAT)
 
     mean = tl.zeros([ROWS, 1], tl.float32)
     branch_scale, scale = mean, mean
@@ -231,23 +227,29 @@ def _project(
                 if FIRST & (NORMED is not None):
                     store(NORMED + row * K + k, x, mask & (tile == 0))
             operand = tl.load(X + x_at + k, mask, 0.0) if AS_LOADED else narrow(masked(x, mask), dtype)
-            if LATER:
-                w = _load_weights(W, w_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, dtype)
-            else:
-                w = first_w
-            acc = _accumulate(acc, operand, w, SPLITS, TF32)
-            if GATED:
+            for SECOND in tl.static_range(2 if GATED else 1):
                 if LATER:
-                    w = _load_weights(UP, up_row, cols, start, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, dtype)
+                    stored = load_weights(
+                        UP if SECOND else W, up_row if SECOND else w_row, cols, start, N, K, DEPTH_BLOCK, SPLITS,
+                        BY_COLUMN, ZERO_MASKED, PACKED, dtype,
+                    )  # fmt: skip
                 else:
-                    w = first_up
-                up = _accumulate(up, operand, w, SPLITS, TF32)
+                    stored = first_up if SECOND else first_w
+                w = dequantized(
+                    stored, UP_SCALE if SECOND else SCALE, UP_ZERO if SECOND else ZERO, cols, origin, start, N, K,
+                    DEPTH, DEPTH_BLOCK, CODES, CODE_OFFSET, FORMAT, BLOCK_ROWS, GROUP, RUN, WEIGHTS,
+                )  # fmt: skip
+                if SECOND:
+                    up = _accumulate(up, operand, w, SPLITS, TF32)
+                else:
+                    acc = _accumulate(acc, operand, w, SPLITS, TF32)
 
     y = _total(acc, ROWS, SPLITS)
     if Y.dtype.element_ty == dtype:
-        y = _product(y, BIAS, bias, dtype)
+        y = _product(y, y_scale, BIAS, bias, FORMAT, dtype)
     if FIRST & (ACTIVATION is not None):
-        y, _ = finish(y, _product(_total(up, ROWS, SPLITS), UP_BIAS, up_bias, dtype), y, ACTIVATION, GATED, False)
+        up_y = _product(_total(up, ROWS, SPLITS), up_scale, UP_BIAS, up_bias, FORMAT, dtype)
+        y, _ = finish(y, up_y, y, ACTIVATION, GATED, False)
     if FIRST & (ADDEND is not None):
         y += widen(addend)
     store(Y + row * N + col, y, live & (col < N))
@@ -256,12 +258,15 @@ def _project(
 @triton.jit(do_not_specialize=["rows"])
 def linear_decode(
     X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W0, W1, W2, UP, BIAS0, BIAS1, BIAS2, UP_BIAS, ADDEND,
+    SCALE0, SCALE1, SCALE2, UP_SCALE, ZERO0, ZERO1, ZERO2, UP_ZERO,
     Y0, Y1, Y2, NORMED, SUM, rows, eps, x_row, residual_row, w0_row, w1_row, w2_row, up_row, N0, N1, N2,
     K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr, LINEARS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
     BROADCAST_WEIGHT: tl.constexpr, BY_COLUMN: tl.constexpr, ALIGN: tl.constexpr, AHEAD: tl.constexpr,
+    CODES: tl.constexpr, PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     PARTS: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """Up to three linears of one input. The activation, UP and ADDEND belong to the first, and NORMED and SUM are
@@ -272,6 +277,8 @@ def linear_decode(
     ALIGN, if set, divides every stride and width. Triton sees for itself only a multiple of 16.
 
     With several PARTS there is one bare linear, whose depth is PARTS * K. Y0 takes each part's sums, for `linear_join`.
+
+    Quantized weights all have one format: see `weights`.
     """
     if ALIGN:
         x_row, residual_row, up_row = aligned(x_row, ALIGN), aligned(residual_row, ALIGN), aligned(up_row, ALIGN)
@@ -281,29 +288,33 @@ def linear_decode(
     dtype: tl.constexpr = X.dtype.element_ty if PARTS > 1 else Y0.dtype.element_ty
     second, third = tl.cdiv(N0, BLOCK), tl.cdiv(N0, BLOCK) + tl.cdiv(N1, BLOCK)
     for turn in range(tiles_per_program((third + tl.cdiv(N2, BLOCK)) * PARTS, PERSISTENT)):
-        x, w0, y0 = X, W0, Y0
+        x, w0, y0, origin = X, W0, Y0, 0
         if PARTS > 1:
             part = (tile_of(turn) % PARTS).to(tl.int64)
-            x, w0, y0 = X + part * K, W0 + part * K * (w0_row if BY_COLUMN else 1), Y0 + part * rows * N0
+            x, w0, y0 = X + part * K, W0 + part * (K // PACKED) * (w0_row if BY_COLUMN else 1), Y0 + part * rows * N0
+            origin = part.to(tl.int32) * K
         for AT in tl.static_range(LINEARS):
             tile = tile_of(turn) // PARTS - (0 if AT == 0 else second if AT == 1 else third)
             width = N0 if AT == 0 else N1 if AT == 1 else N2
             if (tile >= 0) & (tile * BLOCK < width):
-                _project(
-                    x, RESIDUAL, NORM_W, NORM_B, BRANCH_W,
-                    w0 if AT == 0 else W1 if AT == 1 else W2, BIAS0 if AT == 0 else BIAS1 if AT == 1 else BIAS2,
-                    UP, UP_BIAS, ADDEND, y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
-                    tile, rows, eps, x_row, residual_row, w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row,
-                    width, AT == 0, K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET,
-                    BRANCH_ROUNDS, ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, ZERO_MASKED,
-                    BROADCAST_WEIGHT, BY_COLUMN, AHEAD, dtype,
+                project(
+                    x, RESIDUAL, NORM_W, NORM_B, BRANCH_W, w0 if AT == 0 else W1 if AT == 1 else W2,
+                    SCALE0 if AT == 0 else SCALE1 if AT == 1 else SCALE2,
+                    ZERO0 if AT == 0 else ZERO1 if AT == 1 else ZERO2,
+                    BIAS0 if AT == 0 else BIAS1 if AT == 1 else BIAS2, UP, UP_SCALE, UP_ZERO, UP_BIAS, ADDEND,
+                    y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM, tile, origin, rows, eps, x_row, residual_row,
+                    w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row, width, AT == 0, PARTS * K,
+                    K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
+                    ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, ZERO_MASKED,
+                    BROADCAST_WEIGHT, BY_COLUMN, AHEAD, dtype, CODES, PACKED, CODE_OFFSET, FORMAT,
+                    BLOCK_ROWS, GROUP, RUN,
                 )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
 def linear_join(
-    SUMS, BIAS, ADDEND, Y, rows, N, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
+    SUMS, SCALE, BIAS, ADDEND, Y, rows, N, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
+    FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """Add up the parts of `linear_decode` in a fixed order, and do its epilogue."""
     if PDL:
@@ -316,7 +327,7 @@ def linear_join(
         y = load(SUMS + at, at < count)
         for part in tl.static_range(1, PARTS):
             y += load(SUMS + part * count + at, at < count)
-        y = _product(y, BIAS, bias, Y.dtype.element_ty)
+        y = _product(y, _product_scale(SCALE, at % N, N, BLOCK_ROWS, FORMAT), BIAS, bias, FORMAT, Y.dtype.element_ty)
         if ACTIVATION is not None:
             y, _ = finish(y, y, y, ACTIVATION, False, False)
         if ADDEND is not None:

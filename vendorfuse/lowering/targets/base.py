@@ -129,6 +129,8 @@ class Target:
 
     def decode_candidates(self, product: GemmShape) -> list[GemmPlan]:
         """The settings of `few_rows`, and then those that are worth timing against them. Each costs a build."""
+        if product.bits and self.times_decode:
+            return decode.quantized(product, self.cores, self.shared_bytes)
         is_apart = bool(product.passes) and not self.repeats_norm(product)
         first = self.few_rows(dataclasses.replace(product, passes=0) if is_apart else product)
         if first.tile.rows < product.rows:  # an override that was written for 16 rows would lose the others

@@ -19,6 +19,30 @@ def alternatives(product: GemmShape, cores: int, shared_bytes: int) -> list[Gemm
     return found + [wide(product, count, cores, shared_bytes) for count in parts]
 
 
+def quantized(product: GemmShape, cores: int, shared_bytes: int) -> list[GemmPlan]:
+    """Not swept. A program asks for about as many bytes at once as it does for 16-bit weights."""
+    on_tensor_cores = [
+        wide(product, count, cores, shared_bytes)
+        for count in (parts_for(product, cores), parts_for(product, 2 * cores))
+    ]
+    if product.rows > 1:
+        return list(dict.fromkeys([*on_tensor_cores, _narrower(wide(product, 1, cores, shared_bytes))]))
+    whole, weights = power_of_two(product.depth), 1 + product.gated
+    if product.by_column:  # 32 bytes of each row
+        found = [GemmPlan(Tile(1, 32, 8), min(max(whole, 16), 512 // weights), norm_apart=bool(product.passes))]
+    else:
+        step = min(max(whole, 16), 2048)
+        found = [GemmPlan(Tile(1, min(8192 // step // weights, 16), 4), step, norm_apart=bool(product.passes))]
+        if whole * weights <= 16384:
+            found.insert(0, GemmPlan(Tile(1, min(16384 // whole // weights, 16), 4), max(whole, 16)))
+    return list(dict.fromkeys(found + on_tensor_cores[1:] * (product.itemsize == 2)))
+
+
+def _narrower(plan: GemmPlan) -> GemmPlan:
+    """Twice the programs, for a width that leaves cores idle."""
+    return replace(plan, tile=replace(plan.tile, block=plan.tile.block // 2, warps=2))
+
+
 def whole_rows(product: GemmShape) -> GemmPlan | None:
     """For one row. A program loads all its weights at once, and repeats the norm."""
     whole = power_of_two(product.depth)

@@ -218,13 +218,14 @@ class Nvidia(Target):
 
     def decode_candidates(self, product: GemmShape) -> list[GemmPlan]:
         """In the sweeps a third seldom gained 3%."""
-        return super().decode_candidates(product)[:2]
+        return super().decode_candidates(product)[: 3 if product.bits else 2]
 
     def decodes_by_rule(self, product: GemmShape) -> bool:
         """From 9 rows on, the best settings change from one shape to the next, and the BLAS is close."""
         is_usual = product.rows <= 8 and product.itemsize == 2 and product.depth % 16 == 0 and not product.by_column
         has_short_wave = product.rows > 1 and not product.gated and 32 < product.width / self.cores < 44  # level
-        return self.is_swept and is_usual and not has_short_wave and not self.why_few_rows_lose(product)
+        is_measured = self.is_swept and is_usual and not product.bits
+        return is_measured and not has_short_wave and not self.why_few_rows_lose(product)
 
     def why_few_rows_lose(self, product: GemmShape) -> str | None:
         """A program reads its rows of the weight by itself, where the BLAS would split them among the idle SMs."""

@@ -84,6 +84,7 @@ class GemmShape:
     passes: int = 0  # over the rows, for the statistics of a norm in front
     by_column: bool = False  # the weights lie in memory as [in, out]
     linears: int = 1  # that share the width
+    bits: int = 0  # of each weight, if they are quantized. `itemsize` is then the input's
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering import targets
-from vendorfuse.lowering.args import Role, names_with
+from vendorfuse.lowering.args import KERNEL_FLOATS, Role, names_with
 from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.op import call, op_of
 from vendorfuse.lowering.runtime import fallback, self_check
@@ -93,11 +93,14 @@ def scratch_layers(sample: Sample, device: torch.device, copies: int) -> list[An
     generator, depth = torch.Generator(device).manual_seed(0), sample.args[0].shape[-1]
 
     def make(spec: TensorSpec) -> Tensor:
-        return torch.empty(spec.shape, dtype=spec.dtype, device=device).normal_(generator=generator)
+        if spec.dtype not in KERNEL_FLOATS:
+            return spec.random(generator)
+        return torch.empty(spec.shape, dtype=spec.dtype, device=device).normal_(generator=generator).mul_(spec.spread)
 
     first = sample.tensors(make, backward=False)
     for name in set(names_with(type(first), Role.WEIGHT)).intersection(_own_to_a_layer(first)):
-        getattr(first, name).mul_(depth**-0.5)  # or float16 would overflow
+        if (weight := getattr(first, name)).dtype in KERNEL_FLOATS:
+            weight.mul_(depth**-0.5)  # or float16 would overflow
     others = [
         first._replace(**{name: getattr(first, name).clone() for name in _own_to_a_layer(first)})
         for _ in range(copies - 1)

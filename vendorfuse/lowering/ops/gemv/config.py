@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vendorfuse.lowering.args import Dependency, Float, Number, Prefetched, Weight
+from vendorfuse.lowering.args import Dependency, Float, Number, Prefetched, Weight, ZeroPoint
 from vendorfuse.lowering.config import OpConfig, named_dtype
 from vendorfuse.lowering.layout import present
 from vendorfuse.lowering.ops.activations import activated
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.op import NORM
+from vendorfuse.lowering.ops.quantization import Quantization
 from vendorfuse.lowering.targets.plans import GemmShape, power_of_two
 from vendorfuse.torch_compat.sizes import hint
 
@@ -21,6 +22,8 @@ MAX_ROWS = 64
 FEW_ROWS = 16  # a call of no more takes the kernel, whatever row count was compiled for
 MAX_LINEARS = 3
 WEIGHTS = {"weight0": "bias0", "weight1": "bias1", "weight2": "bias2", "up": "up_bias"}  # and their biases
+SCALES = {"weight0": "scale0", "weight1": "scale1", "weight2": "scale2", "up": "up_scale"}
+ZEROS = {"weight0": "zero0", "weight1": "zero1", "weight2": "zero2", "up": "up_zero"}
 
 
 def row_class(rows: int) -> int:
@@ -49,6 +52,14 @@ class GemvArgs(NamedTuple):
     bias2: Float = None
     up_bias: Float = None
     addend: Float = None
+    scale0: Float = None
+    scale1: Float = None
+    scale2: Float = None
+    up_scale: Float = None
+    zero0: ZeroPoint = None
+    zero1: ZeroPoint = None
+    zero2: ZeroPoint = None
+    up_zero: ZeroPoint = None
     pdl_dependency: Dependency = None  # if it is given, weights may be read as soon as its op has begun
     eps: Number = 0.0
 
@@ -87,6 +98,7 @@ class GemvConfig(OpConfig):
     activation: str | None = None
     gate_half: int | None = None  # if the first weight holds `up` too, which half of it is the activation's
     transposed: tuple[str, ...] = ()  # the weights that are given as [in, out]
+    quantization: Quantization | None = None  # of all the weights
     tf32: bool = False
     max_rows: int = FEW_ROWS  # more go to the BLAS
     candidate: int | None = None  # the target's settings that won a timing, for row counts of the class `max_rows`
@@ -103,16 +115,24 @@ class GemvConfig(OpConfig):
         N = sum(hint(weight.shape[0]) for weight, _ in args.linears)
         passes = self.passes(named_dtype(self.dtype, args.x.dtype)).bit_count()
         traits = args.up is not None, passes, args.by_column, len(args.linears)
-        return GemmShape(math.prod(leading), N, K, args.weight0.itemsize, *traits)
+        if not self.quantization:
+            return GemmShape(math.prod(leading), N, K, args.weight0.itemsize, *traits)
+        itemsize = named_dtype(self.dtype, args.x.dtype).itemsize
+        return GemmShape(math.prod(leading), N, K, itemsize, *traits, bits=self.quantization.bits)
 
     def unpacked(self, args: GemvArgs) -> GemvArgs:
         """With weights of [out, in], and with one that holds both the gate and `up` cut in two."""
         args = args._replace(**{name: getattr(args, name).t() for name in self.transposed})
         if self.gate_half is None:
             return args
-        gate, weights = self.gate_half, args.weight0.chunk(2)
-        biases = (None, None) if args.bias0 is None else args.bias0.flatten().chunk(2)
-        return args._replace(weight0=weights[gate], up=weights[1 - gate], bias0=biases[gate], up_bias=biases[1 - gate])
+        halves = {("weight0", "up"): args.weight0.chunk(2)}
+        for names in (WEIGHTS, SCALES, ZEROS):
+            if (vector := getattr(args, names["weight0"])) is not None:
+                is_shared = names is not WEIGHTS and self.quantization and not self.quantization.block_rows
+                halves[names["weight0"], names["up"]] = (vector, vector) if is_shared else vector.flatten().chunk(2)
+        for (gate, up), pair in halves.items():
+            args = args._replace(**{gate: pair[self.gate_half], up: pair[1 - self.gate_half]})
+        return args
 
 
 def reference(args: GemvArgs, config: GemvConfig) -> list[Tensor]:
@@ -121,12 +141,16 @@ def reference(args: GemvArgs, config: GemvConfig) -> list[Tensor]:
     normed, *total = NORM.reference(args.of_norm, config.norm) if config.norm else [args.x]
     x = normed.to(dtype)
 
-    def linear(weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
+    def linear(name: str) -> Tensor:
+        weight, bias, scale, zero = (getattr(args, n) for n in (name, WEIGHTS[name], SCALES[name], ZEROS[name]))
+        bias = None if bias is None else bias.to(dtype)
+        if config.quantization:
+            return config.quantization.linear(x, weight, scale, zero, bias)
+        return F.linear(x, weight.to(dtype), bias)
 
-    first, *others = (linear(*pair) for pair in args.linears)
+    first, *others = (linear(f"weight{i}") for i in range(len(args.linears)))
     if config.activation:
-        first = activated(first, config.activation, None if args.up is None else linear(args.up, args.up_bias))
+        first = activated(first, config.activation, None if args.up is None else linear("up"))
     if args.addend is not None:
         first = first + args.addend
     kept = [normed, *total] if config.keep_normed else total

@@ -12,8 +12,18 @@ from vendorfuse.lowering.config import named_dtype
 from vendorfuse.lowering.layout import alignment, as_matrix, is_aligned, with_dense_rows
 from vendorfuse.lowering.op import Autotuning, FusedOp, Search, call
 from vendorfuse.lowering.ops.gemv import plan, samples
-from vendorfuse.lowering.ops.gemv.config import FEW_ROWS, WEIGHTS, GemvArgs, GemvConfig, reference, row_class
+from vendorfuse.lowering.ops.gemv.config import (
+    FEW_ROWS,
+    SCALES,
+    WEIGHTS,
+    ZEROS,
+    GemvArgs,
+    GemvConfig,
+    reference,
+    row_class,
+)
 from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
+from vendorfuse.lowering.ops.quantization import as_bytes
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.samples import Sample
 from vendorfuse.lowering.tag import CompileTag
@@ -22,23 +32,27 @@ from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
 
 
 def _on_matrices(run: Callable[..., list[Tensor]], args: GemvArgs, config: GemvConfig, *tag: object) -> list[Tensor]:
-    results = run(_laid_out(config.unpacked(args)), config, *tag)
+    results = run(_laid_out(config.unpacked(args), config), config, *tag)
     return [result.view(*args.x.shape[:-1], result.shape[-1]) for result in results]
 
 
-def _laid_out(args: GemvArgs) -> GemvArgs:
+def _laid_out(args: GemvArgs, config: GemvConfig) -> GemvArgs:
     """Matrices with a last stride of 1, or weights that all have a first one of 1; and contiguous vectors."""
     found = {name: t for name, t in args._asdict().items() if torch.is_tensor(t) and name != "pdl_dependency"}
     rows, depth = as_matrix(args.x).shape
     for name, tensor in found.items():
         if name == "addend":
             found[name] = tensor.reshape(rows, args.weight0.shape[0]).contiguous()
+        elif name in (*SCALES.values(), *ZEROS.values()):
+            found[name] = tensor.flatten().contiguous()
         elif name in WEIGHTS and args.by_column and statically_known_true(tensor.stride(0) == 1):
             continue
         elif name in ("x", "residual", *WEIGHTS):
             found[name] = as_matrix(with_dense_rows(tensor))
         else:
             found[name] = tensor.flatten().expand(-1 if "bias" in name and "norm" not in name else depth).contiguous()
+    if config.quantization:
+        found |= {name: as_bytes(found[name]) for name in WEIGHTS if name in found}
     return args._replace(**found)
 
 
@@ -65,6 +79,8 @@ def _estimate(args: GemvArgs, config: GemvConfig, target: Target, trains: bool) 
     if reason := _why_never(args, config):
         return reason
     shape = config.shape(config.unpacked(args))
+    if shape.bits:
+        return "only a timing on the card can choose it for quantized weights"
     if not target.decodes_by_rule(shape) and (shape.rows > FEW_ROWS or shape.by_column or shape.depth % 16):
         return "its kernel has not been timed at this shape"
     return target.why_few_rows_lose(shape) or 1.0
@@ -79,10 +95,14 @@ def _candidates(sample: Sample, target: Target) -> list[dict[str, int]]:
 
 
 def _baseline(args: GemvArgs, config: GemvConfig, tag: CompileTag) -> list[Tensor]:
-    """Our norm kernel, the BLAS, and one launch for the activation. The next norm would take the add."""
+    """Our norm kernel, the BLAS, and one launch for the activation. The next norm would take the add.
+
+    Inductor writes a quantized weight out first, in one pass.
+    """
     args, dtype = config.unpacked(args), named_dtype(config.dtype, args.x.dtype)
     x = (call(args.of_norm, config.norm, tag)[0] if config.norm else args.x).to(dtype)
-    ys = [F.linear(x, weight.to(dtype)) for weight in args.weights]
+    written_out = config.quantization.written_out if config.quantization else Tensor.to
+    ys = [F.linear(x, written_out(weight, dtype)) for weight in args.weights]
     if not config.activation:
         return ys
     return [ys[0].relu() if args.up is None else ys[0] * ys[-1]]

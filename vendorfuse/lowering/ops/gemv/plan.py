@@ -13,6 +13,7 @@ from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
 from vendorfuse.lowering.ops.linear.plan import blas_plan, gemm_plan
 from vendorfuse.lowering.ops.norm.config import NormConfig
 from vendorfuse.lowering.ops.norm.plan import forward_launch
+from vendorfuse.lowering.ops.quantization import kernel_constants
 from vendorfuse.lowering.runtime import availability, pdl, recording
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, launch_tiles
@@ -54,6 +55,7 @@ def _plan(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Tar
         args = args._replace(x=y, residual=None, norm_weight=None, norm_bias=None, branch_weight=None, pdl_dependency=y)
         config, results = replace(config, norm=None, keep_normed=False), results[:count]
     if settings is None:
+        assert not config.quantization, "its row count is fixed"
         return [*first, *_large_batch(args, config, results, target)]
     if not (uses_pdl and args.pdl_dependency is not None):
         args, settings = args._replace(pdl_dependency=None), replace(settings, prefetch=0)
@@ -70,9 +72,11 @@ def _in_parts(args: GemvArgs, config: GemvConfig, y: Tensor, settings: GemmPlan,
     sums = y.new_empty((settings.parts, *y.shape), dtype=torch.float32)
     bare = args._replace(bias0=None, addend=None), replace(config, activation=None)
     tile = target.pointwise(Problem(1, hint(y.numel()), True, True, loads=4 * settings.parts))
+    weights = kernel_constants(config.quantization, hint(args.x.shape[1]), settings, target)
     join = launch_tiles(
-        linear_join, cdiv(y.numel(), tile.rows * tile.block), tile, sums, args.bias0, args.addend, y, *y.shape,
-        PARTS=settings.parts, ACTIVATION=config.activation,
+        linear_join, cdiv(y.numel(), tile.rows * tile.block), tile, sums, args.scale0, args.bias0, args.addend, y,
+        *y.shape, PARTS=settings.parts, ACTIVATION=config.activation, FORMAT=weights["FORMAT"],
+        BLOCK_ROWS=weights["BLOCK_ROWS"],
     )  # fmt: skip
     return [_gemv_launch(*bare, [sums], settings, target), join]
 
@@ -109,6 +113,7 @@ def _gemv_launch(
         DEPTH_BLOCK=settings.depth, SPLITS=settings.splits, BROADCAST_WEIGHT=settings.tile.spreads,
         ZERO_MASKED=not target.proven and depth % settings.depth != 0, BY_COLUMN=shape.by_column,
         ALIGN=8 if math.gcd(16, *steps) == 8 else 0, AHEAD=settings.prefetch, PARTS=settings.parts,
+        **kernel_constants(config.quantization, shape.depth, settings, target),
     )  # fmt: skip
 
 

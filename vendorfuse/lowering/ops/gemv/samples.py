@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from vendorfuse.lowering.config import dtype_name, named_dtype
-from vendorfuse.lowering.ops.gemv.config import WEIGHTS, GemvArgs, GemvConfig
+from vendorfuse.lowering.ops.gemv.config import SCALES, WEIGHTS, ZEROS, GemvArgs, GemvConfig
 from vendorfuse.lowering.ops.linear import samples as gemm_samples
 from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
 from vendorfuse.lowering.ops.norm.config import NormConfig
+from vendorfuse.lowering.ops.quantization import Quantization
 from vendorfuse.lowering.samples import Example, Sample, TensorSpec, with_shapes
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.sizes import hint, is_static
@@ -23,8 +24,27 @@ def _shapes(rows: int, depth: int, widths: dict[str, int], by_column: bool) -> d
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("norm_weight", "norm_bias", "branch_weight"), (depth,))
     for weight, width in widths.items():
         shapes |= {weight: (depth, width) if by_column else (width, depth), WEIGHTS[weight]: (width,)}
+    shapes |= dict.fromkeys((*SCALES.values(), *ZEROS.values()), (1,))  # until `_quantized` sizes them
     by_row = {"x": (rows, depth), "residual": (rows, depth), "addend": (rows, widths["weight0"])}
     return shapes | by_row | {"pdl_dependency": (1,)}
+
+
+def _quantized(sample: Sample, stored: torch.dtype) -> Sample:
+    """With weights of this dtype, and with scales that keep the results near one."""
+    args, config, specs = sample.args, sample.config, {}
+    assert isinstance(config, GemvConfig) and config.quantization
+    depth, found = args.x.shape[-1], config.quantization
+    for name in (name for name in WEIGHTS if getattr(args, name)):
+        step = -1 if name in config.transposed else 1
+        width = getattr(args, name).shape[::step][0]
+        specs[name] = TensorSpec((width, depth * found.bits // (8 * stored.itemsize))[::step], stored, trained=False)
+        blocks = (math.prod(found.blocks(width, depth)),)
+        if scale := getattr(args, SCALES[name]):
+            specs[SCALES[name]] = scale._replace(shape=blocks, spread=depth**-0.5 / 2 ** (found.bits - 2))
+        if zero := getattr(args, ZEROS[name]):
+            limit = None if zero.dtype.is_floating_point else 16
+            specs[ZEROS[name]] = zero._replace(shape=blocks, limit=limit, spread=depth**-0.5 if found.adds_zero else 1)
+    return Sample(config, args._replace(**specs))
 
 
 def _resized(args: GemvArgs, config: GemvConfig, rows: int, max_width: int = 2**31) -> Sample:
@@ -33,7 +53,8 @@ def _resized(args: GemvArgs, config: GemvConfig, rows: int, max_width: int = 2**
     widths = {name: min(hint(weight.shape[name in config.transposed]), max_width) for name, weight in given.items()}
     by_column = config.unpacked(args).by_column
     shapes = _shapes(rows, hint(args.x.shape[-1]), widths, by_column)
-    return Sample(replace(config, transposed=tuple(given) if by_column else ()), with_shapes(args, shapes)).untrained()
+    sample = Sample(replace(config, transposed=tuple(given) if by_column else ()), with_shapes(args, shapes))
+    return (_quantized(sample, args.weight0.dtype) if config.quantization else sample).untrained()
 
 
 def for_timing(args: GemvArgs, config: GemvConfig, prefetches: bool) -> Sample:
@@ -45,6 +66,8 @@ def for_self_check(args: GemvArgs, config: GemvConfig, target: Target) -> list[S
     """The sizes stay, as the tile follows them, but for widths past those at which it stops growing."""
     rows = math.prod(map(hint, args.x.shape[:-1]))
     max_width = 40 if args.x.device.type == "cpu" else 9000 * (1 if config.gate_half is None else 2)
+    if config.quantization and config.quantization.block_rows > 1:  # each half of a gate has whole blocks
+        max_width += -max_width % (2 * config.quantization.block_rows)
 
     def sized(rows: int) -> Sample:
         return _resized(args, replace(config, tf32=False), rows, max_width)
@@ -65,9 +88,12 @@ def _example(
     tensors: str, max_rows: int, config: GemvConfig, rows: int, width: int, dtype: torch.dtype, outputs: int = 96
 ) -> Sample:
     """With x, a weight and the tensors named."""
+    if found := config.quantization:
+        width += -width % (found.group or 2)
     shapes = _shapes(min(rows, max_rows), width, dict.fromkeys(WEIGHTS, outputs), bool(config.transposed))
     specs = {name: TensorSpec(shapes[name], dtype, trained=False) for name in ("x", "weight0", *tensors.split())}
-    return Sample(config, GemvArgs(**specs, eps=1e-6))
+    sample = Sample(config, GemvArgs(**specs, eps=1e-6))
+    return _quantized(sample, getattr(torch, found.codes if found.bits == 8 else "uint8")) if found else sample
 
 
 def examples(target: Target) -> Iterator[Example]:
@@ -85,3 +111,14 @@ def examples(target: Target) -> Iterator[Example]:
     yield example("linear+add (1 row)", "addend pdl_dependency", 1)
     yield example("linear+add (1 row, transposed)", "bias0 addend", 1, transposed=("weight0",))
     yield example("linear+add (64 rows)", "bias0 addend pdl_dependency", 64, max_rows=64)
+
+    int8, fp8 = Quantization("int8", scales_product=True), Quantization(dtype_name(target.fp8))
+    int4 = Quantization("uint4", group=32)
+    yield example(
+        "rms_norm+linear+dequant (1 row, int8)", "norm_weight scale0", 1, norm=NormConfig(), quantization=int8
+    )
+    yield example("linear+add+dequant (16 rows, int8)", "scale0 bias0 addend", 16, quantization=int8)
+    yield example("linear+dequant (1 row, fp8)", "scale0 pdl_dependency", 1, quantization=fp8)
+    gated = "up scale0 up_scale zero0 up_zero"
+    yield example("linear+dequant (1 row, int4, gated)", gated, 1, activation="silu", quantization=int4)
+    yield example("linear+dequant (16 rows, int4)", "scale0 zero0", 16, quantization=int4)
