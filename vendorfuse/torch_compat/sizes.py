@@ -43,12 +43,29 @@ def depends_on_data(size: Size) -> bool:
     return isinstance(size, torch.SymInt) and size.node.hint is None
 
 
-def guard(number: torch.SymInt | torch.SymFloat) -> None:
+def guard(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> None:
     """Make Dynamo recompile when the number changes."""
-    (float if isinstance(number, torch.SymFloat) else int)(number)
+    if isinstance(number, torch.SymBool):
+        bool(number)
+    else:
+        (float if isinstance(number, torch.SymFloat) else int)(number)
 
 
-def expression(number: torch.SymInt | torch.SymFloat) -> Any:
+def guard_is_forbidden(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> bool:
+    """Whether `guard` would break a promise of the user's `mark_dynamic`. Dynamo raises then."""
+    if isinstance(number, (int, float)):
+        return False
+    for tracked in number.node.shape_env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints):
+            if constraint and not constraint.warn_only and not is_static(size):
+                is_narrowed = hasattr(constraint, "vr") or not isinstance(number, torch.SymBool)
+                if is_narrowed and expression(size).free_symbols & expression(number).free_symbols:
+                    return True
+    return False
+
+
+def expression(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return number.node.expr
 
 

@@ -48,10 +48,32 @@ def plain_alias(value: Any) -> Any:
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Those that hold a subclass's data, however deeply they are wrapped. For any other tensor, itself."""
+    return list(named_inner_tensors(tensor).values())
+
+
+def named_inner_tensors(tensor: torch.Tensor) -> dict[tuple[str, ...], torch.Tensor]:
+    """`inner_tensors`, each by the attributes that lead to it."""
     if not is_traceable_wrapper_subclass(tensor):
-        return [tensor]
-    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+        return {(): tensor}
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {
+        (name, *path): inner
+        for name, part in parts.items()
+        if isinstance(part, torch.Tensor)
+        for path, inner in named_inner_tensors(part).items()
+    }
+
+
+def wrapper_settings(tensor: Any) -> list[Any]:
+    """All that a subclass knows besides its tensors' values, however deeply they are wrapped."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor.dtype, tensor.shape, tensor.stride()] if isinstance(tensor, torch.Tensor) else [tensor]
+    names, settings = tensor.__tensor_flatten__()
+    return [type(tensor), names, settings, *(wrapper_settings(getattr(tensor, name)) for name in names)]
+
+
+def is_wrapper(kind: type) -> bool:
+    return hasattr(kind, "__tensor_flatten__")
 
 
 def dtensors() -> Any:

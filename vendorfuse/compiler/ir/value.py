@@ -26,6 +26,7 @@ class Value:
     index: int  # its place in the order of computation
     tensor: Any  # fake; None for a node with no tensor result
     subclass: Any = None  # Dynamo's tensor, if it is a subclass; `tensor` is then a plain one of its whole shape
+    attributes: tuple[str, ...] = ()  # if it is a tensor inside a subclass: the way to it from its Dynamo nodes
     op: str | None = None  # ATen's name for the out-of-place op; None for inputs and opaque calls
     args: dict[str, Any] = field(default_factory=dict)  # by ATen's names, defaults included
     output: int = 0  # which of the op's results it is

@@ -2,7 +2,8 @@
 
 Each node is run on fake tensors while its ATen calls are recorded, so `x.float()`, `x.to(...)` and an
 autocast all become one op. Patterns are found here; the edits are made in the Dynamo graph.
-A subclass, such as a DTensor, is seen as a plain tensor of its whole shape.
+A subclass, such as a DTensor, is seen as a plain tensor of its whole shape. But a call that takes a quantized weight of
+a subclass and gives a plain result is seen as the subclass runs it, on the tensors inside.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from torch.fx.node import map_arg
 from vendorfuse.compiler.ir.trees import leaves, mapped
 from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.lowering.args import QUANTIZED
 from vendorfuse.lowering.layout import is_dense
 from vendorfuse.torch_compat.dynamo import ENTER_AUTOCAST, EXIT_AUTOCAST, converts_dtensor, is_dynamo_signal
 from vendorfuse.torch_compat.tensors import (
@@ -27,11 +29,15 @@ from vendorfuse.torch_compat.tensors import (
     decomposition,
     fake_mode_of,
     inner_tensors,
+    is_dtensor,
     is_functional_op,
     is_plain,
     is_traced,
+    is_wrapper,
+    named_inner_tensors,
     schema,
     storage_id,
+    wrapper_settings,
 )
 
 _TENSOR_API = {
@@ -99,6 +105,13 @@ def _has_stand_in(value: Any) -> bool:
     return bool(inner) and inner[0] is not value and all(map(_is_plain, inner))
 
 
+def _is_unwrapped(value: Value, call: Node) -> bool:
+    if value.subclass is None or is_dtensor(value.subclass) or not _is_plain(example(call)):
+        return False
+    is_quantized = any(inner.dtype in QUANTIZED for inner in inner_tensors(value.subclass))
+    return is_quantized and value.node.op == "placeholder" and not example(call).requires_grad
+
+
 def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
@@ -112,6 +125,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # the subclass goes first, and its own calls come back here
         if func.namespace == "prim":
             return func(*args, **kwargs)
         with self:
@@ -128,7 +143,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-_Recording = tuple[list[torch.Tensor], _Recorder, Any]  # a call's input tensors, what it did, and its result
+_Recording = tuple[list[torch.Tensor], _Recorder, Any]  # a call's tensors, what it did, and its result
 
 
 class AtenView:
@@ -190,6 +205,8 @@ class AtenView:
             result = self._opaque(node, inputs, has_effects=not is_number)
         self._held[node] = result
         if isinstance(result, Value):
+            if result.attributes:  # the graph itself has taken it out of its subclass
+                result.attributes, result.fx_nodes = (), []
             result.fx_nodes.append(node)
         for storage in storages(node):
             self._holders[storage].append(node)
@@ -230,9 +247,10 @@ class AtenView:
     def _record(self, node: Node, args: Any, kwargs: Any, inputs: list[Value]) -> _Recording | None:
         """Fake tensors are slow and layers repeat, so a call that writes nothing is run once for each signature."""
         places = {value: place for place, value in enumerate(inputs)}
-        tensors = [(v.dtype, v.shape, v.tensor.stride(), v.tensor.device) for v in inputs]
+        wrappers = [value.subclass for value in inputs if _is_unwrapped(value, node)]
+        tensors = [(v.dtype, v.shape, v.tensor.stride(), v.tensor.device, _is_unwrapped(v, node)) for v in inputs]
         arguments = mapped(Value, lambda value: {"input": places[value]}, (args, kwargs))
-        signature = node.target, self.autocasts[node], repr((tensors, arguments))
+        signature = node.target, self.autocasts[node], repr((tensors, arguments, list(map(wrapper_settings, wrappers))))
         if signature in self._recordings:
             return self._recordings[signature]
         try:
@@ -240,7 +258,7 @@ class AtenView:
                 for settings in self.autocasts[node]:
                     stack.enter_context(torch.autocast(*settings))
                 stack.enter_context(fake_mode_of(inputs[0].tensor))
-                given = [value.tensor.detach() for value in inputs]
+                given = [v.subclass if _is_unwrapped(v, node) else v.tensor.detach() for v in inputs]
                 args, kwargs = mapped(Value, lambda value: given[places[value]], (args, kwargs))
                 recorder = stack.enter_context(_Recorder())
                 result = callable_of(node)(*args, **kwargs)
@@ -248,6 +266,7 @@ class AtenView:
             if is_dynamo_signal(error):
                 raise
             return None
+        given += [inner for wrapper in wrappers for inner in inner_tensors(wrapper)]
         if not any(schema(op).is_mutable for op, _, _ in recorder.calls):
             self._recordings[signature] = given, recorder, result
         return given, recorder, result
@@ -258,7 +277,13 @@ class AtenView:
         if (recording := self._record(node, args, kwargs, inputs)) is None:
             return False
         given, recorder, result = recording
-        values = dict(zip(map(id, given), inputs))
+        inner = [
+            self._new(value.node, tensor, attributes=path, fx_nodes=[*value.fx_nodes])
+            for value in inputs
+            if _is_unwrapped(value, node)
+            for path, tensor in named_inner_tensors(value.subclass).items()
+        ]
+        values = dict(zip(map(id, given), (*inputs, *inner)))
         if any(torch.Tag.inplace_view in op.tags for op, _, _ in recorder.calls):
             self.pinned.update(_storages([value.as_traced for value in inputs]))
             return False
@@ -274,7 +299,7 @@ class AtenView:
                 values[id(tensor)] = self._new(node, tensor)
             return values[id(tensor)]
 
-        visible = {storage_id(value.tensor) for value in inputs}
+        visible = {storage_id(value.tensor) for value in (*inputs, *inner)}
         for op, named, outputs in recorder.calls:
             named = mapped(torch.Tensor, value_of, named)
             mutates, name = schema(op).is_mutable, op.overloadpacket.__name__

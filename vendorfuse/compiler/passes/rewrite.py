@@ -97,14 +97,20 @@ class _Insertion:
 
     def _input(self, value: Value) -> Node:
         """The value as it was, if the graph overwrites it before the op or its backward reads it."""
+        node = value.fx_nodes[0]
         is_overwritten = any(self.training or write <= self.position for write in self.view.writes_after(value))
         if not is_overwritten or value in with_role(self.match.args, Role.WRITTEN):
-            return value.fx_nodes[0]
+            return self._inside(node, value)
         first_read = min(user.node for user in value.users if user in self.match.interior)
         if first_read > self.position:
-            return self._call("clone", value.fx_nodes[0])
+            return self._call("clone", self._inside(node, value))
         with self.graph.inserting_before(first_read):
-            return self._call("clone", value.fx_nodes[0])
+            return self._call("clone", self._inside(node, value))
+
+    def _inside(self, node: Node, value: Value) -> Node:
+        for name in value.attributes:
+            node = self._call(getattr, node, name)
+        return node
 
     def _output(self, node: Node, like: Value) -> Node:
         """With eager's shape and strides, and safe to overwrite. Inductor drops the copies that change nothing."""

@@ -25,6 +25,7 @@ PATTERNS: list[Pattern] = [
     attention.PATTERN,
     rope_pair.PATTERN,
     linear.PATTERN,
+    linear.DEQUANT,
 ]
 
 
@@ -54,7 +55,7 @@ def find(view: AtenView, disabled: Collection[str]) -> tuple[list[Match], list[M
         if pattern.name not in disabled:
             combined = list(pattern.combine(view, at_anchors))
             matches += (new for new in combined if isinstance(new, Match) and set(new.patterns).isdisjoint(disabled))
-            misses += (miss for miss in combined if isinstance(miss, Miss))
+            misses += (miss for miss in combined if isinstance(miss, Miss) and miss.pattern not in disabled)
     return matches, misses
 
 

@@ -32,6 +32,7 @@ class Match:
     restated: tuple[Value, ...] = ()  # made from its inputs outside it. The op makes them again
     rounds_like_eager: bool = True
     assumed_sizes: tuple[Any, ...] = ()
+    conditions: tuple[Any, ...] = ()  # on dynamic sizes. They hold now, and Dynamo recompiles when one does not
 
     # For choosing among matches.
     priority: int = 0  # if it is faster, it displaces those of a lower one, even if they are larger
@@ -69,9 +70,9 @@ class Match:
 
     @property
     def assumptions(self) -> list[Any]:
-        """The symbolic numbers that were read at their present values."""
+        """The symbolic numbers and conditions that were read at their present values."""
         floats = [arg for value in self.interior for arg in value.args.values() if isinstance(arg, torch.SymFloat)]
-        return [*floats, *self.assumed_sizes]
+        return [*floats, *self.assumed_sizes, *self.conditions]
 
     @functools.cached_property
     def interior(self) -> set[Value]:

@@ -11,7 +11,7 @@ from vendorfuse.compiler.ir.value import Value, feeds_matmul
 from vendorfuse.compiler.ir.walk import subgraph, walk_back
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
-from vendorfuse.lowering.args import Role, with_role
+from vendorfuse.lowering.args import QUANTIZED, Role, with_role
 from vendorfuse.torch_compat.dynamo import saves_only_matmuls
 from vendorfuse.torch_compat.inductor import fuses_into_matmuls
 from vendorfuse.torch_compat.sizes import depends_on_data, hint, statically_known_true
@@ -46,6 +46,8 @@ def _why_weights_cost_more(match: Match, options: Options) -> str | None:
     is_one_row = statically_known_true(math.prod(match.args[0].shape[:-1]) == 1)
     if computed and fuses_into_matmuls(options.inductor, is_one_row):
         return f"Inductor would fuse the `{computed[0].op}` that computes its weight, and never store the weight"
+    if weights[0].dtype in QUANTIZED and fuses_into_matmuls(options.inductor, one_row=False) and not is_one_row:
+        return "Inductor may unpack its weight inside a matmul of its own, against which ours is not timed"
     return None
 
 

@@ -10,6 +10,7 @@ from vendorfuse.lowering.runtime import availability
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.dynamo import is_recompiling_often
 from vendorfuse.torch_compat.inductor import emulates_precision_casts
+from vendorfuse.torch_compat.sizes import guard_is_forbidden
 
 
 def why_not(view: AtenView, match: Match, target: Target, options: Options) -> str | None:
@@ -21,6 +22,8 @@ def why_not(view: AtenView, match: Match, target: Target, options: Options) -> s
         return "emulate_precision_casts is on, and the kernel keeps more precision than the graph"
     if match.assumptions and is_recompiling_often():
         return "it would tie the graph to the value of a symbolic number, and this code keeps recompiling"
+    if any(map(guard_is_forbidden, match.assumptions)):
+        return "it would narrow a size that `mark_dynamic` has declared"
     return placement.why_not_replaceable(view, match) or subclasses.why_not(match)
 
 

@@ -125,8 +125,8 @@ def project(
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
     BROADCAST_WEIGHT: tl.constexpr, BY_COLUMN: tl.constexpr, AHEAD: tl.constexpr, dtype: tl.constexpr,
-    CODES: tl.constexpr, PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, FORMAT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    CODES: tl.constexpr, PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, CODE_FACTOR: tl.constexpr,
+    FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """One tile of one linear, or of a gate and its UP. A Y that is wider than `dtype` takes the sums unrounded.
 
@@ -237,7 +237,7 @@ def project(
                     stored = first_up if SECOND else first_w
                 w = dequantized(
                     stored, UP_SCALE if SECOND else SCALE, UP_ZERO if SECOND else ZERO, cols, origin, start, N, K,
-                    DEPTH, DEPTH_BLOCK, CODES, CODE_OFFSET, FORMAT, BLOCK_ROWS, GROUP, RUN, WEIGHTS,
+                    DEPTH, DEPTH_BLOCK, CODES, CODE_OFFSET, CODE_FACTOR, FORMAT, BLOCK_ROWS, GROUP, RUN, WEIGHTS,
                 )  # fmt: skip
                 if SECOND:
                     up = _accumulate(up, operand, w, SPLITS, TF32)
@@ -265,8 +265,8 @@ def linear_decode(
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr, LINEARS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr, ZERO_MASKED: tl.constexpr,
     BROADCAST_WEIGHT: tl.constexpr, BY_COLUMN: tl.constexpr, ALIGN: tl.constexpr, AHEAD: tl.constexpr,
-    CODES: tl.constexpr, PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, FORMAT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    CODES: tl.constexpr, PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, CODE_FACTOR: tl.constexpr,
+    FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     PARTS: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """Up to three linears of one input. The activation, UP and ADDEND belong to the first, and NORMED and SUM are
@@ -306,7 +306,7 @@ def linear_decode(
                     w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row, width, AT == 0, PARTS * K,
                     K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
                     ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, ZERO_MASKED,
-                    BROADCAST_WEIGHT, BY_COLUMN, AHEAD, dtype, CODES, PACKED, CODE_OFFSET, FORMAT,
+                    BROADCAST_WEIGHT, BY_COLUMN, AHEAD, dtype, CODES, PACKED, CODE_OFFSET, CODE_FACTOR, FORMAT,
                     BLOCK_ROWS, GROUP, RUN,
                 )  # fmt: skip
 

@@ -104,8 +104,8 @@ def _over_tile(
 @triton.jit
 def dequantized(
     w, SCALE, ZERO, cols, origin, start, N, K: tl.constexpr, DEPTH: tl.constexpr, DEPTH_BLOCK: tl.constexpr,
-    CODES: tl.constexpr, CODE_OFFSET: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    GROUP: tl.constexpr, RUN: tl.constexpr, dtype: tl.constexpr,
+    CODES: tl.constexpr, CODE_OFFSET: tl.constexpr, CODE_FACTOR: tl.constexpr, FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, dtype: tl.constexpr,
 ):  # fmt: skip
     """The tile at `start` of the K columns that begin at `origin`, in a weight of DEPTH."""
     if CODES is not None:
@@ -118,6 +118,8 @@ def dequantized(
             zero = _over_tile(ZERO, cols, origin + start, N, DEPTH, DEPTH_BLOCK, BLOCK_ROWS, GROUP, RUN, FORMAT)
             if not ADDS_ZERO & FORMAT:
                 w -= zero
+        if CODE_FACTOR != 1:
+            w *= CODE_FACTOR
         if SCALE is not None and not SCALES_PRODUCT & FORMAT:
             w *= _over_tile(SCALE, cols, origin + start, N, DEPTH, DEPTH_BLOCK, BLOCK_ROWS, GROUP, RUN, FORMAT)
         if ADDS_ZERO & FORMAT:

@@ -21,6 +21,7 @@ class Quantization(OpConfig):
     codes: str  # a dtype of one byte. Or "int4" or "uint4": then each byte holds two neighbours in a row
     high_first: bool = False  # which half of a byte has the earlier one
     offset: int = 0
+    factor: float = 1.0  # a scale that is a constant
     block_rows: int = 1  # that share a scale and a zero point; 0 for all
     group: int = 0  # the columns that share them; 0 for all
     blocks_by_column: bool = False  # the scales and zero points lie as [in, out]
@@ -37,9 +38,10 @@ class Quantization(OpConfig):
 
     def linear(self, x: Tensor, weight: Tensor, scale: Any, zero: Any, bias: Tensor | None) -> Tensor:
         """Scales and zero points may have any shape, or be None."""
-        w = self._codes(as_bytes(weight)) + self.offset
+        w = self.decoded(weight) + self.offset
         if zero is not None and not self.adds_zero:
             w = w - self._for_each(zero, w)
+        w = w * self.factor
         if self.scales_product:
             y = F.linear(x, w.to(x.dtype)) * self._for_each(scale, w)[:, 0]
             return (y if bias is None else y + bias).to(x.dtype)
@@ -54,7 +56,9 @@ class Quantization(OpConfig):
         stored = as_bytes(weight)
         return stored.to(dtype) if self.bits == 8 else stored[..., None].expand(-1, -1, 2).to(dtype).flatten(1)
 
-    def _codes(self, stored: Tensor) -> Tensor:
+    def decoded(self, weight: Tensor) -> Tensor:
+        """Its codes, in float32."""
+        stored = as_bytes(weight)
         if self.bits == 8:
             return stored.view(getattr(torch, self.codes)).float()
         halves = [stored & 15, stored >> 4 & 15]
@@ -78,7 +82,9 @@ def kernel_constants(found: Quantization | None, depth: int, settings: GemmPlan,
     from vendorfuse.kernels.linear import weights
 
     if found is None:
-        return {"CODES": None, "PACKED": 1} | dict.fromkeys(("CODE_OFFSET", "FORMAT", "BLOCK_ROWS", "GROUP", "RUN"), 0)
+        return {"CODES": None, "PACKED": 1} | dict.fromkeys(
+            ("CODE_OFFSET", "CODE_FACTOR", "FORMAT", "BLOCK_ROWS", "GROUP", "RUN"), 0
+        )
     flags = (
         (weights.HIGH_FIRST, found.high_first),
         (weights.SCALES_PRODUCT, found.scales_product),
@@ -90,6 +96,7 @@ def kernel_constants(found: Quantization | None, depth: int, settings: GemmPlan,
         "CODES": found.codes,
         "PACKED": 8 // found.bits,
         "CODE_OFFSET": found.offset,
+        "CODE_FACTOR": found.factor,
         "FORMAT": sum(flag.value for flag, is_set in flags if is_set),
         "BLOCK_ROWS": found.block_rows,
         "GROUP": found.group or depth,

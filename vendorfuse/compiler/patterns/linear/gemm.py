@@ -19,7 +19,7 @@ from vendorfuse.torch_compat.sizes import statically_known_true
 
 def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls) -> Iterator[Match]:
     adds = {layer.first.anchor: layer for layer in layers if layer.residual}
-    users = {matmul.source: matmul for matmul in matmuls.by_result.values()}
+    users = {matmul.source: matmul for matmul in matmuls.by_result.values() if not matmul.quantized}
     for layer in layers:
         if not same_shape(_input(layer).shape[-1:], layer.first.x.shape[-1:]):
             continue

@@ -1,6 +1,7 @@
 """Layers of a few rows, in inference, as matches of the GEMV kernel: alone, or with the norm that they read."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -8,12 +9,22 @@ import torch
 
 from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.compiler.ir.walk import subgraph, walk_back
+from vendorfuse.compiler.patterns.linear import dequant
 from vendorfuse.compiler.patterns.linear.epilogue import NAME, LinearWithEpilogue
 from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.norm.match import NormMatch
 from vendorfuse.lowering.config import dtype_name
-from vendorfuse.lowering.ops.gemv.config import FEW_ROWS, MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig, row_class
+from vendorfuse.lowering.ops.gemv.config import (
+    FEW_ROWS,
+    MAX_LINEARS,
+    MAX_ROWS,
+    SCALES,
+    ZEROS,
+    GemvArgs,
+    GemvConfig,
+    row_class,
+)
 from vendorfuse.torch_compat.inductor import allows_tf32
 from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
@@ -33,7 +44,15 @@ def _lies_by_column(matmul: Matmul) -> bool:
 
 def takes_layer(layer: LinearWithEpilogue) -> bool:
     lie_alike = len(set(map(_lies_by_column, layer.matmuls))) == 1
-    return all(map(takes, layer.matmuls)) and lie_alike and not layer.result.requires_grad
+    return all(map(takes, layer.matmuls)) and lie_alike and _can_be_halved(layer) and not layer.result.requires_grad
+
+
+def _can_be_halved(layer: LinearWithEpilogue) -> bool:
+    """Whether each half of a weight that holds both the gate and `up` has one run of scales."""
+    if layer.gate_half is None or not (quantized := layer.first.quantized):
+        return True
+    rows = quantized.format.block_rows
+    return not rows or (layer.first.width % (2 * rows) == 0 and not quantized.format.blocks_by_column)
 
 
 def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls, norms: Sequence[NormMatch]) -> Iterator[Match]:
@@ -61,17 +80,18 @@ def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls, norms: Seque
         if norm.args.residual and (branch := matmuls.behind(norm.args.x)) and takes(branch):
             branches[branch.anchor] = branch
     # Where a norm or a scale stands before the add, the linear is bare. Ours keeps the chain of dependent launches.
-    # So is an LM head with a scale before it, as T5's.
-    heads = {p.anchor: p for p in matmuls.by_result.values() if hint(p.width) >= MIN_VOCABULARY and takes(p)}
-    yield from (_match([LinearWithEpilogue(bare, bare.result)]) for bare in (branches | heads).values())
+    # So is an LM head with a scale before it, as T5's. A quantized weight gains by itself.
+    alone = (p for p in matmuls.by_result.values() if hint(p.width) >= MIN_VOCABULARY or p.quantized)
+    bare = branches | {p.anchor: p for p in alone if takes(p)}
+    yield from (_match([LinearWithEpilogue(p, p.result)]) for p in bare.values())
 
 
 def _can_join(layer: LinearWithEpilogue, lead: LinearWithEpilogue) -> bool:
     """Whether its weight lies as the first does and, like its bias, is there when the first result is needed."""
-    return _lies_by_column(layer.first) == _lies_by_column(lead.first) and all(
-        value.available_after <= lead.result.available_after
-        for value in (layer.first.weight, layer.first.bias)
-        if value
+    first = layer.first
+    read = first.weight, first.bias, *([first.quantized.scale, first.quantized.zero] if first.quantized else [])
+    return _lies_by_column(first) == _lies_by_column(lead.first) and all(
+        value.available_after <= lead.result.available_after for value in read if value
     )
 
 
@@ -107,7 +127,22 @@ def _match(layers: Sequence[LinearWithEpilogue], norm: NormMatch | None = None) 
         input_aliases=tuple(matmul.x for matmul in matmuls[1:]),
         rounds_like_eager=all(layer.rounds_like_eager for layer in layers), **lead.selection,
     )  # fmt: skip
+    if first.quantized:
+        match = _with_quantized(match, {name: m.quantized for name, m in named.items() if m and m.quantized})
     return _behind(norm, match, matmuls) if norm else match
+
+
+def _with_quantized(match: Match, weights: dict[str, dequant.QuantizedWeight]) -> Match:
+    """At more rows Inductor's own code is better, so a dynamic count must stay small."""
+    assert isinstance(match.config, GemvConfig)
+    scales = {SCALES[name]: weight.scale for name, weight in weights.items()}
+    zeros = {ZEROS[name]: weight.zero for name, weight in weights.items()}
+    is_few = math.prod(match.args.x.shape[:-1]) <= match.config.max_rows
+    return dataclasses.replace(
+        match, patterns=(*match.patterns, dequant.NAME), args=match.args._replace(**scales, **zeros),
+        config=dataclasses.replace(match.config, quantization=weights["weight0"].format), rounds_like_eager=False,
+        conditions=() if statically_known_true(is_few) else (is_few,), loses_to_user_fusion=False,
+    )  # fmt: skip
 
 
 def _behind(norm: NormMatch, match: Match, matmuls: Sequence[Matmul]) -> Match:

@@ -2,13 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from vendorfuse.compiler.ir.value import FLOATS, Value, constant, same_shape, spans_columns
+from vendorfuse.compiler.ir.view import AtenView, example
 from vendorfuse.compiler.ir.walk import source_of, walk_back, walk_forward
+from vendorfuse.compiler.patterns.linear import dequant
+from vendorfuse.compiler.patterns.linear.dequant import QuantizedWeight
+from vendorfuse.compiler.patterns.match import Miss
+from vendorfuse.lowering.ops.gemv.config import MAX_ROWS
 from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 
@@ -20,6 +24,7 @@ class Matmul:
     bias: Value | None
     anchor: Value
     result: Value
+    quantized: QuantizedWeight | None = None  # `weight` then holds its codes. Only for a few rows, in inference
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,10 +44,11 @@ class Matmul:
         return source_of(self.x, lambda v: v.is_reshape)
 
     def is_beside(self, other: "Matmul") -> bool:
-        """Whether the two multiply the same rows."""
+        """Whether the two multiply the same rows, by weights of one kind."""
         return (
             self.source is other.source
             and self.dtype == other.dtype
+            and (self.quantized and self.quantized.kind) == (other.quantized and other.quantized.kind)
             and statically_known_true(self.x.shape[-1] == other.x.shape[-1])
         )
 
@@ -50,9 +56,16 @@ class Matmul:
 class Matmuls:
     """Those of a graph."""
 
-    def __init__(self, values: Iterable[Value]) -> None:
-        found = (_read(value) for value in values if value.op in ("mm", "addmm", "bmm"))
-        self.by_result = {matmul.result: matmul for matmul in found if matmul}
+    def __init__(self, view: AtenView) -> None:
+        self.by_result: dict[Value, Matmul] = {}
+        self.misses = list(dequant.opaque_products(view))
+        for mm in (value for value in view.values if value.op in ("mm", "addmm", "bmm")):
+            is_few = math.prod(map(hint, mm.shape[:-1])) <= MAX_ROWS and not _trains(mm)
+            weight = dequant.read(view, mm.operands[-1]) if is_few else None
+            if isinstance(weight, Miss):
+                self.misses.append(weight)
+            if matmul := _read(mm, None if isinstance(weight, Miss) else weight):
+                self.by_result[matmul.result] = matmul
 
     def behind(self, value: Value) -> Matmul | None:
         """The one whose result this is, but for reshapes and widening casts."""
@@ -70,19 +83,25 @@ def is_sum(value: Value) -> bool:
     )
 
 
-def _read(mm: Value) -> Matmul | None:
+def _trains(mm: Value) -> bool:
+    return bool(getattr(example(mm.node), "requires_grad", False))
+
+
+def _read(mm: Value, quantized: QuantizedWeight | None) -> Matmul | None:
     *biases, a, b = mm.operands
     if mm.dtype not in FLOATS or mm.dtype != a.dtype or mm.args.get("out") or not hint(mm.tensor.numel() * a.shape[-1]):
         return None
-    x, weight = _given(a), _weight(b)
+    x, weight = _given(a), (quantized.stored, quantized.transposed) if quantized else _weight(b)
     if not (x and weight and x.shape and statically_known_true(x.shape[-1] == a.shape[-1])):
         return None
-    result = _named(mm)
     bias = _given(biases[0]) if biases else None
     if biases and not (bias and _is_bias(bias, mm) and constant(mm.args["alpha"]) == constant(mm.args["beta"]) == 1):
         return None
-    matmul = Matmul(x, *weight, bias, mm, result)
-    matmul = matmul if bias else _with_added_bias(matmul)
+    product = mm
+    if quantized and not bias:
+        quantized, product = dequant.with_scale_after(quantized, mm)
+    matmul = Matmul(x, *weight, bias, mm, _named(product), quantized)
+    matmul = matmul if bias else _with_added_bias(matmul, product)
     return matmul if matmul.result.fx_nodes else None
 
 
@@ -123,9 +142,9 @@ def _is_bias(bias: Value, y: Value) -> bool:
     )
 
 
-def _with_added_bias(matmul: Matmul) -> Matmul:
+def _with_added_bias(matmul: Matmul, product: Value) -> Matmul:
     """At one row a residual has the size of a bias, but also the rank of the sum."""
-    y = walk_forward(matmul.anchor, lambda v: v.is_reshape)[-1]
+    y = walk_forward(product, lambda v: v.is_reshape)[-1]
     if len(y.users) != 1 or not is_sum(total := y.users[0]) or not same_shape(y.shape[-1:], [matmul.width]):
         return matmul
     term = next((term for term in total.operands if term is not y), None)

@@ -123,6 +123,8 @@ class GemvConfig(OpConfig):
     def unpacked(self, args: GemvArgs) -> GemvArgs:
         """With weights of [out, in], and with one that holds both the gate and `up` cut in two."""
         args = args._replace(**{name: getattr(args, name).t() for name in self.transposed})
+        if self.quantization:  # which may be stored with a dim for its groups
+            args = args._replace(**{name: w.flatten(1) for name in WEIGHTS if (w := getattr(args, name)) is not None})
         if self.gate_half is None:
             return args
         halves = {("weight0", "up"): args.weight0.chunk(2)}

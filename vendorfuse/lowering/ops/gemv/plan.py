@@ -38,7 +38,8 @@ def _settings(shape: GemmShape, config: GemvConfig, target: Target) -> GemmPlan 
     if row_class(shape.rows) == config.max_rows:
         found = target.decode_candidates(replace(shape, rows=config.max_rows))
         return found[min(config.candidate, len(found) - 1)]  # a saved graph may meet a card with fewer
-    return target.decode_candidates(shape)[0] if shape.rows <= MAX_ROWS and target.decodes_by_rule(shape) else None
+    wins = shape.bits or target.decodes_by_rule(shape)  # the BLAS would need a quantized weight written out
+    return target.decode_candidates(shape)[0] if shape.rows <= MAX_ROWS and wins else None
 
 
 def _plan(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Target) -> Plan:
@@ -55,7 +56,7 @@ def _plan(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Tar
         args = args._replace(x=y, residual=None, norm_weight=None, norm_bias=None, branch_weight=None, pdl_dependency=y)
         config, results = replace(config, norm=None, keep_normed=False), results[:count]
     if settings is None:
-        assert not config.quantization, "its row count is fixed"
+        assert not config.quantization, "a guard limits its rows"
         return [*first, *_large_batch(args, config, results, target)]
     if not (uses_pdl and args.pdl_dependency is not None):
         args, settings = args._replace(pdl_dependency=None), replace(settings, prefetch=0)
