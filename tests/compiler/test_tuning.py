@@ -14,7 +14,8 @@ import vendorfuse
 from tests.patterns.test_gemv import arguments, gated, projection, weight
 from tests.support.compare import BF16, check, needs_gpu, rand, without_recompiling
 from tests.support.formulas import rms_norm
-from tests.support.observe import deterministic_algorithms, launches, lowered, without_inductor
+from tests.support.observe import deterministic_algorithms, launches, lowered, sample, without_inductor
+from tests.support.quantized import SPELLINGS
 from tests.support.ranks import on_two_ranks, pair_of_ranks  # noqa: F401
 from vendorfuse.compiler.report import text
 from vendorfuse.compiler.select import estimate
@@ -94,6 +95,14 @@ def test_a_tie_or_a_noisy_result_goes_to_inductor(baseline, spread, reason, fake
     assert f"5.0 us against Inductor's {baseline}" in str(report)
     assert len(fake.timed) == (chain.ATTEMPTS if spread else 1)
     assert len(list(tmp_path.glob("cache/vendorfuse/*"))) == (0 if spread else 1)
+
+
+@pytest.mark.parametrize("name", sample(SPELLINGS, every=7))
+def test_a_quantized_weight_is_timed_and_checked_even_where_floats_have_a_rule(name, fake, monkeypatch):
+    monkeypatch.setenv("VENDORFUSE_TARGET", "sm90")
+    make, fn = SPELLINGS[name]
+    site = linear_site(compiled_sites(fn, (rand(1, 96, dtype=BF16), *make(40, 96, BF16))))
+    assert (site.kernel, site.us) == ("linear_decode", 5.0) and fake.timed == [["0", "1", "2", "baseline"]]
 
 
 def test_layers_of_one_shape_share_a_timing_and_a_lost_add_goes_to_the_next_norm(fake, monkeypatch):

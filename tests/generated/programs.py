@@ -11,7 +11,7 @@ from collections import Counter
 import torch
 import torch.nn.functional as F
 
-from tests.support.compare import BF16, DEVICE, F16, F32, FP8, INF, NAN, _whole_buffer
+from tests.support.compare import BF16, DEVICE, F16, F32, FP8, INF, NAN, _is_real, _whole_buffer
 
 _GLOBALS = {"torch": torch, "F": F}
 
@@ -59,7 +59,7 @@ class Program:
         self.disturbed, self.insides = set(), []  # names; and claims, each with the names that must be left alone
         self.is_last_block = self.changes_grad_mode = False
         self.afterwards, self.returned = [], None  # the caller's lines, outside the graph, and what it then returns
-        self.updates_an_output = False
+        self.updates_an_output = self.has_slipped = False
         self.view = None  # the spelling of a view, if operands are to be read through views in mixed grad modes
         self._copies = set()  # the lines that cast
         self._early = set()  # the lines that come before all others
@@ -91,12 +91,14 @@ class Program:
         if self._is_extreme and not (plain or depth) and size == 1 and len(shape) > 1 and self.one_in(2):
             self.pick(*EXTREMES)(tensor[(0,) * (len(shape) - 1)])
         self.trained += [len(self.inputs)] * (trained and not self.one_in(8))
-        name = f"a{len(self.inputs)}"
-        self.inputs[name] = tensor
-        self._scope[name] = torch.zeros(tensor.untyped_storage().nbytes(), dtype=dtype, device=DEVICE).as_strided(
-            shape, tensor.stride()
-        )
-        return self._name(name)
+        return self._given(tensor)
+
+    def codes(self, *shape, dtype):
+        """A quantized weight."""
+        if dtype.is_floating_point:
+            return self._given(torch.randn(shape, generator=self._generator).to(DEVICE, dtype))
+        size = *shape[:-1], shape[-1] * dtype.itemsize
+        return self._given(torch.randint(256, size, generator=self._generator).to(DEVICE, torch.uint8).view(dtype))
 
     def let(self, *spellings):
         """Write one of the expressions. Now and then it has no gradient, or a value is read or overwritten after it."""
@@ -190,7 +192,7 @@ class Program:
         ]
         wide.lines = [re.sub(r"\.(half|bfloat16)\(", ".float(", line) for line in wide.lines]
         wide.inputs = {
-            name: _whole_buffer(t).float().as_strided(t.shape, t.stride(), t.storage_offset())
+            name: _whole_buffer(t).float().as_strided(t.shape, t.stride(), t.storage_offset()) if _is_real(t) else t
             for name, t in self.inputs.items()
         }
         return wide
@@ -218,11 +220,19 @@ class Program:
 
     def __repr__(self):
         described = (
-            f"# {name}: {t.dtype} {tuple(t.shape)}, strides {t.stride()}, from {t.min():.3g} to {t.max():.3g}"
+            f"# {name}: {t.dtype} {tuple(t.shape)}, strides {t.stride()}, from {low:.3g} to {high:.3g}"
             for name, t in self.inputs.items()
+            for low, high in [t.double().aminmax()]
         )
         settings = f"# gradients of {self.trained if self.training else None}, dynamic={self.dynamic}"
         return "\n".join(["", *described, settings, self.source(), self._caller() if self.afterwards else ""])
+
+    def _given(self, tensor):
+        name = f"a{len(self.inputs)}"
+        self.inputs[name] = tensor
+        memory = torch.zeros(tensor.untyped_storage().nbytes(), dtype=tensor.dtype, device=DEVICE)
+        self._scope[name] = memory.as_strided(tensor.shape, tensor.stride())
+        return self._name(name)
 
     def _caller(self):
         returned = ", ".join(self.returned or self.outputs)

@@ -34,7 +34,7 @@ from vendorfuse.compiler.select import choose
 from vendorfuse.lowering.runtime.dispatch import kernels_switched_off
 
 ROUTES = ("references", "kernels", "inductor")
-SLOW_RUNS = ("references:70", "kernels:25", "kernels:20:autocast")
+SLOW_RUNS = ("references:70", "kernels:25", "kernels:20:autocast", "kernels:15:quantized")
 RUNS = ["references:30", *(pytest.param(run, marks=pytest.mark.slow) for run in SLOW_RUNS)]
 
 

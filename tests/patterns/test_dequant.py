@@ -283,6 +283,30 @@ def test_torchao(scheme, rows, mode):
         assert_matches("result", build(block)(x), block(x), exact(x.double()))
 
 
+class CastLinear(nn.Module):
+    """As gpt-fast has it."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.register_buffer("weight", integers(*linear.weight.shape))
+        self.register_buffer("scales", scales(linear.out_features, dtype=BF16))
+
+    def forward(self, x):
+        return F.linear(x, self.weight.to(x.dtype)) * self.scales
+
+
+@pytest.mark.parametrize("scheme", ["buffers", "fp8"])
+def test_the_second_launch_prefetches_its_weight(scheme):
+    block = Block().to(DEVICE, BF16)
+    if scheme == "buffers":
+        block.gate, block.up, block.down = map(CastLinear, (block.gate, block.up, block.down))
+    else:
+        by_torchao(block, scheme)
+    with torch.no_grad():
+        report = vendorfuse.explain(block, "sm90")(rand(1, K, dtype=BF16))
+    assert [site.launches[-1].constants["PREFETCH"] for site in report.sites] == [False, True]
+
+
 def test_torchao_in_a_prefill_keeps_the_norm():
     block, x = by_torchao(Block().to(DEVICE, BF16), "int8"), rand(70, K, dtype=BF16)
     with torch.no_grad(), fusing("rms_norm"):

@@ -40,6 +40,8 @@ class TensorSpec(NamedTuple):
         if not self.dtype.is_floating_point:
             limits = torch.iinfo(self.dtype)
             return torch.randint(limits.min, limits.max + 1, self.shape, dtype=self.dtype, **drawn)
+        if self.dtype.itemsize == 1:  # with no wider copy, and between about 1/64 and 2 in every fp8 type
+            return (torch.randint(256, self.shape, dtype=torch.uint8, **drawn) & 0xBF | 0x28).view(self.dtype)
         values = torch.randn(self.shape, dtype=torch.float32, **drawn)
         away_from_zero = values + values.sign() / 4 if self.shape else values.abs() / 50 + 0.05  # they may divide
         return (away_from_zero * self.spread).to(self.dtype)

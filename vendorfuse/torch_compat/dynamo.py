@@ -47,6 +47,12 @@ def unseen_subclass(node: Node) -> type | None:
     return None if is_seen or type(given) is torch.Tensor else type(given)
 
 
+def is_module_state(node: Node) -> bool:
+    """Whether this input is a parameter, or a tensor that Dynamo takes to keep its address, as a buffer does."""
+    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(is_static) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+
+
 def converts_dtensor(node: Node) -> bool:
     """Whether the node makes, unwraps or redistributes one. Older releases hide these calls in closures."""
     name = re.sub("^prim[ _]", "", str(getattr(node.target, "__name__", node.target)))

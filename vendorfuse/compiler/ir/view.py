@@ -22,7 +22,13 @@ from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.compiler.ir.walk import walk_back
 from vendorfuse.lowering.args import QUANTIZED
 from vendorfuse.lowering.layout import is_dense
-from vendorfuse.torch_compat.dynamo import ENTER_AUTOCAST, EXIT_AUTOCAST, converts_dtensor, is_dynamo_signal
+from vendorfuse.torch_compat.dynamo import (
+    ENTER_AUTOCAST,
+    EXIT_AUTOCAST,
+    converts_dtensor,
+    is_dynamo_signal,
+    is_module_state,
+)
 from vendorfuse.torch_compat.tensors import (
     OpOverload,
     TorchDispatchMode,
@@ -60,9 +66,9 @@ def example(node: Node) -> Any:
 
 
 def viewed_parameter(value: Value) -> Node | None:
-    """The graph's input, if the value is a parameter or a view of one."""
+    """The graph's input, if the value is a module's parameter or buffer, or a view of one."""
     node = walk_back(value, lambda v: v.is_view)[-1].node
-    return node if node.op == "placeholder" and isinstance(example(node), torch.nn.Parameter) else None
+    return node if node.op == "placeholder" and is_module_state(node) else None
 
 
 def storages(node: Node) -> list[int]:

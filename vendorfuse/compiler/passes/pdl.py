@@ -58,6 +58,6 @@ def _is_dense(weight: Value) -> bool:
 
 
 def _is_constant(view: AtenView, weight: Value) -> bool:
-    """An input that is no parameter may be copied on its way in, if it is misaligned."""
+    """An input that is no parameter or buffer may be copied on its way in, if it is misaligned."""
     node = viewed_parameter(weight)
     return node is not None and not any(view.writes[storage] for storage in storages(node))

@@ -37,18 +37,18 @@ class Quantization(OpConfig):
         return cdiv(width, self.block_rows or width), depth // (self.group or depth)
 
     def linear(self, x: Tensor, weight: Tensor, scale: Any, zero: Any, bias: Tensor | None) -> Tensor:
-        """Scales and zero points may have any shape, or be None."""
-        w = self.decoded(weight) + self.offset
+        """Scales and zero points may have any shape, or be None. It works in place, as an LM head is large."""
+        w = self.decoded(weight).add_(self.offset)
         if zero is not None and not self.adds_zero:
-            w = w - self._for_each(zero, w)
-        w = w * self.factor
+            w -= self._for_each(zero, w)
+        w *= self.factor
         if self.scales_product:
             y = F.linear(x, w.to(x.dtype)) * self._for_each(scale, w)[:, 0]
             return (y if bias is None else y + bias).to(x.dtype)
         if scale is not None:
-            w = w * self._for_each(scale, w)
+            w *= self._for_each(scale, w)
         if self.adds_zero:
-            w = w + self._for_each(zero, w)
+            w += self._for_each(zero, w)
         return F.linear(x, w.to(x.dtype), bias)
 
     def written_out(self, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -19,14 +19,13 @@ from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.lowering.args import QUANTIZED
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.quantization import Quantization
-from vendorfuse.torch_compat.sizes import is_static
+from vendorfuse.torch_compat.sizes import hint, is_static
 from vendorfuse.torch_compat.tensors import real_tensors
 
 MAX_CODES = 8  # in one stored element
 MAX_OFFSET = 256
 
-# A word has too many values to try. But each bit that these give is one bit of it, so a sample shows which.
-_SELECTS_BITS = ("__rshift__", "__lshift__", "bitwise_right_shift", "bitwise_left_shift", "bitwise_and", "expand")
+_SHIFTS = ("__rshift__", "__lshift__", "bitwise_right_shift", "bitwise_left_shift")
 _INTEGER_FORMATS = (
     Quantization("int8"),
     Quantization("uint8"),
@@ -63,7 +62,14 @@ def read(view: AtenView, value: Value) -> Codes | None:
 
 def is_step(value: Value) -> bool:
     """Of the kinds that unpacking is made of."""
-    return value.is_pointwise or value.op in (*_SELECTS_BITS, "_to_copy", "floor_divide", "cat", "stack")
+    return value.is_pointwise or value.op in (*_SHIFTS, "_to_copy", "expand", "floor_divide", "cat", "stack")
+
+
+def _selects_bits(value: Value) -> bool:
+    """A word has too many values to try. But each bit that these give is one bit of it, so a sample shows which."""
+    if value.op in ("remainder", "floor_divide"):
+        return isinstance(divisor := value.args["other"], int) and divisor > 0 and divisor.bit_count() == 1
+    return value.op in (*_SHIFTS, "bitwise_and", "expand")
 
 
 @functools.cache
@@ -83,7 +89,7 @@ def _table(view: AtenView, value: Value, depth: int) -> _Table | None:
     if not is_step(value):
         return _Table(value, _probes(value.dtype)) if value.dtype in QUANTIZED else None
 
-    small = (operand for operand in value.operands if operand.shape and operand.shape[-1] <= MAX_CODES)
+    small = (operand for operand in value.operands if operand.shape and hint(operand.shape[-1]) <= MAX_CODES)
     numbers = {operand: _constant(view, operand) for operand in (*small, *(v for v in value.operands if not v.shape))}
     known = {operand: number for operand, number in numbers.items() if number is not None}
     tables = {operand: _table(view, operand, depth - 1) for operand in value.operands if operand not in known}
@@ -91,7 +97,7 @@ def _table(view: AtenView, value: Value, depth: int) -> _Table | None:
     if len(found) < len(tables) or len({table.stored for table in found.values()}) != 1:
         return None
     stored = next(iter(found.values())).stored
-    count = value.tensor.numel() // stored.tensor.numel()
+    count = hint(value.tensor.numel()) // hint(stored.tensor.numel())
     columns = {operand: table.results for operand, table in found.items()}
     if count > MAX_CODES or value.tensor.device != stored.tensor.device:
         return None
@@ -103,7 +109,7 @@ def _constant(view: AtenView, value: Value) -> Tensor | None:
     """A number, or one for each code in an element."""
     is_a_row = all(map(is_static, value.shape)) and value.shape[:-1] == (1,) * (len(value.shape) - 1)
     found = constants.evaluate(view, value) if is_a_row else None
-    return None if found is None else found.cpu().reshape(value.shape[-1:])
+    return None if found is None else found.cpu().reshape(found.shape[-1:])
 
 
 def _joined(value: Value, columns: dict[Value, Tensor]) -> Tensor | None:
@@ -118,11 +124,12 @@ def _joined(value: Value, columns: dict[Value, Tensor]) -> Tensor | None:
 def _mapped(value: Value, columns: dict[Value, Tensor], known: dict[Value, Tensor], count: int) -> Tensor | None:
     """`count` is the number of codes that the value has for each stored element."""
     is_last_dim = value.shape[-1:] == (count,)
+    selects_bits = _selects_bits(value) and all(operand in known for operand in value.operands[1:])
     for operand, column in columns.items():
         is_spread = is_last_dim and column.shape[1] == 1 and operand.shape[-1:] == (1,)
         if column.shape[1] != count and not is_spread:
             return None
-        if len(column) > 256 and value.op not in _SELECTS_BITS and any(len(c.unique()) > 256 for c in column.t()):
+        if len(column) > 256 and not selects_bits and any(len(c.unique()) > 256 for c in column.t()):
             return None
     if not is_last_dim and any(number.numel() > 1 for number in known.values()):
         return None

@@ -21,7 +21,7 @@ from vendorfuse.compiler.patterns.linear import codes
 from vendorfuse.compiler.patterns.match import Miss
 from vendorfuse.lowering.args import QUANTIZED
 from vendorfuse.lowering.ops.quantization import Quantization
-from vendorfuse.torch_compat.sizes import is_static
+from vendorfuse.torch_compat.sizes import hint, is_static
 from vendorfuse.torch_compat.tensors import real_tensors
 
 NAME = "dequant"
@@ -62,7 +62,7 @@ def read(view: AtenView, right: Value) -> QuantizedWeight | Miss | None:
         return None
     if not all(map(is_static, matrix.shape)):
         return Miss(NAME, "its weight's sizes are dynamic", right)
-    depth, width = map(int, matrix.shape)
+    depth, width = _sizes(matrix)
     with real_tensors():
         found = _weight(view, _Placed(matrix, torch.empty(width, depth, device="meta").t()), width, depth)
     return Miss(NAME, found, right) if isinstance(found, str) else found
@@ -99,6 +99,11 @@ def opaque_products(view: AtenView) -> Iterator[Miss]:
             is_product = x.dtype in FLOATS and weight.dtype in QUANTIZED and len(weight.shape) > 1
             if is_product and _is_input(weight) and ("mm" in value.op or not hasattr(torch.ops.aten, value.op)):
                 yield Miss(NAME, f"its weight is packed for the kernel of `{value.op}`, which stays", value)
+
+
+def _sizes(value: Value) -> tuple[int, ...]:
+    """A size that is fixed may still be a symbol."""
+    return tuple(map(hint, value.shape))
 
 
 def _is_input(value: Value) -> bool:
@@ -168,7 +173,7 @@ def _steps(view: AtenView, start: _Placed) -> tuple[codes.Codes, Tensor, list[_S
             steps.insert(0, _Step(value, number))
         else:
             return "its weight has a constant term that is no small integer"
-        start = _Placed(inner, places.view(inner.shape))
+        start = _Placed(inner, places.view(_sizes(inner)))
 
 
 def _is_widened(value: Value) -> bool:
@@ -201,7 +206,7 @@ def _views_behind(start: _Placed, spreads: bool, converts_integers: bool = False
         elif not value.is_reshape:
             break
         try:
-            found.append(_Placed(source, places.view(source.shape)))
+            found.append(_Placed(source, places.view(_sizes(source))))
         except RuntimeError:  # a copy has changed the order of its elements
             break
     return found
@@ -214,7 +219,7 @@ def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 def _shrunk(places: Tensor, operand: Value) -> Tensor:
     """The first place of each element of an operand that is broadcast."""
     rank = len(operand.shape)
-    return places.as_strided(list(map(int, operand.shape)), places.stride()[places.dim() - rank :])
+    return places.as_strided(_sizes(operand), places.stride()[places.dim() - rank :])
 
 
 def _behind(start: _Placed, converts_integers: bool) -> _Placed | None:
@@ -223,17 +228,17 @@ def _behind(start: _Placed, converts_integers: bool) -> _Placed | None:
 
 
 def _stored(found: codes.Codes, places: Tensor, width: int, depth: int) -> QuantizedWeight | str:
-    stored, count = found.stored, width * depth // found.stored.tensor.numel()
+    stored, count = found.stored, width * depth // hint(found.stored.tensor.numel())
     if count > 1:
         if not places.is_contiguous() or depth % count:
             return "its codes are not packed along its weight's rows"
-        places, depth = torch.empty(stored.shape, device="meta"), depth // count
+        places, depth = torch.empty(_sizes(stored), device="meta"), depth // count
     elif places.is_contiguous() or same_shape(places.shape, stored.shape):
-        places = places.view(stored.shape)
+        places = places.view(_sizes(stored))
     else:
         return "its weight is stored in another order than by rows or by columns"
     for value, where in reversed(_views_behind(_Placed(stored, places), spreads=False)):
-        is_matrix = where.dim() == 2 and (value.dtype.itemsize == 1 or value.tensor.stride(1) == 1)
+        is_matrix = where.dim() == 2 and (value.dtype.itemsize == 1 or hint(value.tensor.stride(1)) == 1)
         if value.fx_nodes and _is_input(value):
             if where.shape[:1] == (width,) and where.is_contiguous() and where.dim() > 1:
                 if is_matrix or value.tensor.is_contiguous():
