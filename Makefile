@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The release that the kernels are tuned and tested on. It brings Triton 3.6.
 TORCH ?= torch==2.11.*
+# A later torchao fails to import on torch 2.9, and transformers then fails with it.
+TORCHAO := $(if $(findstring 2.9,$(TORCH)),torchao==0.16.*,torchao)
 JOBS ?= auto
 
 BIN := $(VENV)/bin
@@ -45,7 +47,7 @@ bench: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/pip install --quiet "$(TORCH)" "$(TORCHAO)" --editable ".[dev]"
 	touch $@
 
 # Huawei's compiler and Triton 3.0. Each installs as `triton`, and Huawei's needs Python 3.11 or older.

@@ -163,7 +163,7 @@ def test_gpu_size_class(name, size, dtype):
 def foreign(compiler, launches):
     """By label, the result of `foreign_triton.py`."""
     names = {BF16: "bf16", F16: "fp16", F32: "fp32", torch.int8: "i8", torch.bool: "i1"}
-    names |= {torch.int32: "i32", torch.int64: "i64"}
+    names |= {torch.uint8: "u8", torch.int32: "i32", torch.int64: "i64"}
 
     def plain(launch):
         pointers = {name: names[arg.dtype] for name, arg in launch.arguments.items() if isinstance(arg, Pointer)}
