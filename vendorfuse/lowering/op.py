@@ -26,6 +26,7 @@ class Search:
     has_rule: Callable[[Any, Any, Target], bool]
     sample: Callable[[Any, Any, bool], Sample]  # the call to time. The flag says whether it may prefetch its weights
     candidates: Callable[[Sample, Target], list[dict[str, int]]]  # each as the fields of the config that select it
+    by_vectors: bool = False  # each of its products has one row, however many the call has
 
 
 @dataclass(frozen=True)

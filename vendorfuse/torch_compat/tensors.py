@@ -190,3 +190,7 @@ def needs_data(error: BaseException) -> bool:
     from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
     return isinstance(error, (DataDependentOutputException, DynamicOutputShapeException))
+
+
+def grouped_mm(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return torch._grouped_mm(x, matrices, offs=ends)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView
-from vendorfuse.compiler.patterns import attention, linear, quick_gelu, rope, rope_pair, vector_norm
+from vendorfuse.compiler.patterns import attention, experts, linear, quick_gelu, rope, rope_pair, vector_norm
 from vendorfuse.compiler.patterns.match import Match, Miss
 from vendorfuse.compiler.patterns.norm import gate, layer, normalize, quant, residual, rms
 from vendorfuse.compiler.patterns.pattern import Pattern
@@ -25,6 +25,7 @@ PATTERNS: list[Pattern] = [
     attention.PATTERN,
     rope_pair.PATTERN,
     linear.PATTERN,
+    experts.PATTERN,
 ]
 
 

@@ -84,6 +84,11 @@ class Match:
         """Its anchors, and what it computes from them."""
         return set().union(*(downstream(anchor, self.interior) for anchor in (self.anchor, *self.merged_anchors)))
 
+    @property
+    def is_closed(self) -> bool:
+        """Otherwise the graph would do its work again, for another reader."""
+        return all(self.interior.issuperset(value.users) for value in self.own_values.difference(self.results))
+
     def with_consumers(self, view: AtenView) -> "Match":
         """Once it has won its place: with whatever work of its result's users the op can do for them."""
         return self

@@ -81,7 +81,7 @@ class Estimator:
             return self.as_chosen(match, target), self._measured(match, target)
         sample = self._asked(search.sample, match, _may_prefetch(match))
         is_one_row = math.prod(sample.args[0].shape[:-1]) == 1 and all(map(is_static, match.args[0].shape))
-        against_reduction = multiplies_by_reduction(self._options.inductor, is_one_row)
+        against_reduction = multiplies_by_reduction(self._options.inductor, is_one_row or search.by_vectors)
         device = match.result.tensor.device
         timing = autotune.timing(sample, target.name, device, self._options.strict, against_reduction)
         if timing.why_lost:

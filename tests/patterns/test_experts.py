@@ -1,0 +1,1 @@
+"""The routed MLPs of a mixture of experts, for a few tokens."""

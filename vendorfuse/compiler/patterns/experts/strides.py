@@ -1,0 +1,139 @@
+"""See through views by their strides, and read a product with a sum in any spelling: `bmm`, `einsum` or `mul` and `sum`.
+
+Strides count a source's elements in their logical order, wherever they lie in memory. Sizes are at their present values.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from vendorfuse.compiler.ir.value import Value, reduced_dims
+from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.torch_compat.sizes import hint
+
+Loops = tuple[tuple[int, int], ...]  # (size, stride), outermost first
+
+_PARTS = ("slice", "split", "split_with_sizes")
+
+
+def sizes(value: Value) -> tuple[int, ...]:
+    return tuple(map(hint, value.shape))
+
+
+def count(value: Value) -> int:
+    return math.prod(sizes(value))
+
+
+def coalesced(*loops: tuple[int, int]) -> Loops:
+    """The fewest that visit the same elements in the same order. So equal orders have equal loops."""
+    found: list[tuple[int, int]] = []
+    for size, stride in loops:
+        if size > 1:
+            outer = found.pop()[0] if found and found[-1][1] == size * stride else 1
+            found.append((outer * size, stride))
+    return tuple(found)
+
+
+class Strided(NamedTuple):
+    """A value, as elements of `source`."""
+
+    source: Value
+    dims: Sequence[Loops]
+    offset: int = 0
+
+    @property
+    def loops(self) -> Loops:
+        return coalesced(*(loop for dim in self.dims for loop in dim))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.loops == coalesced((count(self.source), 1))
+
+
+def sources(value: Value) -> Iterator[Strided]:
+    """The value and all that it is made from by views, copies and casts, nearest first."""
+    steps = walk_back(value, lambda v: v.is_reshape or v.is_cast or bool(v.permutation) or v.op in ("expand", *_PARTS))
+    for place, source in enumerate(steps if all(map(count, steps)) else ()):
+        found = _reshaped(Strided(source, [((count(source), 1),)]), sizes(source))
+        for step in reversed(steps[:place]):
+            found = found and _after(found, step)
+        if found:
+            yield found
+
+
+def equals(value: Value) -> list[Value]:
+    """Those of its sources that have the same elements in the same order."""
+    return [found.source for found in sources(value) if found.is_whole]
+
+
+def _after(before: Strided, step: Value) -> Strided | None:
+    dims, shape = list(before.dims), sizes(step)
+    if step.is_reshape or step.is_cast:
+        return _reshaped(before, shape)
+    if step.permutation:
+        return before._replace(dims=[dims[dim] for dim in step.permutation])
+    if step.op == "expand":
+        padded = [()] * (len(shape) - len(dims)) + dims
+        return before._replace(dims=[loops or coalesced((size, 0)) for loops, size in zip(padded, shape)])
+    dim = step.args["dim"]
+    if len(dims[dim]) != 1:
+        return None
+    ((size, stride),), every = dims[dim], 1
+    if step.op == "slice":
+        start, _, every = slice(hint(step.args["start"]), None, hint(step.args["step"])).indices(size)
+    elif step.op == "split":
+        start = step.output * hint(step.args["split_size"])
+    else:
+        start = sum(map(hint, step.args["split_sizes"][: step.output]))
+    dims[dim] = coalesced((shape[dim], stride * every))
+    return Strided(before.source, dims, before.offset + start * stride)
+
+
+def _reshaped(before: Strided, shape: Sequence[int]) -> Strided | None:
+    left, dims = list(before.loops), []
+    for wanted in shape:
+        taken = []
+        while wanted > 1:
+            size, stride = left.pop(0)
+            if (part := math.gcd(size, wanted)) not in (size, wanted):
+                return None
+            taken.append((part, stride * size // part))
+            left[:0] = coalesced((size // part, stride))
+            wanted //= part
+        dims.append(tuple(taken))
+    return before._replace(dims=dims)
+
+
+class Factor(NamedTuple):
+    """One side of a product with a sum, as elements of `source`."""
+
+    source: Value
+    kept: Loops  # for the result's elements
+    summed: Loops  # for the terms of each
+
+
+def factors(value: Value) -> list[list[Factor]]:
+    """For each of the two sides, a Factor for each of its sources. Empty if the value is no such product."""
+    if value.op == "bmm":
+        a, b = value.operands
+        shape, summed = (*sizes(value), sizes(a)[-1]), (3,)
+        return [_factors(a, (0, 1, None, 2), shape, summed), _factors(b, (0, None, 2, 1), shape, summed)]
+    product = walk_back(value.operands[0], lambda v: v.is_cast)[-1] if value.op == "sum" else value
+    if value.op != "sum" or product.op != "mul" or len(product.operands) != 2:
+        return []
+    rank = len(product.shape)
+    return [
+        _factors(side, [*[None] * (rank - len(side.shape)), *range(len(side.shape))], sizes(product), reduced_dims(value))
+        for side in product.operands
+    ]
+
+
+def _factors(side: Value, dims: Sequence[int | None], shape: Sequence[int], summed: Sequence[int]) -> list[Factor]:
+    """`dims` has the side's own dim for each of the product's."""
+
+    def along(found: Strided, is_summed: bool) -> Loops:
+        own = (() if dim is None else found.dims[dim] for dim in dims)
+        every = (loops or ((size, 0),) for loops, size in zip(own, shape))
+        return coalesced(*(loop for dim, loops in enumerate(every) if (dim in summed) == is_summed for loop in loops))
+
+    return [Factor(found.source, along(found, False), along(found, True)) for found in sources(side) if not found.offset]

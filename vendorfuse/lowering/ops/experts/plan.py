@@ -1,0 +1,85 @@
+"""The kernel op of the experts: the gate and up, the down projection, and the sum over each token's experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vendorfuse.lowering.config import named_dtype
+from vendorfuse.lowering.layout import cdiv
+from vendorfuse.lowering.ops import quantization
+from vendorfuse.lowering.ops.experts.config import ExpertsArgs, ExpertsConfig, Router, reference
+from vendorfuse.lowering.runtime import pdl
+from vendorfuse.lowering.runtime.kernel_op import KernelOp
+from vendorfuse.lowering.runtime.plan import Launch, Plan, launch_tiles
+from vendorfuse.lowering.targets import experts
+from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.plans import Problem, power_of_two
+from vendorfuse.torch_compat.sizes import hint
+
+
+def _allocate(args: ExpertsArgs, config: ExpertsConfig) -> list[Tensor]:
+    return [args.x.new_empty(args.x.shape, dtype=named_dtype(config.result_dtype, args.x.dtype))]
+
+
+def _plan(args: ExpertsArgs, config: ExpertsConfig, results: list[Tensor], target: Target) -> Plan:
+    from vendorfuse.kernels.linear.experts import experts_route
+    from vendorfuse.kernels.linear.gemv import linear_join
+
+    (y,), x, top_k = results, args.x, config.top_k(args)
+    pairs, router = args.tokens * top_k, config.router or Router(top_k)
+    routing = {"CHOICES": args.choices, "TOP_K": top_k, "RENORMALISED": router.renormalised, "ROUNDING": router.rounding}
+    launches = []
+    if config.router and experts.routes_apart(config.candidate or 0):
+        chosen = x.new_empty(pairs, dtype=torch.int64), x.new_empty(pairs, dtype=torch.float32)
+        tile = experts.router(target, args.choices)
+        launches.append(launch_tiles(experts_route, pairs, tile, args.logits, *chosen, pairs, **routing))
+        args = args._replace(logits=None, indices=chosen[0], routing=chosen[1])
+
+    hidden = x.new_empty((pairs, config.shape(args, "down").depth), dtype=named_dtype(config.dtype, x.dtype))
+    terms = x.new_empty((top_k, *y.shape), dtype=torch.float32)
+    tile = target.pointwise(Problem(1, hint(y.numel()), True, True, loads=4 * top_k))
+    launches += [
+        _product(args, config, "gate", x, hidden, target, routing),
+        _product(args, config, "down", hidden, terms, target, routing),
+        launch_tiles(
+            linear_join, cdiv(y.numel(), tile.rows * tile.block), tile, terms, None, None, args.addend, y, *y.shape,
+            PARTS=top_k, ACTIVATION=None, FORMAT=0, BLOCK_ROWS=0,
+        ),
+    ]  # fmt: skip
+    return [pdl.applied(launch, pdl.is_available(target, x.device)) for launch in launches]
+
+
+def _product(
+    args: ExpertsArgs, config: ExpertsConfig, name: str, x: Tensor, y: Tensor, target: Target, routing: dict[str, Any]
+) -> Launch:
+    from vendorfuse.kernels.linear.experts import experts_decode
+
+    shape, gating, found, is_down = config.shape(args, name), config.gating, config.quantization_of(name), name == "down"
+    settings = experts.product(target, shape, config.candidate or 0)
+    interleaved, up = gating.interleaved and not is_down, "up" if args.up is not None else "gate"
+
+    def strides(name: str) -> tuple[int, int]:
+        matrices = config.matrices(args, name)
+        return hint(matrices.stride(0)), hint(matrices.stride(2 if shape.by_column else 1))
+
+    width, pairs, stacked = hint(y.shape[-1]), args.tokens * routing["TOP_K"], hint(args.gate.shape[0])
+    limits = (*gating.gate_limits, *gating.up_limits)
+    blocks = found.blocks(shape.width, shape.depth) if found else (0, 0)
+    return launch_tiles(
+        experts_decode, pairs * cdiv(width * (1 + interleaved), settings.tile.block), settings.tile,
+        x, args.logits, args.indices, args.routing, *args.linear(name), *(args.linear(up) if shape.gated else [None] * 4),
+        y, pairs, EXPERTS=stacked, SPAN=power_of_two(routing["CHOICES"]), **routing, WIDTH=width, N=shape.width,
+        K=shape.depth, X_ROW=hint(x.stride(0)), **dict(zip(("W_STACK", "W_ROW"), strides(name))),
+        **dict(zip(("UP_STACK", "UP_ROW"), strides(up))), BLOCKS=blocks[0] * blocks[1], GATE_HALF=gating.gate_half,
+        INTERLEAVED=interleaved, ACTIVATION=None if is_down else gating.activation,
+        **dict(zip(("GATE_LOW", "GATE_HIGH", "UP_LOW", "UP_HIGH"), limits)), UP_OFFSET=gating.up_offset,
+        AHEAD=settings.prefetch, DEPTH_BLOCK=settings.depth, BY_COLUMN=shape.by_column,
+        ZERO_MASKED=not target.proven and shape.depth % settings.depth != 0,
+        **quantization.kernel_constants(found, shape.depth, settings, target),
+    )  # fmt: skip
+
+
+EXPERTS = KernelOp(
+    name="experts_kernel", args=ExpertsArgs, allocate=_allocate, plan=_plan, reference=reference, replayed=True
+)
