@@ -14,7 +14,7 @@ from tests.support.compare import BF16, F16, F32
 from tests.support.observe import ROOT, recorded
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
-from vendorfuse.lowering.ops.gemv.op import GEMV
+from vendorfuse.lowering.op import op_of
 from vendorfuse.lowering.runtime import offline
 from vendorfuse.lowering.runtime.recording import Dynamic, Pointer
 from vendorfuse.lowering.targets.nvidia import SMALL
@@ -93,7 +93,7 @@ def is_too_small_for_wide_loads(launch):
         return launch.arguments["rows"] * constants["WIDTH"] <= SMALL
     if launch.kernel == "rope_pair":  # likewise
         return constants["WIDTH"] <= 256
-    if launch.kernel in ("attention_join", "linear_join"):  # a few partial results
+    if launch.kernel in ("attention_join", "linear_join", "experts_route"):  # a few partial results, or logits
         return True
     if launch.kernel == "linear_decode":  # a thread's share of a step of the weights
         step_bytes = constants["BLOCK"] * constants["DEPTH_BLOCK"] * launch.arguments["W0"].dtype.itemsize
@@ -137,9 +137,16 @@ def test_gpu_sample_of_linears(name):
 def test_every_candidate_of_a_decode_linear_fits_the_card(name):
     target, launches = targets.named(name), {}
     for example in (example for example in fused_ops.examples(target) if example.timed):
-        for fields in GEMV.autotuning.search.candidates(example.timed, target):
+        for fields in op_of(example.timed.config).autotuning.search.candidates(example.timed, target):
             tuned = dataclasses.replace(example.timed, config=dataclasses.replace(example.timed.config, **fields))
             launches |= {f"{example.name}, {fields}: {launch.kernel}": launch for launch in recorded(name, tuned)}
+    assert_no_faults(gpu_faults(name, launches))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow if name == "sm90" else exhaustive) for name in GPUS])
+def test_gpu_sample_of_experts(name):
+    launches = launches_at(name, lambda _, example: "experts" in example.name and (2, 2048), BF16)
+    assert {launch.kernel for launch in launches.values()} == {"experts_route", "experts_decode", "linear_join"}
     assert_no_faults(gpu_faults(name, launches))
 
 
@@ -197,7 +204,7 @@ def in_turn(index, _):
 @needs_foreign
 def test_ascend_sample():
     launches = launches_at("ascend", in_turn, BF16)
-    others = {"linear_plain", "linear_decode", "rope_pair"}
+    others = {"linear_plain", "linear_decode", "linear_join", "rope_pair", "experts_decode", "experts_route"}
     assert {launch.kernel for launch in launches.values()} == KERNELS | ATTENTION | others
     assert_no_faults(errors("ascend", launches))
 
@@ -215,7 +222,9 @@ def test_ascend_sample():
 )
 def test_ascend_size_class(size, dtype, layout):
     def size_of(_, example):
-        return None if layout == "heads" and "linear" in example.name else size  # a weight has no heads
+        return (
+            None if layout == "heads" and re.search("linear|experts", example.name) else size
+        )  # a weight has no heads
 
     assert_no_faults(errors("ascend", launches_at("ascend", size_of, dtype, layout)))
 

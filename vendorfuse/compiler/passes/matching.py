@@ -12,6 +12,8 @@ def find_and_choose(state: GraphState) -> None:
         state.decisions = choose.decide(state.view, matches, state.options)
         shared = [cast for decision in state.lowered for cast in shared_casts.inside(decision.match)]
         if not shared:
+            fused = set().union(*(decision.match.own_values for decision in state.lowered))
+            state.misses = [miss for miss in state.misses if miss.at not in fused]  # another pattern has taken it
             return
         for cast in shared:
             cast.is_boundary = True

@@ -9,7 +9,7 @@ import torch
 
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView, storages
-from vendorfuse.compiler.ir.walk import downstream, subgraph, walk_forward
+from vendorfuse.compiler.ir.walk import downstream, subgraph, walk_back, walk_forward
 from vendorfuse.lowering.config import OpConfig, Roundings, dtype_name
 from vendorfuse.lowering.op import FusedOp, op_of
 from vendorfuse.torch_compat.tensors import storage_id
@@ -86,8 +86,9 @@ class Match:
 
     @property
     def is_closed(self) -> bool:
-        """Otherwise the graph would do its work again, for another reader."""
-        return all(self.interior.issuperset(value.users) for value in self.own_values.difference(self.results))
+        """Otherwise the graph would do its work again, for another reader. A reshape of a result is no work."""
+        shared = (value for value in self.own_values if not self.interior.issuperset(value.users))
+        return all(not set(walk_back(value, lambda v: v.is_reshape)).isdisjoint(self.results) for value in shared)
 
     def with_consumers(self, view: AtenView) -> "Match":
         """Once it has won its place: with whatever work of its result's users the op can do for them."""

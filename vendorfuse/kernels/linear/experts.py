@@ -33,30 +33,34 @@ def _sort_keys(scores, place, SPAN: tl.constexpr, IS_NARROW: tl.constexpr):
 @triton.jit
 def _route(
     LOGITS, pair, CHOICES: tl.constexpr, SPAN: tl.constexpr, TOP_K: tl.constexpr, RENORMALISED: tl.constexpr,
-    ROUNDING: tl.constexpr,
+    ROUNDING: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
-    """The pair's expert and its weight. Whatever the logits are, the expert is one of the CHOICES."""
-    place = tl.arange(0, SPAN)
+    """The pair's expert and its weight. Whatever the logits are, the expert is one of the CHOICES.
+
+    Each warp has a copy of the logits, so that only the last reductions need a barrier.
+    """
+    place = tl.broadcast_to(tile_columns(0, SPAN), [WARPS, SPAN])
     live = place < CHOICES
     logits = tl.load(LOGITS + pair // TOP_K * CHOICES + place, live, 0.0, cache_modifier=FROM_L2)
     scores = tl.where(live, widen(logits), -float("inf"))
-    shares = tl.exp(scores - tl.max(scores, 0))
-    shares /= tl.sum(shares, 0)
+    shares = tl.exp(scores - tl.max(scores, 1)[:, None])
+    shares /= tl.sum(shares, 1)[:, None]
     if ROUNDING is not None:  # which makes ties. Otherwise the logits have the same order
         shares = as_stored(shares, tl.float16 if ROUNDING == "float16" else tl.bfloat16)
         scores = shares
     IS_NARROW: tl.constexpr = (ROUNDING is not None) | (logits.dtype.primitive_bitwidth == 16)
     keys, lowest = _sort_keys(scores, place, SPAN, IS_NARROW)
     keys = tl.where(live, keys, lowest)
-    best = tl.max(keys, 0)
+    best = tl.max(keys, 1)[:, None]
     own = best
     for choice in tl.static_range(1, TOP_K):
-        best = tl.max(tl.where(keys < best, keys, lowest), 0)
+        best = tl.max(tl.where(keys < best, keys, lowest), 1)[:, None]
         own = tl.where(pair % TOP_K == choice, best, own)
-    weight = tl.sum(masked(shares, live & (keys == own)), 0)
+    weight = tl.sum(masked(shares, live & (keys == own)), 1)
     if RENORMALISED:
-        weight /= tl.sum(masked(shares, live & (keys >= best)), 0)
-    return tl.minimum(SPAN - 1 - (own & (SPAN - 1)), CHOICES - 1).to(tl.int64), weight
+        weight /= tl.sum(masked(shares, live & (keys >= best)), 1)
+    expert = tl.minimum(SPAN - 1 - (tl.max(own) & (SPAN - 1)), CHOICES - 1)
+    return expert.to(tl.int64), tl.sum(masked(weight, tl.arange(0, WARPS) == 0), 0)
 
 
 @triton.jit
@@ -80,7 +84,7 @@ def experts_route(
         let_next_start()
     for turn in range(tiles_per_program(pairs, PERSISTENT)):
         pair = tile_of(turn).to(tl.int64)
-        expert, weight = _route(LOGITS, pair, CHOICES, BLOCK, TOP_K, RENORMALISED, ROUNDING)
+        expert, weight = _route(LOGITS, pair, CHOICES, BLOCK, TOP_K, RENORMALISED, ROUNDING, 1)
         tl.store(INDICES + pair, expert)
         tl.store(ROUTING + pair, weight)
 
@@ -134,7 +138,7 @@ def experts_decode(
     UP_OFFSET: tl.constexpr, PDL: tl.constexpr, AHEAD: tl.constexpr, DEPTH_BLOCK: tl.constexpr,
     BY_COLUMN: tl.constexpr, ZERO_MASKED: tl.constexpr, CODES: tl.constexpr, PACKED: tl.constexpr,
     CODE_OFFSET: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
+    WARPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """With an ACTIVATION, X has a row for each token, and Y takes each pair's hidden values. UP is W again if that
     has both halves, and None if they are INTERLEAVED.
@@ -159,7 +163,7 @@ def experts_decode(
         if LOGITS is None:
             expert, weight = _look_up(INDICES, ROUTING, pair, CHOICES)
         else:
-            expert, weight = _route(LOGITS, pair, CHOICES, SPAN, TOP_K, RENORMALISED, ROUNDING)
+            expert, weight = _route(LOGITS, pair, CHOICES, SPAN, TOP_K, RENORMALISED, ROUNDING, WARPS)
         if CHOICES > EXPERTS:  # in a timing, which has no room for them all
             expert %= EXPERTS
         if PDL & IS_DOWN:

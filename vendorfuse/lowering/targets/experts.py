@@ -7,7 +7,7 @@ from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape, Problem, Tile
 
 # The weights in a program's step, the most that they reach along the depth, and its warps.
 _TILES = (8192, 2048, 4), (4096, 512, 4), (4096, 1024, 4)
-_BY_COLUMN = (8192, 256, 8), (4096, 256, 4), (4096, 64, 4)
+_BY_COLUMN = (8192, 256, 8), (4096, 256, 4), (8192, 512, 8)
 CANDIDATES = len(_TILES)
 MOST_PREFETCHED = 2048  # of each row of the down projection
 
@@ -32,6 +32,10 @@ def product(target: Target, shape: GemmShape, candidate: int) -> GemmPlan:
     step = min(max(power_of_two(shape.depth), 16), longest)
     if candidate and step > 256 and -shape.depth % step * 4 >= shape.depth:  # too many lanes would idle
         step //= 2
-    block = min(weights // (1 + shape.gated) // step, power_of_two(shape.width))
-    ahead = 0 if shape.by_column else min(max(power_of_two(shape.depth * (shape.bits or 8) // 8), 32), MOST_PREFETCHED)
+    bits = shape.bits or 8 * shape.itemsize
+    weights = max(weights // (1 + shape.gated), warps * 32 * 128 // bits)  # 128 bits for each thread
+    if shape.by_column:  # 32 bytes of each row: fewer would waste half of each sector
+        step = min(step, weights * max(bits, 8) // 256)
+    block = min(weights // step, power_of_two(shape.width))
+    ahead = 0 if shape.by_column else min(max(power_of_two(shape.depth * min(bits, 8) // 8), 32), MOST_PREFETCHED)
     return GemmPlan(Tile(1, max(block, 2), warps), step, prefetch=ahead)

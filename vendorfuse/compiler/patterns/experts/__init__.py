@@ -35,7 +35,9 @@ def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match | Miss]:
     bare = filter(None, (projection.read(product) or grouped.read(product) for product in products))
     projections = {found.result: found for found in map(projection.with_bias, bare)}
     left = {found.indices: found for found in projections.values()}  # the last of each block
-    for total in products if projections else ():
+    # With one expert for each token, `einsum` only multiplies.
+    unsummed = (v for v in view.values if v.op == "mul" and v.node.target is torch.einsum)
+    for total in (*products, *unsummed) if projections else ():
         sides = factors(total)
         for terms, weights in zip(sides, sides[::-1]):
             if found := _down(terms, projections):

@@ -18,14 +18,20 @@ def read(product: Value) -> Projection | None:
     if (len(rows.shape), len(weight.shape)) != (2, 3) or ends.op != "cumsum" or len(ends.shape) != 1:
         return None
     (experts, depth, width), counts = sizes(weight), _before_casts(ends.operands[0])
-    if counts.op != "histc" or [constant(counts.args[name]) for name in ("bins", "min", "max")] != [experts, 0, experts - 1]:
+    if counts.op != "histc" or [constant(counts.args[name]) for name in ("bins", "min", "max")] != [
+        experts,
+        0,
+        experts - 1,
+    ]:
         return None
     indices = _before_casts(counts.operands[0])
     is_sorted = indices.op == "sort" and indices.output == 0 and not indices.args["descending"]
     if not is_sorted or indices.dtype.is_floating_point or sizes(indices) != sizes(rows)[:1] or not count(product):
         return None
     loops = coalesced((count(indices), depth), (width, 0)), coalesced((depth, 1))
-    return Projection(product, product, tuple(Factor(x, *loops) for x in equals(rows)), indices, weight, True, width, depth)
+    return Projection(
+        product, product, tuple(Factor(x, *loops) for x in equals(rows)), indices, weight, True, width, depth
+    )
 
 
 def _before_casts(value: Value) -> Value:

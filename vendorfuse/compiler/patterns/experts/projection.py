@@ -63,7 +63,9 @@ def read(product: Value) -> Projection | None:
         pairs, (outer, inner) = count(found.indices), sizes(found.stack)[1:]
         for transposed, out, into in ((False, (outer, inner), (inner, 1)), (True, (inner, 1), (outer, inner))):
             if weights[-1][1:] == (coalesced((pairs, outer * inner), out), coalesced(into)):
-                return Projection(product, product, tuple(rows), found.indices, found.stack, transposed, out[0], into[0])
+                return Projection(
+                    product, product, tuple(rows), found.indices, found.stack, transposed, out[0], into[0]
+                )
     return None
 
 

@@ -10,6 +10,8 @@ from vendorfuse.compiler.patterns.experts.strides import equals, sizes
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.experts.config import Router
 
+MAX_EXPERTS = 1024  # a warp holds a token's logits in its registers
+
 
 class Routing(NamedTuple):
     logits: Value
@@ -22,7 +24,7 @@ def read(indices: Value, weights: Value, experts: int, top_k: int) -> Routing | 
     if not (topk.op == "topk" and topk.output == 1 and topk.args["largest"] and _is_along_rows(topk)):
         return None
     scores = topk.args["self"]
-    if (sizes(scores)[-1], sizes(topk)[-1]) != (experts, top_k):
+    if (sizes(scores)[-1], sizes(topk)[-1]) != (experts, top_k) or experts > MAX_EXPERTS:
         return None
 
     def is_top(value: Value) -> bool:

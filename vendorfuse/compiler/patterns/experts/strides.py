@@ -113,17 +113,17 @@ class Factor(NamedTuple):
 
 
 def factors(value: Value) -> list[list[Factor]]:
-    """For each of the two sides, a Factor for each of its sources. Empty if the value is no such product."""
+    """For each of the two sides, a Factor for each of its sources. A bare `mul` sums over nothing."""
     if value.op == "bmm":
         a, b = value.operands
         shape, summed = (*sizes(value), sizes(a)[-1]), (3,)
         return [_factors(a, (0, 1, None, 2), shape, summed), _factors(b, (0, None, 2, 1), shape, summed)]
     product = walk_back(value.operands[0], lambda v: v.is_cast)[-1] if value.op == "sum" else value
-    if value.op != "sum" or product.op != "mul" or len(product.operands) != 2:
+    if product.op != "mul" or len(product.operands) != 2:
         return []
-    rank = len(product.shape)
+    rank, summed_dims = len(product.shape), reduced_dims(value) if value.op == "sum" else ()
     return [
-        _factors(side, [*[None] * (rank - len(side.shape)), *range(len(side.shape))], sizes(product), reduced_dims(value))
+        _factors(side, [*[None] * (rank - len(side.shape)), *range(len(side.shape))], sizes(product), summed_dims)
         for side in product.operands
     ]
 
@@ -136,4 +136,6 @@ def _factors(side: Value, dims: Sequence[int | None], shape: Sequence[int], summ
         every = (loops or ((size, 0),) for loops, size in zip(own, shape))
         return coalesced(*(loop for dim, loops in enumerate(every) if (dim in summed) == is_summed for loop in loops))
 
-    return [Factor(found.source, along(found, False), along(found, True)) for found in sources(side) if not found.offset]
+    return [
+        Factor(found.source, along(found, False), along(found, True)) for found in sources(side) if not found.offset
+    ]

@@ -20,7 +20,9 @@ def by_inductor(args: ExpertsArgs, config: ExpertsConfig, tag: CompileTag) -> li
     work = with_grouped_gemms if config.grouped else reference
     key = config, names, *((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors)
     if key not in _compiled:
-        _compiled[key] = compiled_without_dynamo(lambda *t: work(ExpertsArgs(**dict(zip(names, t))), config), tensors, {})
+        _compiled[key] = compiled_without_dynamo(
+            lambda *t: work(ExpertsArgs(**dict(zip(names, t))), config), tensors, {}
+        )
     return list(_compiled[key](*tensors))
 
 

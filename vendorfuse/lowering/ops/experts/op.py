@@ -20,7 +20,9 @@ MAX_TOP_K = 32  # the router's loop and the sum are unrolled
 
 def _implementation(args: ExpertsArgs, config: ExpertsConfig, tag: CompileTag) -> list[Tensor]:
     """The weights are never copied."""
-    found = {name: t.contiguous() for name, t in args._asdict().items() if t is not None and name not in ("x", *args.names)}
+    found = {
+        name: t.contiguous() for name, t in args._asdict().items() if t is not None and name not in ("x", *args.names)
+    }
     found |= {name: as_bytes(getattr(args, name)) for name in args.names if config.quantization_of(name)}
     (y,) = plan.EXPERTS(args._replace(x=as_matrix(with_dense_rows(args.x)), **found), config, tag)
     return [y.view(args.x.shape)]

@@ -28,7 +28,12 @@ def _plan(args: ExpertsArgs, config: ExpertsConfig, results: list[Tensor], targe
 
     (y,), x, top_k = results, args.x, config.top_k(args)
     pairs, router = args.tokens * top_k, config.router or Router(top_k)
-    routing = {"CHOICES": args.choices, "TOP_K": top_k, "RENORMALISED": router.renormalised, "ROUNDING": router.rounding}
+    routing = {
+        "CHOICES": args.choices,
+        "TOP_K": top_k,
+        "RENORMALISED": router.renormalised,
+        "ROUNDING": router.rounding,
+    }
     launches = []
     if config.router and experts.routes_apart(config.candidate or 0):
         chosen = x.new_empty(pairs, dtype=torch.int64), x.new_empty(pairs, dtype=torch.float32)
@@ -55,7 +60,12 @@ def _product(
 ) -> Launch:
     from vendorfuse.kernels.linear.experts import experts_decode
 
-    shape, gating, found, is_down = config.shape(args, name), config.gating, config.quantization_of(name), name == "down"
+    shape, gating, found, is_down = (
+        config.shape(args, name),
+        config.gating,
+        config.quantization_of(name),
+        name == "down",
+    )
     settings = experts.product(target, shape, config.candidate or 0)
     interleaved, up = gating.interleaved and not is_down, "up" if args.up is not None else "gate"
 
@@ -74,7 +84,7 @@ def _product(
         **dict(zip(("UP_STACK", "UP_ROW"), strides(up))), BLOCKS=blocks[0] * blocks[1], GATE_HALF=gating.gate_half,
         INTERLEAVED=interleaved, ACTIVATION=None if is_down else gating.activation,
         **dict(zip(("GATE_LOW", "GATE_HIGH", "UP_LOW", "UP_HIGH"), limits)), UP_OFFSET=gating.up_offset,
-        AHEAD=settings.prefetch, DEPTH_BLOCK=settings.depth, BY_COLUMN=shape.by_column,
+        WARPS=settings.tile.warps or 1, AHEAD=settings.prefetch, DEPTH_BLOCK=settings.depth, BY_COLUMN=shape.by_column,
         ZERO_MASKED=not target.proven and shape.depth % settings.depth != 0,
         **quantization.kernel_constants(found, shape.depth, settings, target),
     )  # fmt: skip

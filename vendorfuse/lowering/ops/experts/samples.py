@@ -36,7 +36,10 @@ def _sample(
             blocks = experts, math.prod(found.blocks(out, into))
             is_integer = not dtypes.get(f"{name}_zero", torch.float32).is_floating_point
             specs[f"{name}_scale"] = blocks, {"spread": spread / 2 ** (found.bits - 2)}
-            specs[f"{name}_zero"] = blocks, {"limit": 16} if is_integer else {"spread": spread if found.adds_zero else 1}
+            specs[f"{name}_zero"] = (
+                blocks,
+                {"limit": 16} if is_integer else {"spread": spread if found.adds_zero else 1},
+            )
     tensors = {name: TensorSpec(specs[name][0], dtype, False, **specs[name][1]) for name, dtype in dtypes.items()}
     return Sample(config, ExpertsArgs(**tensors))
 
@@ -94,4 +97,6 @@ def examples(target: Target) -> Iterator[Example]:
     )  # fmt: skip
     int4 = Quantization("uint4", group=32)
     scaled = "up indices routing " + " ".join(f"{name}_scale {name}_zero" for name in ("gate", "up", "down"))
-    yield example("experts+dequant (1 token, int4)", scaled, 1, Gating("silu"), quantization=int4, down_quantization=int4)
+    yield example(
+        "experts+dequant (1 token, int4)", scaled, 1, Gating("silu"), quantization=int4, down_quantization=int4
+    )
