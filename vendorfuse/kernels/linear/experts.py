@@ -103,15 +103,16 @@ def _clamped(x, LOW: tl.constexpr, HIGH: tl.constexpr):
 def _tile(
     W, SCALE, ZERO, expert, cols, start, N: tl.constexpr, K: tl.constexpr, W_ROW: tl.constexpr, BLOCKS: tl.constexpr,
     DEPTH_BLOCK: tl.constexpr, BY_COLUMN: tl.constexpr, ZERO_MASKED: tl.constexpr, CODES: tl.constexpr,
-    PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    GROUP: tl.constexpr, RUN: tl.constexpr, dtype: tl.constexpr,
+    PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, CODE_FACTOR: tl.constexpr, FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, dtype: tl.constexpr,
 ):  # fmt: skip
     """One step of the weights at W, in fp32."""
     stored = load_weights(W, W_ROW, cols, start, N, K, DEPTH_BLOCK, 1, BY_COLUMN, ZERO_MASKED, PACKED, dtype)
     return widen(
         dequantized(
-            stored, SCALE if SCALE is None else SCALE + expert * BLOCKS, ZERO if ZERO is None else ZERO + expert * BLOCKS,
-            cols, 0, start, N, K, K, DEPTH_BLOCK, CODES, CODE_OFFSET, FORMAT, BLOCK_ROWS, GROUP, RUN, tl.float32,
+            stored, SCALE if SCALE is None else SCALE + expert * BLOCKS,
+            ZERO if ZERO is None else ZERO + expert * BLOCKS, cols, 0, start, N, K, K, DEPTH_BLOCK, CODES, CODE_OFFSET,
+            CODE_FACTOR, FORMAT, BLOCK_ROWS, GROUP, RUN, tl.float32,
         )
     )  # fmt: skip
 
@@ -137,8 +138,9 @@ def experts_decode(
     GATE_LOW: tl.constexpr, GATE_HIGH: tl.constexpr, UP_LOW: tl.constexpr, UP_HIGH: tl.constexpr,
     UP_OFFSET: tl.constexpr, PDL: tl.constexpr, AHEAD: tl.constexpr, DEPTH_BLOCK: tl.constexpr,
     BY_COLUMN: tl.constexpr, ZERO_MASKED: tl.constexpr, CODES: tl.constexpr, PACKED: tl.constexpr,
-    CODE_OFFSET: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    WARPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
+    CODE_OFFSET: tl.constexpr, CODE_FACTOR: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr, RUN: tl.constexpr, WARPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """With an ACTIVATION, X has a row for each token, and Y takes each pair's hidden values. UP is W again if that
     has both halves, and None if they are INTERLEAVED.
@@ -180,12 +182,13 @@ def experts_decode(
             x = widen(narrow(masked(load(row + k, k < K), k < K), dtype))
             acc += x * _tile(
                 W + expert * W_STACK, SCALE, ZERO, expert, GATE_START + cols, start, N, K, W_ROW, BLOCKS, DEPTH_BLOCK,
-                BY_COLUMN, ZERO_MASKED, CODES, PACKED, CODE_OFFSET, FORMAT, BLOCK_ROWS, GROUP, RUN, dtype,
+                BY_COLUMN, ZERO_MASKED, CODES, PACKED, CODE_OFFSET, CODE_FACTOR, FORMAT, BLOCK_ROWS, GROUP, RUN, dtype,
             )  # fmt: skip
             if UP is not None:
                 up += x * _tile(
                     UP + expert * UP_STACK, UP_SCALE, UP_ZERO, expert, UP_START + cols, start, N, K, UP_ROW, BLOCKS,
-                    DEPTH_BLOCK, BY_COLUMN, ZERO_MASKED, CODES, PACKED, CODE_OFFSET, FORMAT, BLOCK_ROWS, GROUP, RUN, dtype,
+                    DEPTH_BLOCK, BY_COLUMN, ZERO_MASKED, CODES, PACKED, CODE_OFFSET, CODE_FACTOR, FORMAT, BLOCK_ROWS,
+                    GROUP, RUN, dtype,
                 )  # fmt: skip
 
         y = _total(acc, SCALE, BIAS, expert, GATE_START + cols, N, BLOCKS, FORMAT, BLOCK_ROWS, dtype)

@@ -19,6 +19,8 @@ from vendorfuse.compiler.patterns.experts import grouped, hidden, projection, ro
 from vendorfuse.compiler.patterns.experts.hidden import Projections
 from vendorfuse.compiler.patterns.experts.projection import Projection
 from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, count, equals, factors, sizes
+from vendorfuse.compiler.patterns.experts.weights import gather
+from vendorfuse.compiler.patterns.linear import dequant
 from vendorfuse.compiler.patterns.linear.matmul import is_sum
 from vendorfuse.compiler.patterns.match import Match, Miss
 from vendorfuse.compiler.patterns.norm.residual import NAME as ADD
@@ -31,9 +33,13 @@ NAME = "experts"
 
 
 def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match | Miss]:
+    if not any(map(gather, view.values)):
+        return
     products = [value for value in view.values if value.op in ("bmm", "sum", "_grouped_mm")]
-    bare = filter(None, (projection.read(product) or grouped.read(product) for product in products))
-    projections = {found.result: found for found in map(projection.with_bias, bare)}
+    read = [projection.read(view, product) or grouped.read(product) for product in products]
+    yield from (miss for miss in read if isinstance(miss, Miss))
+    whole = (projection.with_scale_and_bias(found) for found in read if isinstance(found, Projection))
+    projections = {found.result: found for found in whole}
     left = {found.indices: found for found in projections.values()}  # the last of each block
     # With one expert for each token, `einsum` only multiplies.
     unsummed = (v for v in view.values if v.op == "mul" and v.node.target is torch.einsum)
@@ -82,19 +88,26 @@ def _match(
     if not (x := _named([v for v in read[0] if v in read[1] and sizes(v)[-1:] == (first.gate.depth,)])):
         return "a token's experts do not all read the same row"
 
+    quantized = {name: p.quantized for name, p in named.items() if p.quantized}
+    if first.up and len({p.quantized and p.quantized.kind for p in (first.gate, first.up)}) > 1:
+        return "its gate and its up projection are not quantized alike"
+
     result, dtype = narrowed(result), down.anchor.dtype
     args = ExpertsArgs(
         x, **{name: p.weight for name, p in named.items()}, **{f"{name}_bias": p.bias for name, p in named.items()},
-        indices=indices, routing=routing,
+        **{f"{name}_scale": w.scale for name, w in quantized.items()},
+        **{f"{name}_zero": w.zero for name, w in quantized.items()}, indices=indices, routing=routing,
     )  # fmt: skip
     config = ExpertsConfig(
         first.gating, dtype_name(dtype), dtype_name(result.dtype),
         transposed=tuple(name for name, p in named.items() if p.transposed), grouped=down.anchor.op == "_grouped_mm",
+        quantization=first.gate.quantized and first.gate.quantized.format,
+        down_quantization=down.quantized and down.quantized.format,
     )  # fmt: skip
     anchor, *merged = (p.anchor for p in named.values())
     match = Match(
-        (NAME,), config, args, anchor, result, merged_anchors=tuple(merged), rounds_like_eager=dtype == torch.float32,
-        priority=1, loses_to_user_fusion=False,
+        (NAME, dequant.NAME) if quantized else (NAME,), config, args, anchor, result, merged_anchors=tuple(merged),
+        rounds_like_eager=dtype == torch.float32 and not quantized, priority=1, loses_to_user_fusion=False,
     )  # fmt: skip
     if not all(is_static(size) for value in (*match.inputs, *match.interior) for size in value.shape):
         return "its sizes are dynamic, and its kernels can be timed for only one number of tokens"
@@ -135,7 +148,9 @@ def _extended(match: Match) -> Iterator[Match]:
         source = walk_back(addend, lambda v: v.is_reshape)[-1]
         if source.op not in ("mm", "addmm") or len(source.users) > 1:
             args = match.args._replace(addend=addend)
-            yield replace(match, patterns=(NAME, ADD), args=args, result=total, priority=2, adds_residual=True)
+            yield replace(
+                match, patterns=(*match.patterns, ADD), args=args, result=total, priority=2, adds_residual=True
+            )
 
 
 PATTERN = Pattern(NAME, combine=_find)

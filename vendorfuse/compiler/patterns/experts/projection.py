@@ -1,21 +1,17 @@
 """One linear of the experts: each row is multiplied by the matrix that its index picks from a stack."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-import torch
 
 from vendorfuse.compiler.ir.value import Value
-from vendorfuse.compiler.ir.walk import source_of, walk_forward
+from vendorfuse.compiler.ir.view import AtenView
+from vendorfuse.compiler.ir.walk import narrowed, walk_forward
+from vendorfuse.compiler.patterns.experts import weights
 from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, count, equals, factors, sizes
+from vendorfuse.compiler.patterns.linear import dequant
+from vendorfuse.compiler.patterns.linear.dequant import QuantizedWeight
 from vendorfuse.compiler.patterns.linear.matmul import is_sum
-
-
-class Gather(NamedTuple):
-    """stack[indices]"""
-
-    stack: Value
-    indices: Value  # before any reshapes
+from vendorfuse.compiler.patterns.match import Miss
+from vendorfuse.lowering.args import QUANTIZED
 
 
 @dataclass(frozen=True)
@@ -31,6 +27,7 @@ class Projection:
     width: int
     depth: int
     bias: Value | None = None
+    quantized: QuantizedWeight | None = None  # `weight` then holds its codes
 
     @property
     def pairs(self) -> int:
@@ -43,50 +40,63 @@ class Projection:
         return [x.source for x in self.rows if (x.kept, x.summed) == wanted and count(x.source) == rows * depth]
 
 
-def gather(value: Value) -> Gather | None:
-    if value.op == "index" and len(value.args["indices"]) == 1:
-        indices = value.args["indices"][0]
-    elif value.op == "index_select" and value.shape and value.args["dim"] % len(value.shape) == 0:
-        indices = value.args["index"]
-    else:
-        return None
-    is_integer = indices.dtype in (torch.int32, torch.int64)
-    return Gather(value.args["self"], source_of(indices, lambda v: v.is_reshape)) if is_integer else None
-
-
-def read(product: Value) -> Projection | None:
-    """Without its bias."""
+def read(view: AtenView, product: Value) -> Projection | Miss | None:
+    """Without what follows the product."""
     sides = factors(product)
-    for weights, rows in zip(sides, sides[::-1]):
-        if not (weights and (found := gather(weights[-1].source))) or len(found.stack.shape) != 3:
+    for side, rows in zip(sides, sides[::-1]):
+        if not (side and (found := weights.matrices(side[-1].source))):
             continue
-        pairs, (outer, inner) = count(found.indices), sizes(found.stack)[1:]
+        source, kept, summed = side[-1]
+        pairs, outer = count(found.indices), sizes(found.stack)[1]
+        inner = count(source) // (pairs * outer)
         for transposed, out, into in ((False, (outer, inner), (inner, 1)), (True, (inner, 1), (outer, inner))):
-            if weights[-1][1:] == (coalesced((pairs, outer * inner), out), coalesced(into)):
-                return Projection(
-                    product, product, tuple(rows), found.indices, found.stack, transposed, out[0], into[0]
-                )
+            if (kept, summed) != (coalesced((pairs, outer * inner), out), coalesced(into)):
+                continue
+            quantized = weights.quantized(view, source, found, transposed) if found.stack.dtype in QUANTIZED else None
+            if isinstance(quantized, str):
+                return Miss(dequant.NAME, quantized, product)
+            shape = transposed, out[0], into[0]
+            return Projection(product, product, tuple(rows), found.indices, found.stack, *shape, quantized=quantized)
     return None
 
 
-def with_bias(projection: Projection) -> Projection:
-    for step in next_steps(projection.result):
-        if is_sum(step) and (bias := _gathered_vector(step, projection)):
+def with_scale_and_bias(projection: Projection) -> Projection:
+    """The kernel rounds each of these to the product's dtype, so the graph must too."""
+    if projection.quantized and not projection.quantized.scale:
+        projection = _with_scale(projection, projection.quantized)
+    for step in _next_steps(projection.result):
+        if is_sum(step) and step.dtype == projection.anchor.dtype and (bias := _own_vector(step, projection, 1)):
             return replace(projection, result=step, bias=bias)
     return projection
 
 
-def next_steps(value: Value) -> list[Value]:
+def _with_scale(projection: Projection, weight: QuantizedWeight) -> Projection:
+    """One for each column, or one for all."""
+    for step in (step for step in _next_steps(projection.result) if step.op == "mul"):
+        result = step if step.dtype == projection.anchor.dtype else narrowed(step)
+        for block_rows, spread in ((1, 1), (0, projection.width)):
+            format, scale = (
+                replace(weight.format, block_rows=block_rows, group=0),
+                _own_vector(step, projection, spread),
+            )
+            if scale and result.dtype == projection.anchor.dtype and (weight.zero is None or format == weight.format):
+                scaled = replace(weight, scale=scale, format=replace(format, scales_product=True))
+                return replace(projection, result=result, quantized=scaled)
+    return projection
+
+
+def _next_steps(value: Value) -> list[Value]:
     """What reads the value, or the views and casts of it that have no other reader."""
     return walk_forward(value, lambda v: v.is_reshape or v.is_cast or bool(v.permutation))[-1].users
 
 
-def _gathered_vector(step: Value, projection: Projection) -> Value | None:
-    """The stack of vectors, if the step combines each row of the result with its own expert's."""
-    if any(count(operand) != count(step) for operand in step.operands):
-        return None
+def _own_vector(step: Value, projection: Projection, spread: int) -> Value | None:
+    """A stack of vectors, if the step applies to each row its own expert's, with one value for `spread` columns."""
     for own, other in zip(step.operands, step.operands[::-1]):
-        found = gather(equals(other)[-1])
-        if found and found.indices is projection.indices and projection.result in equals(own):
-            return found.stack if sizes(found.stack)[0] == sizes(projection.weight)[0] else None
+        found = weights.gather(equals(other)[-1])
+        is_column = sizes(other)[-1:] == (1,) and sizes(step)[-1] == spread
+        fits = count(own) == count(step) == count(other) * spread and (spread == 1 or is_column)
+        if found and fits and found.indices is projection.indices and projection.result in equals(own):
+            is_whole = sizes(found.stack)[0] == sizes(projection.weight)[0] and found.stack.dtype.is_floating_point
+            return found.stack if is_whole else None
     return None

@@ -33,6 +33,11 @@ def _why_unsupported(args: ExpertsArgs, config: ExpertsConfig, target: Target) -
         return f"its kernels are for at most {MAX_ROWS} tokens, with at most {MAX_TOP_K} experts each"
     if any(1 not in map(hint, getattr(args, name).stride()[1:]) for name in args.names):
         return "neither the rows nor the columns of its weights are dense"
+    if any(
+        config.quantization_of(n) and getattr(args, n).itemsize > 1 and config.shape(args, n).by_column
+        for n in args.names
+    ):
+        return "the words that hold its codes do not lie along its weights' rows"
     if config.shape(args, "down").width != hint(args.x.shape[-1]):
         return "its result is not as wide as its input"
     if args.up is not None and config.shape(args, "up") != config.shape(args, "gate"):
