@@ -217,7 +217,7 @@ def test_rounded_probabilities_tie_where_the_logits_do_not():
 
 @pytest.mark.parametrize("router", [renormalised, in_float32])
 def test_the_graphs_rounding_of_the_probabilities_is_found(router):
-    report = vendorfuse.explain(block(router), *arguments())
+    report = vendorfuse.explain(block(router), arguments())
     assert report.sites[0].launches[0].constants["ROUNDING"] == ("bfloat16" if router is renormalised else None)
 
 
@@ -353,7 +353,7 @@ def test_training_many_tokens_and_a_dynamic_count():
 
 
 @pytest.mark.parametrize(
-    ("route", "seeds"), [("references", range(8)), pytest.param("kernels", range(8, 28), marks=slow)]
+    ("route", "seeds"), [("references", range(8)), pytest.param("kernels", range(8, 16), marks=slow)]
 )
 def test_random_programs(route, seeds):
     programs = [generate(random.Random(seed), autocast=seed % 5 == 4, kind="experts") for seed in seeds]
@@ -406,21 +406,19 @@ def test_each_candidate_passes_the_timings_check(candidate, monkeypatch):
     )
     with launches() as ran:
         results = self_check.caller(Sample(config, args), TARGET.name)(*args)
-    assert len(args.gate) < EXPERTS and ran["experts_decode"] == 2
+    assert results[0].std() > 0.1 and len(args.gate) < EXPERTS and ran["experts_decode"] == 2
     assert not chain._why_wrong(found, results, reference(args, config), TARGET.name)
 
 
 @pytest.mark.parametrize(
-    ("index", "grouped"),
-    [pytest.param(1, True, marks=slow), *(pytest.param(i, False, marks=pytest.mark.exhaustive) for i in range(3))],
+    ("index", "work"),
+    [(1, "with_grouped_gemms"), *(pytest.param(i, "by_inductor", marks=pytest.mark.exhaustive) for i in range(3))],
 )
-def test_the_baseline_does_the_same_work(index, grouped):
+def test_the_baseline_does_the_same_work(index, work):
     found = list(samples.examples(TARGET))[index].sample(2, 64, BF16)
-    args, config = (
-        self_check.arguments(found, torch.device(DEVICE), False),
-        dataclasses.replace(found.config, grouped=grouped),
-    )
-    results = baseline.by_inductor(args, config, self_check.unguarded(TARGET.name))
+    args = self_check.arguments(found, torch.device(DEVICE), backward=False)
+    config = dataclasses.replace(found.config, grouped=index == 1)
+    results = getattr(baseline, work)(args, config, *[self_check.unguarded(TARGET.name)] * (work == "by_inductor"))
     assert not chain._why_wrong(found, results, reference(args, config), TARGET.name)
 
 

@@ -132,11 +132,16 @@ def test_gpu_sample_of_linears(name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=slow if name == "gfx942" else exhaustive) for name in (*GPUS, "sm89")]
+    ("name", "kind"),
+    [
+        pytest.param(name, kind, marks=slow if (name, kind) == ("gfx942", "linear") else exhaustive)
+        for name in (*GPUS, "sm89")
+        for kind in ("linear", "experts")
+    ],
 )
-def test_every_candidate_of_a_decode_linear_fits_the_card(name):
+def test_every_candidate_of_a_decode_op_fits_the_card(name, kind):
     target, launches = targets.named(name), {}
-    for example in (example for example in fused_ops.examples(target) if example.timed):
+    for example in (example for example in fused_ops.examples(target) if example.timed and kind in example.name):
         for fields in op_of(example.timed.config).autotuning.search.candidates(example.timed, target):
             tuned = dataclasses.replace(example.timed, config=dataclasses.replace(example.timed.config, **fields))
             launches |= {f"{example.name}, {fields}: {launch.kernel}": launch for launch in recorded(name, tuned)}

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from vendorfuse.compiler.ir.trees import leaves
 from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import narrowed, subgraph, walk_back, walk_forward
@@ -93,6 +94,7 @@ def _match(
         return "its gate and its up projection are not quantized alike"
 
     result, dtype = narrowed(result), down.anchor.dtype
+    formats = {name: weight.format for name, weight in quantized.items()}
     args = ExpertsArgs(
         x, **{name: p.weight for name, p in named.items()}, **{f"{name}_bias": p.bias for name, p in named.items()},
         **{f"{name}_scale": w.scale for name, w in quantized.items()},
@@ -101,15 +103,14 @@ def _match(
     config = ExpertsConfig(
         first.gating, dtype_name(dtype), dtype_name(result.dtype),
         transposed=tuple(name for name, p in named.items() if p.transposed), grouped=down.anchor.op == "_grouped_mm",
-        quantization=first.gate.quantized and first.gate.quantized.format,
-        down_quantization=down.quantized and down.quantized.format,
+        quantization=formats.get("gate"), down_quantization=formats.get("down"),
     )  # fmt: skip
     anchor, *merged = (p.anchor for p in named.values())
     match = Match(
         (NAME, dequant.NAME) if quantized else (NAME,), config, args, anchor, result, merged_anchors=tuple(merged),
         rounds_like_eager=dtype == torch.float32 and not quantized, priority=1, loses_to_user_fusion=False,
     )  # fmt: skip
-    if not all(is_static(size) for value in (*match.inputs, *match.interior) for size in value.shape):
+    if not _is_static(match):
         return "its sizes are dynamic, and its kernels can be timed for only one number of tokens"
     dtypes = {value.dtype for value in match.own_values - {result}} - {dtype, torch.float32}
     if dtypes or any(p.anchor.dtype != dtype for p in named.values()):
@@ -117,6 +118,12 @@ def _match(
     if not match.is_closed:
         return "a value inside it has another reader"
     return _with_router(match, experts, top_k)
+
+
+def _is_static(match: Match) -> bool:
+    numbers = [size for value in match.inputs for size in value.shape]
+    numbers += [leaf for value in match.interior for leaf in leaves(value.args) if isinstance(leaf, torch.SymInt)]
+    return all(map(is_static, numbers))
 
 
 def _named(values: Sequence[Value]) -> Value | None:
@@ -134,7 +141,7 @@ def _with_router(match: Match, experts: int, top_k: int) -> Match:
     steps = subgraph([found.logits], match.args.indices) | subgraph([found.logits], match.args.routing)
     is_own = all(routed.interior.issuperset(step.users) and not step.overwrites_visible for step in steps)
     keeps_bits = match.rounds_like_eager and all(step.dtype.itemsize > 2 for step in steps)
-    return replace(routed, rounds_like_eager=keeps_bits) if is_own else match
+    return replace(routed, rounds_like_eager=keeps_bits) if is_own and _is_static(routed) else match
 
 
 def _extended(match: Match) -> Iterator[Match]:

@@ -1,6 +1,6 @@
-"""See through views by their strides, and read a product with a sum in any spelling: `bmm`, `einsum` or `mul` and `sum`.
+"""See through views by their strides, and read a sum of products, spelled as `bmm`, `einsum` or `mul` and `sum`.
 
-Strides count a source's elements in their logical order, wherever they lie in memory. Sizes are at their present values.
+Strides count a source's elements in their logical order, wherever they lie in memory. A size is its present value.
 """
 
 import math
@@ -63,7 +63,7 @@ def sources(value: Value) -> Iterator[Strided]:
 
 def equals(value: Value) -> list[Value]:
     """Those of its sources that have the same elements in the same order."""
-    return [found.source for found in sources(value) if found.is_whole]
+    return [found.source for found in sources(value) if found.is_whole] or [value]
 
 
 def _after(before: Strided, step: Value) -> Strided | None:
@@ -94,6 +94,8 @@ def _reshaped(before: Strided, shape: Sequence[int]) -> Strided | None:
     for wanted in shape:
         taken = []
         while wanted > 1:
+            if not left:  # a size that depends on data has only a guess for its value
+                return None
             size, stride = left.pop(0)
             if (part := math.gcd(size, wanted)) not in (size, wanted):
                 return None

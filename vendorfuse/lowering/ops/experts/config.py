@@ -168,7 +168,8 @@ def reference(args: ExpertsArgs, config: ExpertsConfig) -> list[Tensor]:
     indices, weights = routed(args, config)
 
     def linear(name: str, x: Tensor) -> Tensor:
-        weight, scale, zero, bias = (None if stack is None else stack[indices] for stack in args.linear(name))
+        stack, *others = args.linear(name)
+        weight, (scale, zero, bias) = stack[indices], (None if t is None else t[indices] for t in others)
         bias = None if bias is None else bias.flatten(1).to(x.dtype)
         if found := config.quantization_of(name):
             stored = weight.mT if name in config.transposed else weight

@@ -1,5 +1,6 @@
 """The kernel op of the experts: the gate and up, the down projection, and the sum over each token's experts."""
 
+import math
 from typing import Any
 
 import torch
@@ -60,31 +61,23 @@ def _product(
 ) -> Launch:
     from vendorfuse.kernels.linear.experts import experts_decode
 
-    shape, gating, found, is_down = (
-        config.shape(args, name),
-        config.gating,
-        config.quantization_of(name),
-        name == "down",
-    )
-    settings = experts.product(target, shape, config.candidate or 0)
-    interleaved, up = gating.interleaved and not is_down, "up" if args.up is not None else "gate"
-
-    def strides(name: str) -> tuple[int, int]:
-        matrices = config.matrices(args, name)
-        return hint(matrices.stride(0)), hint(matrices.stride(2 if shape.by_column else 1))
-
-    width, pairs, stacked = hint(y.shape[-1]), args.tokens * routing["TOP_K"], hint(args.gate.shape[0])
-    limits = (*gating.gate_limits, *gating.up_limits)
-    blocks = found.blocks(shape.width, shape.depth) if found else (0, 0)
+    shape, gating, found = config.shape(args, name), config.gating, config.quantization_of(name)
+    settings, is_down = experts.product(target, shape, config.candidate or 0), name == "down"
+    interleaved, up = gating.interleaved and not is_down, "gate" if args.up is None else "up"
+    width, pairs = hint(y.shape[-1]), args.tokens * routing["TOP_K"]
+    w_strides, up_strides = ([*map(hint, config.matrices(args, each).stride())] for each in (name, up))
+    outer = 2 if shape.by_column else 1
     return launch_tiles(
         experts_decode, pairs * cdiv(width * (1 + interleaved), settings.tile.block), settings.tile,
-        x, args.logits, args.indices, args.routing, *args.linear(name), *(args.linear(up) if shape.gated else [None] * 4),
-        y, pairs, EXPERTS=stacked, SPAN=power_of_two(routing["CHOICES"]), **routing, WIDTH=width, N=shape.width,
-        K=shape.depth, X_ROW=hint(x.stride(0)), **dict(zip(("W_STACK", "W_ROW"), strides(name))),
-        **dict(zip(("UP_STACK", "UP_ROW"), strides(up))), BLOCKS=blocks[0] * blocks[1], GATE_HALF=gating.gate_half,
-        INTERLEAVED=interleaved, ACTIVATION=None if is_down else gating.activation,
-        **dict(zip(("GATE_LOW", "GATE_HIGH", "UP_LOW", "UP_HIGH"), limits)), UP_OFFSET=gating.up_offset,
-        WARPS=settings.tile.warps or 1, AHEAD=settings.prefetch, DEPTH_BLOCK=settings.depth, BY_COLUMN=shape.by_column,
+        x, args.logits, args.indices, args.routing, *args.linear(name),
+        *(args.linear(up) if shape.gated else [None] * 4), y, pairs,
+        EXPERTS=hint(args.gate.shape[0]), SPAN=power_of_two(args.choices), **routing, WIDTH=width, N=shape.width,
+        K=shape.depth, X_ROW=hint(x.stride(0)), W_STACK=w_strides[0], W_ROW=w_strides[outer], UP_STACK=up_strides[0],
+        UP_ROW=up_strides[outer], BLOCKS=math.prod(found.blocks(shape.width, shape.depth)) if found else 0,
+        GATE_HALF=gating.gate_half, INTERLEAVED=interleaved, ACTIVATION=None if is_down else gating.activation,
+        GATE_LOW=gating.gate_limits[0], GATE_HIGH=gating.gate_limits[1], UP_LOW=gating.up_limits[0],
+        UP_HIGH=gating.up_limits[1], UP_OFFSET=gating.up_offset, WARPS=settings.tile.warps or 1,
+        AHEAD=settings.prefetch, DEPTH_BLOCK=settings.depth, BY_COLUMN=shape.by_column,
         ZERO_MASKED=not target.proven and shape.depth % settings.depth != 0,
         **quantization.kernel_constants(found, shape.depth, settings, target),
     )  # fmt: skip

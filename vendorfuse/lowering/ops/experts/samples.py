@@ -20,7 +20,8 @@ TIMED_BYTES = 2**29  # of the experts in a timing, unless two tokens' choices ne
 
 
 def _sample(
-    config: ExpertsConfig, dtypes: Mapping[str, torch.dtype], tokens: int, top_k: int, experts: int, width: int, inner: int,
+    config: ExpertsConfig, dtypes: Mapping[str, torch.dtype], tokens: int, top_k: int, experts: int, width: int,
+    inner: int,
 ) -> Sample:  # fmt: skip
     """With the tensors that have a dtype. Every product keeps its input's size, or float16 would overflow."""
     specs: dict[str, Any] = dict.fromkeys(("x", "addend"), ((tokens, width), {}))
@@ -59,7 +60,11 @@ def _resized(args: ExpertsArgs, config: ExpertsConfig, tokens: int, experts: int
 
 def for_timing(args: ExpertsArgs, config: ExpertsConfig, prefetches: bool) -> Sample:
     expert_bytes = sum(hint(getattr(args, name)[0].numel()) * getattr(args, name).itemsize for name in args.names)
-    return _resized(args, config, args.tokens, max(TIMED_BYTES // expert_bytes, 2 * config.top_k(args)))
+    sample = _resized(args, config, args.tokens, max(TIMED_BYTES // expert_bytes, 2 * config.top_k(args)))
+    # The timing divides weights by the root of the input's width. Twice that, and its check would see only the addend.
+    weights = {name: getattr(sample.args, name) for name in args.names if not config.quantization_of(name)}
+    undone = {name: spec._replace(spread=spec.spread * hint(args.x.shape[-1]) ** 0.5) for name, spec in weights.items()}
+    return replace(sample, args=sample.args._replace(**undone))
 
 
 def for_self_check(args: ExpertsArgs, config: ExpertsConfig, target: Target) -> list[Sample]:
