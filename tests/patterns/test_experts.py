@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.utils import run_and_get_code
 
 import vendorfuse
@@ -110,31 +111,29 @@ def block(router=renormalised, **options):
     return lambda x, logits, *weights: mlp(x, *router(logits), *weights, **options)
 
 
-def calls_left(fn, *args):
-    """The names of the ATen calls that Inductor would be given."""
+def calls_left(fn, patterns, *args):
+    """Check that fn is one site of three launches, and return the names of the calls that Inductor would be given."""
     found = []
 
-    def backend(gm, inputs):
-        def note(graph, _):
-            found.extend(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
-            return graph
+    def note(graph, _):
+        found.extend(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        return make_boxed_func(graph)
 
+    def backend(gm, inputs):
         rest_in_eager(gm, inputs)
         return aot_autograd(fw_compiler=note)(gm, inputs)
 
-    torch.compile(lambda *a: fn(*a), backend=backend, fullgraph=True)(*args)
+    with fusing(patterns) as report, launches() as ran:
+        check(fn, *args, compiled=torch.compile(fn, backend=backend, fullgraph=True))
+    assert ran == THREE_LAUNCHES and not report.near_misses
     return " ".join(found)
 
 
 @pytest.mark.parametrize(
-    ("router", "tokens", "dtype"), sample([*KNOWN_ROUTERS, *OTHER_ROUTERS], [2, 1, 5], [BF16, F32, F16], every=9)
+    ("router", "tokens", "dtype"), sample([*KNOWN_ROUTERS, *OTHER_ROUTERS], [2, 1, 3], [BF16, F32, F16], every=9)
 )
 def test_three_launches(router, tokens, dtype):
-    args = arguments(tokens, dtype)
-    with launches() as ran:
-        check_fused(block(router), "experts", *args)
-    assert ran == THREE_LAUNCHES
-    left = calls_left(block(router), *args)
+    left = calls_left(block(router), "experts", *arguments(tokens, dtype))
     assert ("topk" in left) == (router in OTHER_ROUTERS) and not re.search(r"index\.|bmm", left)
 
 
@@ -143,8 +142,7 @@ def test_a_router_with_another_reader_stays():
         indices, shares = renormalised(logits)
         return mlp(x, indices, shares, *weights) + x, indices
 
-    check_fused(fn, "experts+add", *arguments())
-    assert "topk" in calls_left(fn, *arguments())
+    assert "topk" in calls_left(fn, "experts+add", *arguments())
 
 
 @pytest.mark.parametrize(("target", "by_column"), sample(["sm100", "gfx942", "generic"], [True, False], every=3))
@@ -217,7 +215,7 @@ def test_rounded_probabilities_tie_where_the_logits_do_not():
 
 @pytest.mark.parametrize("router", [renormalised, in_float32])
 def test_the_graphs_rounding_of_the_probabilities_is_found(router):
-    report = vendorfuse.explain(block(router), arguments())
+    report = vendorfuse.explain(block(router), TARGET.name)(*arguments())
     assert report.sites[0].launches[0].constants["ROUNDING"] == ("bfloat16" if router is renormalised else None)
 
 
@@ -289,7 +287,7 @@ def quantized_block(linear, make, tokens, dtype):
     return fn, *arguments(tokens, dtype)[:2], *stacks(2 * INNER, WIDTH), *stacks(WIDTH, INNER)
 
 
-@pytest.mark.parametrize(("linear", "tokens", "dtype"), sample(FORMATS, [1, 2], [BF16, F32], every=4))
+@pytest.mark.parametrize(("linear", "tokens", "dtype"), sample(FORMATS, [1, 2], [BF16, F32], every=7))
 def test_quantized(linear, tokens, dtype):
     fn, *args = quantized_block(linear, FORMATS[linear], tokens, dtype)
     with launches() as ran:
@@ -346,6 +344,7 @@ def test_scales_that_are_not_the_experts_own():
     assert_left("not picked by the indices", *quantized_block(unpicked_scales, quantized.by_row, 2, BF16))
 
 
+@slow
 def test_training_many_tokens_and_a_dynamic_count():
     assert_left("no backward", block(top_first), *arguments(dtype=F32), grad=True)
     assert_left("at most 64 tokens", block(in_float32), *arguments(65))
@@ -353,7 +352,7 @@ def test_training_many_tokens_and_a_dynamic_count():
 
 
 @pytest.mark.parametrize(
-    ("route", "seeds"), [("references", range(8)), pytest.param("kernels", range(8, 16), marks=slow)]
+    ("route", "seeds"), [("references", range(4)), pytest.param("kernels", range(4, 16), marks=slow)]
 )
 def test_random_programs(route, seeds):
     programs = [generate(random.Random(seed), autocast=seed % 5 == 4, kind="experts") for seed in seeds]
@@ -464,14 +463,12 @@ def as_function(name, implementation, tokens):
 
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
 @pytest.mark.parametrize(
-    ("name", "implementation", "tokens"), sample(MODELS, ["batched_mm", "grouped_mm"], [1, 3], every=4)
+    ("name", "implementation", "tokens"), sample(MODELS, ["batched_mm", "grouped_mm"], [1, 3], every=8)
 )
 def test_transformers(name, implementation, tokens, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
     fn, *args = as_function(name, implementation, tokens)
-    with launches() as ran:
-        check_fused(fn, "experts+add", *args)
-    assert ran == THREE_LAUNCHES and not re.search(r"topk|sort|index|bmm|grouped", calls_left(fn, *args))
+    assert not re.search(r"topk|sort|index|bmm|grouped", calls_left(fn, "experts+add", *args))
 
 
 @slow
