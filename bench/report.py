@@ -78,7 +78,8 @@ def _losses(model_runs: list[dict[str, Any]], operators: dict[str, Any]) -> str:
     for results in model_runs:
         depth = f", {results['layers']} layers" if results["layers"] else ""
         for row in model_tables.in_order(results):
-            title = model_tables.title(row) + (depth if row["sites"]["found"] else ", nothing to fuse")
+            title = model_tables.title(row) + ("" if row["sites"]["found"] else ", nothing to fuse")
+            title += depth if row["sites"]["found"] and depth not in title else ""
             best_mode = model_tables.derived(row).get("speedup_over_best_mode", {})
             for baseline, speedups in (("Inductor", row["speedup"]), ("Inductor's best mode", best_mode)):
                 lines += [[title, f"{baseline}, {TIMINGS[how]}", f"{x:.3f}x"] for how, x in speedups.items() if x < 1]

@@ -108,7 +108,7 @@ def _with_compiles(row: dict[str, Any], job: suite.Job, folder: str, failures: F
 
 
 def _jobs(args: argparse.Namespace, settings: Request, also: tuple[str, ...]) -> list[suite.Job]:
-    rows, models = (extended.jobs, extended.MODELS) if args.extended else (suite.jobs, BUILT_IN)
+    rows, models = (extended.jobs, ()) if args.extended else (suite.jobs, BUILT_IN)
     jobs = list(rows(list(dict.fromkeys(args.models or models)), list(dict.fromkeys(args.phases)), settings))
     if not jobs:
         raise UsageError("none of these models has any of these phases")

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from vendorfuse.benchmark.models import Request, builtin, hugging_face
+from vendorfuse.benchmark.models import Request, builtin, diffusion, hugging_face, load
+from vendorfuse.benchmark.models.workload import stored_bytes
+from vendorfuse.torch_compat.tensors import without_data
 
 PHASES = ("prefill", "decode", "train")
 DECODE_BATCHES = (1, 8)
 TRAIN_TOKEN_BATCH = 4  # so that the fp32 reference fits on 80 GB
 TRAIN_BATCHES = {"llama-3.1-8b": 1}
+DEPTHS = {"qwen3-30b-a3b": 4}  # whole, and with its reference, it fits on no card
 PROCESS_BYTES = 1.5e9  # a CUDA context and the libraries' workspaces
 
 
@@ -63,7 +66,12 @@ class Job:
 def jobs(names: Iterable[str], phases: Iterable[str], settings: Request) -> Iterator[Job]:
     """Each model in each phase that it has. `settings` overrides the suite's sizes."""
     for name in names:
-        architecture, config = hugging_face.class_and_config(name, settings.layers)
+        if diffusion.find(name):
+            if "prefill" in phases:
+                yield _denoising(replace(settings, model=name, batch=settings.batch or 1, seq=None))
+            continue
+        layers = settings.layers or DEPTHS.get(name)
+        architecture, config = hugging_face.class_and_config(name, layers)
         with torch.device("meta"):
             model = architecture(config)
         itemsize = 4 if settings.autocast else getattr(torch, settings.dtype).itemsize
@@ -78,9 +86,23 @@ def jobs(names: Iterable[str], phases: Iterable[str], settings: Request) -> Iter
         for phase in phases:
             for batch in dict.fromkeys(settings.batch or batch for batch in batches[phase]):
                 request = replace(
-                    settings, model=name, phase=phase, batch=batch, seq=settings.seq if reads_text else None
+                    settings,
+                    model=name,
+                    phase=phase,
+                    batch=batch,
+                    seq=settings.seq if reads_text else None,
+                    layers=layers,
                 )
                 yield Job(request, weights=weights, activations=_activations(config, request), layers=_layers(config))
+
+
+def _denoising(request: Request) -> Job:
+    with without_data():
+        workload = load(request, torch.device("cpu"))
+    blocks = sum(len(stack) for stack in workload.model.children() if isinstance(stack, torch.nn.ModuleList))
+    config = workload.model.config
+    activations = workload.batch * workload.seq * 44 * config.num_attention_heads * config.attention_head_dim
+    return Job(request, weights=stored_bytes(workload.weights), activations=activations, layers=blocks)
 
 
 def _activations(config: object, request: Request) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from bench.models.suite import DEPTHS
 from vendorfuse.benchmark import render as rendering
 from vendorfuse.benchmark.errors import UsageError, as_usage_error
 from vendorfuse.benchmark.models.workload import PHASES
@@ -38,7 +39,8 @@ def in_order(results: dict[str, Any]) -> list[Row]:
 
 
 def title(row: Row) -> str:
-    return ", ".join([rendering.title(row), *(setting for setting in ("dynamic", "autocast") if row.get(setting))])
+    depth = [f"{row['layers']} layers"] if row["model"] in DEPTHS else []  # it is cut in a run at full depth too
+    return ", ".join([rendering.title(row), *depth, *(flag for flag in ("dynamic", "autocast") if row.get(flag))])
 
 
 def in_brief(row: Row) -> str:

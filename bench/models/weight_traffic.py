@@ -4,7 +4,9 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from bench import timing
-from vendorfuse.benchmark.models import Request, Workload
+from vendorfuse.benchmark.models import Request, Workload, experts
+from vendorfuse.benchmark.models.quantization import QuantizedLinear
+from vendorfuse.benchmark.models.workload import stored_bytes
 from vendorfuse.benchmark.step import Step
 
 MOVED = 2**29  # elements, far more than L2 holds
@@ -18,12 +20,17 @@ def measure(workload: Workload, request: Request, device: torch.device) -> dict[
 
 
 def read_bytes(workload: Workload) -> int:
-    """Of the linears that a step calls: not an embedding's table, nor an encoder that ran before."""
-    sizes = []
+    """Of the linears and experts that a step calls, as they are stored: not an embedding, nor an earlier encoder."""
+    sizes, routed = [], experts.among(workload.model)
 
-    def count(module: torch.nn.Module, *_: object) -> None:
-        if isinstance(module, torch.nn.Linear | Conv1D):
-            sizes.append(module.weight.nbytes)
+    def count(module: torch.nn.Module, args: tuple[torch.Tensor, ...], _: object) -> None:
+        if isinstance(module, QuantizedLinear):
+            sizes.append(stored_bytes(module.buffers()))
+        elif module in routed:
+            chosen = args[1].unique().numel()
+            sizes.append(stored_bytes(module.parameters()) * chosen // module.num_experts)
+        elif isinstance(module, torch.nn.Linear | Conv1D) or type(module).__name__.endswith("TopKRouter"):
+            sizes.append(stored_bytes([module.weight]))
 
     with torch.nn.modules.module.register_module_forward_hook(count):
         Step(workload)()

@@ -20,6 +20,7 @@ CPU = torch.device("cpu")
 PARAMETERS = {
     "Llama-3.2-1B": 1_235_814_400, "llama-3.1-8b": 8_030_261_248, "qwen3-0.6b": 596_049_920, "gemma3-1b": 999_885_952,
     "t5-base": 222_903_552, "CLIP-ViT-B/32": 87_849_216, "clip-vit-l-14": 303_966_208,
+    "Qwen3-30B-A3B": 30_532_122_624,
 }  # fmt: skip
 
 

@@ -99,7 +99,7 @@ def report():
     def fn(x, w):
         y, _ = add_rms_norm(x, x.cumsum(0), w)
         torch._dynamo.graph_break()
-        return y * torch.sigmoid(1.5 * y)
+        return (y * torch.sigmoid(1.5 * y)).double() @ y.double().T
 
     return fields(vendorfuse.explain(fn, "sm90")(torch.ones(4, 64), torch.ones(64)).to_dict())
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vendorfuse.benchmark.errors import is_out_of_memory, one_line
-from vendorfuse.benchmark.models import Workload
+from vendorfuse.benchmark.models import Workload, quantization
 from vendorfuse.benchmark.step import Call, Results, Step, copied
 from vendorfuse.lowering.config import dtype_name
 
@@ -74,7 +74,9 @@ class AccuracyCheck:
 
 
 def _widened(tensor: Tensor, wide: torch.dtype) -> Tensor:
-    widened = tensor.detach().to(wide if tensor.is_floating_point() else tensor.dtype, copy=True)
+    widened = quantization.dequantized(tensor.detach()).to(
+        wide if tensor.is_floating_point() else tensor.dtype, copy=True
+    )
     wrap = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else Tensor.requires_grad_
     return wrap(widened, tensor.requires_grad)
 

@@ -21,7 +21,8 @@ def title(row: Row) -> str:
     shape = "x".join(str(row[name]) for name in ("batch", "seq") if row[name])
     if row["phase"] == "decode" and row["batch"]:
         shape = f"batch {row['batch']}"
-    return ", ".join(filter(None, [row["model"], row["phase"], shape]))
+    lora = row.get("lora_rank") and f"LoRA rank {row['lora_rank']}"
+    return ", ".join(filter(None, [row["model"], row["phase"], shape, row.get("quantize"), lora, row.get("experts")]))
 
 
 def spread_percent(times: dict[str, float]) -> float:

@@ -17,6 +17,7 @@ import torch
 from vendorfuse.benchmark import contenders, models, profiling, timing
 from vendorfuse.benchmark.accuracy import AccuracyCheck
 from vendorfuse.benchmark.errors import UsageError, as_usage_error, is_out_of_memory, one_line
+from vendorfuse.benchmark.models.workload import stored_bytes
 from vendorfuse.benchmark.step import Call, Step, switch_off_dropout
 from vendorfuse.compiler.report.model import Report, collecting
 from vendorfuse.lowering import tag
@@ -51,7 +52,7 @@ def environment(device: torch.device) -> dict[str, Any]:
     is_cpu = device.type == "cpu"
     card = f"CPU ({platform.machine()})" if is_cpu else torch.get_device_module(device).get_device_name(device)
     versions = {}
-    for package in ("torch", "triton", "transformers", "liger-kernel", "vendorfuse"):
+    for package in ("torch", "triton", "transformers", "diffusers", "peft", "torchao", "liger-kernel", "vendorfuse"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {"schema_version": SCHEMA_VERSION, "card": card, "versions": versions, "source": tag.version()}
@@ -198,7 +199,7 @@ class Trial:
         """With the weights and the inputs. The allocator does not see into torch's own CUDA graphs."""
         if self.device.type == "cpu" or self._compiles_graphs or self.workload.tokens:
             return None
-        return sum(t.nbytes for t in (*self.workload.weights, *self.workload.inputs)) + timing.peak_bytes(call)
+        return stored_bytes([*self.workload.weights, *self.workload.inputs]) + timing.peak_bytes(call)
 
     def _captured(self, graphs: timing.Graphs, check: AccuracyCheck) -> dict[str, Callable[[], None]]:
         self.progress("capturing CUDA graphs")
@@ -256,7 +257,7 @@ class Trial:
             "dtype": dtype_name(workload.dtypes[0]),
             "mode": self.method.mode,
             "reference": reference,
-            "weight_bytes": sum(tensor.nbytes for tensor in workload.weights),
+            "weight_bytes": stored_bytes(workload.weights),
             "sites": {"found": len(sites), "lowered": lowered},
             "contenders": {name: self._found[name] for name in order},
             "speedup": {how: timing.speedup(inductor[how], ours[how]) for how in ours if how in inductor},

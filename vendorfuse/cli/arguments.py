@@ -10,12 +10,22 @@ from typing import Any
 
 from vendorfuse.benchmark import contenders
 from vendorfuse.benchmark.errors import UsageError
-from vendorfuse.benchmark.models.builtin import BUILT_IN
-from vendorfuse.benchmark.models.workload import ATTENTIONS, MASKS, NEW_TOKENS, PHASES, SPARE_POSITIONS, Request
+from vendorfuse.benchmark.models import builtin
+from vendorfuse.benchmark.models.workload import (
+    ATTENTIONS,
+    EXPERTS,
+    MASKS,
+    NEW_TOKENS,
+    PHASES,
+    QUANTIZATIONS,
+    SPARE_POSITIONS,
+    Request,
+)
 from vendorfuse.benchmark.trial import Method
 from vendorfuse.names import spelled_as
 
 MAX_LAYERS = 10_000
+MAX_RANK = 4096
 MAX_ROUNDS = 1000
 MAX_SECONDS = 3600
 DTYPES = ("bfloat16", "float16", "float32")
@@ -54,21 +64,32 @@ def dtype(text: str) -> str:
     return _OTHER_NAMES.get(name, name)
 
 
+def quantization(text: str) -> str:
+    name = spelled_as([*QUANTIZATIONS, "float8"], text)
+    return "fp8" if name == "float8" else name
+
+
 def path(text: str) -> Path:
     """A shell leaves the `~` of `--out=~/dump`, and any in quotes."""
     return Path(os.path.expanduser(text))
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    kinds = f"file.py:function, module:function, a Hugging Face id or folder, or one of {', '.join(BUILT_IN)}"
+    kinds = f"file.py:function, module:function, a Hugging Face id or folder, or one of {', '.join(builtin.NAMES)}"
     parser.add_argument("model", metavar="MODEL", type=os.path.expanduser, help=kinds)
     group = parser.add_argument_group("the model and its inputs")
-    group.add_argument("--batch", type=positive, help="sequences or images (default: 8; 1 in decode and generate)")
-    group.add_argument("--seq", type=positive, help="tokens in each (default: 1024; 128 in decode and generate)")
+    group.add_argument("--batch", type=positive, help="sequences or images (default: 8; 1 to decode or denoise)")
+    group.add_argument("--seq", type=positive, help="tokens in each (default: 1024; 128 to decode; 4096 to denoise)")
     group.add_argument("--capacity", type=positive, help=f"the cache's slots (default: --seq + {SPARE_POSITIONS})")
     group.add_argument("--tokens", type=positive, help=f"new tokens in generate (default: {NEW_TOKENS})")
     group.add_argument("--mask", **one_of(MASKS), help="in prefill and train (default: full, as a tokenizer gives it)")
     group.add_argument("--attention", **one_of(ATTENTIONS), help="transformers' implementation; eager is written out")
+    group.add_argument("--experts", **one_of(EXPERTS), help="transformers' implementation (default: as in generate)")
+    group.add_argument(
+        "--quantize", type=quantization, choices=QUANTIZATIONS,
+        help="the weights of every nn.Linear: int8, fp8 and int4 through torchao, the others in plain PyTorch",
+    )  # fmt: skip
+    group.add_argument("--lora-rank", type=count_up_to(MAX_RANK), help="freeze the model, and add peft's adapters")
     group.add_argument("--dtype", type=dtype, choices=DTYPES, help="default: bfloat16, or what a function returns")
     group.add_argument("--autocast", action="store_true", help="keep the weights in float32, and autocast to --dtype")
     group.add_argument("--layers", type=count_up_to(MAX_LAYERS), help="cut the model to this depth")

@@ -42,6 +42,8 @@ def _run(state: GraphState) -> None:
             run_pass(state)
     except Declined as declined:
         state.report.fallbacks.append(str(declined))
+        if "view" in vars(state):  # a graph that is declined before that may be unsafe to view
+            build.add_leftovers(state, is_declined=True)
 
 
 def _decline_unsupported(state: GraphState) -> None:
@@ -57,6 +59,7 @@ def _decline_unsupported(state: GraphState) -> None:
 def _report_sites(state: GraphState) -> None:
     state.report.sites += map(build.site_in_detail if state.in_detail else build.site, state.decisions)
     state.report.near_misses += map(build.near_miss, state.misses)
+    build.add_leftovers(state)
 
 
 def _fuse_regions(state: GraphState) -> None:

@@ -1,13 +1,12 @@
 """From a model's name to something that can be called."""
 
 import dataclasses
-import importlib.util
 import os
 
 import torch
 
-from vendorfuse.benchmark.errors import UsageError
-from vendorfuse.benchmark.models import function
+from vendorfuse.benchmark.errors import UsageError, require
+from vendorfuse.benchmark.models import diffusion, function, linears
 from vendorfuse.benchmark.models.workload import Request, Workload
 
 __all__ = ["Request", "Workload", "load", "names_a_function"]
@@ -18,6 +17,7 @@ def names_a_function(name: str) -> bool:
 
 
 def load(request: Request, device: torch.device) -> Workload:
+    linears.check_available(request)
     if request.autocast:
         if request.dtype == "float32":
             raise UsageError("--autocast needs a --dtype of 16 bits")
@@ -28,10 +28,9 @@ def load(request: Request, device: torch.device) -> Workload:
     torch.manual_seed(0)
     if names_a_function(request.model):
         return function.load(request, device)
-    if importlib.util.find_spec("transformers") is None:
-        raise UsageError(
-            f"{request.model} needs transformers, which is not installed; install the `transformers` extra"
-        )
+    if found := diffusion.find(request.model):
+        return diffusion.load(request, found, device)
+    require("transformers", request.model)
     from vendorfuse.benchmark.models import hugging_face
 
     return hugging_face.load(request, device)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from vendorfuse.benchmark.errors import UsageError, as_usage_error
+from vendorfuse.benchmark.models import linears
 from vendorfuse.benchmark.models.workload import Request, Workload
 from vendorfuse.torch_compat.dynamo import uncompiled
 from vendorfuse.torch_compat.tensors import tree_map_only
@@ -20,9 +21,7 @@ from vendorfuse.torch_compat.tensors import tree_map_only
 
 def load(request: Request, device: torch.device) -> Workload:
     """On a device other than the CPU, a module and its inputs are moved there."""
-    for flag in ("weights", "mask", "attention"):
-        if getattr(request, flag):
-            raise UsageError(f"--{flag} does not apply to {request.model}, which makes its own")
+    request.refuse(["weights", "mask", "attention", "experts"], "makes its own")
     if request.phase == "generate":
         raise UsageError(f"--phase generate needs a transformers model's name or folder, not {request.model}")
     function = _find(request.model)
@@ -47,6 +46,10 @@ def load(request: Request, device: torch.device) -> Workload:
             model.to(device=place, dtype=dtype).train(train)
         args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
         args, kwargs = tree_map_only(torch.Tensor, converted, (args, kwargs))
+    if isinstance(model, torch.nn.Module):
+        linears.convert(model, request)
+    else:
+        request.refuse(["quantize", "lora_rank"], "returns no nn.Module")
     return Workload(model, args, kwargs, train=train, batch=request.batch, seq=request.seq, capacity=request.capacity)
 
 

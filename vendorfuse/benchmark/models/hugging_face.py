@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from vendorfuse.benchmark.errors import UsageError, as_usage_error, one_line
-from vendorfuse.benchmark.models import builtin, decoding, generation, masks
+from vendorfuse.benchmark.models import builtin, decoding, experts, generation, linears, masks
 from vendorfuse.benchmark.models.workload import Request, Workload
 
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -40,6 +40,11 @@ def load(request: Request, device: torch.device) -> Workload:
             with device:
                 model = architecture._from_config(config, **settings)
     model.train(request.phase == "train")
+    if not experts.among(model):
+        request.refuse(["experts"], "has none that transformers can switch")
+    elif request.experts and request.phase != "decode":
+        model.set_experts_implementation(request.experts)
+    linears.convert(model, request)
 
     if request.has_cache:
         with device, as_usage_error(f"cannot fill a static cache for {request.model}"):
@@ -57,7 +62,9 @@ def _with_cache(model: Any, request: Request, batch: int) -> Workload:
         raise UsageError(f"{request.model} has no {request.phase} phase: {type(model).__name__} does not continue text")
     seq, new, capacity = request.cache_sizes()
     if request.phase == "decode":
-        return decoding.workload(model, _tokens(model.config, batch, seq), capacity)
+        workload = decoding.workload(model, _tokens(model.config, batch, seq), capacity)
+        experts.switch_for_decode(model, request.experts)
+        return workload
     text = _tokens(model.config, batch, seq + new, flags="--seq plus --tokens")
     return generation.workload(model, text, tokens=new, capacity=capacity)
 
@@ -89,7 +96,7 @@ def _fetched(name: str) -> Any:
     except UsageError:
         raise
     except Exception as error:
-        others = "" if os.path.exists(name) else f" The built-in models are {', '.join(builtin.BUILT_IN)}."
+        others = "" if os.path.exists(name) else f" The built-in models are {', '.join(builtin.NAMES)}."
         raise UsageError(f"cannot load the model {name}: {one_line(error)}{others}") from error
 
 

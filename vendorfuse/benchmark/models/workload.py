@@ -1,18 +1,20 @@
 """What the user asks for, and the model and inputs that come of it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from vendorfuse.benchmark.errors import UsageError
-from vendorfuse.torch_compat.tensors import tree_leaves
+from vendorfuse.torch_compat.tensors import inner_tensors, tree_leaves
 
 PHASES = ("prefill", "decode", "generate", "train")
 MASKS = ("full", "left-padded", "right-padded", "packed", "none")
 ATTENTIONS = ("sdpa", "eager")
+EXPERTS = ("batched_mm", "grouped_mm")
+QUANTIZATIONS = ("int8", "fp8", "int4", "int8-cast", "int4-packed")
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64
 SPARE_POSITIONS = 128  # in the cache after the prompt
@@ -35,8 +37,17 @@ class Request:
     tokens: int | None = None  # the new ones, in generate
     mask: str | None = None  # one of MASKS
     attention: str | None = None  # transformers' implementation
+    experts: str | None = None  # likewise
+    quantize: str | None = None  # one of QUANTIZATIONS
+    lora_rank: int | None = None
 
     def __post_init__(self) -> None:
+        if self.quantize and self.autocast:
+            raise UsageError("--autocast keeps the weights in float32, so it cannot go with --quantize")
+        if self.quantize and self.phase == "train" and not self.lora_rank:
+            raise UsageError("quantised weights cannot be trained, so --quantize needs --lora-rank in --phase train")
+        if self.quantize == "int4" and self.phase == "train":
+            raise UsageError("torch's int4 kernel has no backward; train with --quantize int4-packed")
         if self.mask is not None and self.has_cache:
             raise UsageError(f"--mask applies to --phase prefill or train, not {self.phase}")
         if self.capacity is not None and not self.has_cache:
@@ -45,6 +56,12 @@ class Request:
             raise UsageError(f"--tokens applies to --phase generate, not {self.phase}")
         if self.tokens is not None and self.tokens < 2:
             raise UsageError("--tokens must be at least 2, as generate compiles nothing for the first")
+
+    def refuse(self, flags: Iterable[str], why: str) -> None:
+        """For a kind of model to which these flags do not apply."""
+        for flag in flags:
+            if getattr(self, flag):
+                raise UsageError(f"--{flag.replace('_', '-')} does not apply to {self.model}, which {why}")
 
     @property
     def has_cache(self) -> bool:
@@ -99,3 +116,8 @@ class Workload:
         """The floats that it computes in, autocast's first. With none, float32."""
         held = [tensor.dtype for tensor in (*self.weights, *self.inputs) if tensor.is_floating_point()]
         return [self.autocast[1], *held] if self.autocast else held or [torch.float32]
+
+
+def stored_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """A quantised tensor's own `nbytes` is that of the floats that it stands for."""
+    return sum(inner.nbytes for tensor in tensors for inner in inner_tensors(tensor))

@@ -2,10 +2,9 @@
 
 import ast
 import json
-import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +12,20 @@ import torch
 from torch.fx import Node
 
 from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.view import AtenView
+from vendorfuse.compiler.passes.state import GraphState
 from vendorfuse.compiler.patterns.match import Match, Miss
-from vendorfuse.compiler.report.model import GraphBreak, NearMiss, Site
+from vendorfuse.compiler.report import products
+from vendorfuse.compiler.report.model import GraphBreak, Leftover, NearMiss, Site, by_line, is_logged
+from vendorfuse.compiler.report.products import Product, size_of
 from vendorfuse.compiler.select.choose import Decision
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.op import call
 from vendorfuse.lowering.runtime.recording import launches_of
 from vendorfuse.lowering.tag import compile_tag
 from vendorfuse.lowering.tuning.result import Timing
-from vendorfuse.torch_compat.sizes import hint, is_static
+from vendorfuse.torch_compat.dynamo import checkpointed_region
+from vendorfuse.torch_compat.sizes import is_static
 from vendorfuse.torch_compat.tensors import fake_run, storage_id, tree_map_only
 
 _STEP = re.compile(r"""((['"])(?:\\.|(?!\2).)*\2)|\.([^.\[,]+)|\[(\d+)\]""")  # ['key'], .name or [0]
@@ -66,7 +70,7 @@ def site_in_detail(decision: Decision) -> Site:
     with fake_run(match.result.tensor):
         launches = launches_of(op, *tree_map_only(Value, leaf, match.args))
     written = {storage_id(tensor): tensor for tensor in outputs}.values()  # a result may be returned twice
-    moved = _bytes(value.tensor for value in set(match.inputs)) + _bytes(written)
+    moved = size_of(value.tensor for value in set(match.inputs)) + size_of(written)
     return replace(site(decision), launches=tuple(launches), bytes_saved=_moved_by_eager(match) - moved)
 
 
@@ -74,14 +78,30 @@ def _moved_by_eager(match: Match) -> int:
     """Each ATen call but a view reads its operands and writes its results."""
     results = [value for value in match.interior if not value.is_view]
     calls = {id(value.args): value for value in results}.values()  # the results of one call share its arguments
-    return _bytes(value.tensor for value in (*results, *(read for each in calls for read in set(each.operands))))
+    return size_of(value.tensor for value in (*results, *(read for each in calls for read in set(each.operands))))
 
 
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """At the example's sizes. A broadcast dim is read once."""
-    return sum(
-        tensor.itemsize * math.prod(hint(n) for n, step in zip(tensor.shape, tensor.stride()) if hint(step))
-        for tensor in tensors
+def add_leftovers(state: GraphState, is_declined: bool = False) -> None:
+    """Only if someone will read them. A declined graph's checkpointed regions get no pass of their own."""
+    if not (state.in_detail or is_logged()):
+        return
+    found = list(_with_regions(state.view) if is_declined else products.find(state.view))
+    fused = set() if is_declined else set().union(*(decision.match.interior for decision in state.lowered))
+    state.report.leftovers = _leftovers(product for product in found if product.at not in fused)
+    state.report._fused = _leftovers(product for product in found if product.at in fused)
+
+
+def _with_regions(view: AtenView) -> Iterator[Product]:
+    yield from products.find(view)
+    for node, autocasts in view.autocasts.items():
+        if gm := checkpointed_region(node):
+            yield from _with_regions(AtenView(gm.graph, autocasts))
+
+
+def _leftovers(found: Iterable[Product]) -> list[Leftover]:
+    return by_line(
+        Leftover(source(at.node), module(at.node), (op,), (dtype_name(dtype),), 1, moved)
+        for at, op, moved, dtype in found
     )
 
 

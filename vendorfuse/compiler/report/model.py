@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +56,42 @@ class GraphBreak:
     source: str
 
 
+@dataclass(frozen=True)
+class Leftover:
+    """The matmuls and attention of one source line that no lowered site covers."""
+
+    source: str
+    module: str  # with `*` where the calls' paths differ
+    ops: tuple[str, ...]
+    dtypes: tuple[str, ...]  # in which their weights are stored, or else their largest operands
+    count: int
+    bytes: int  # of their operands and results in one forward pass, with each weight as it is stored
+
+
+def by_line(leftovers: Iterable[Leftover]) -> list[Leftover]:
+    """One for each source line, the largest first."""
+    lines: dict[str, list[Leftover]] = {}
+    for leftover in leftovers:
+        lines.setdefault(leftover.source, []).append(leftover)
+    summed = (
+        Leftover(
+            source=source,
+            module=_common_path(each.module for each in like),
+            ops=tuple(sorted({op for each in like for op in each.ops})),
+            dtypes=tuple(sorted({dtype for each in like for dtype in each.dtypes})),
+            count=sum(each.count for each in like),
+            bytes=sum(each.bytes for each in like),
+        )
+        for source, like in lines.items()
+    )
+    return sorted(summed, key=lambda leftover: -leftover.bytes)
+
+
+def _common_path(paths: Iterable[str]) -> str:
+    levels = itertools.zip_longest(*(path.split(".") for path in paths))
+    return re.sub(r"\*(\.\*)+$", "*", ".".join(names[0] if len(set(names)) == 1 else "*" for names in levels))
+
+
 @dataclass
 class Report:
     sites: list[Site] = field(default_factory=list)
@@ -62,9 +100,12 @@ class Report:
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # of kernels, when it was too late to hand their graph to Inductor
     stored_tables: list[str] = field(default_factory=list)  # file:line of each table of sines that is computed once
+    leftovers: list[Leftover] = field(default_factory=list)  # the largest first
+    _fused: list[Leftover] = field(default_factory=list, repr=False, compare=False)  # left too if the graph falls back
 
     def to_dict(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
+        del data["_fused"]
         for launch in (launch for site in data["sites"] for launch in site["launches"]):
             del launch["module"], launch["arguments"]
         # JSON has no number for a kernel's constant such as -inf, so that becomes a string.
@@ -79,7 +120,10 @@ class Report:
             dataclasses.replace(site, kernel=None, reason=site.reason or reason, launches=(), bytes_saved=0)
             for site in self.sites
         ]
-        return dataclasses.replace(self, sites=sites, fallbacks=[*self.fallbacks, reason], stored_tables=[])
+        leftovers = by_line([*self.leftovers, *self._fused])
+        return dataclasses.replace(
+            self, sites=sites, fallbacks=[*self.fallbacks, reason], stored_tables=[], leftovers=leftovers, _fused=[]
+        )
 
 
 _log = logging.getLogger("vendorfuse")
@@ -110,6 +154,8 @@ def merge(report: Report, into: Report) -> None:
     into.fallbacks += report.fallbacks
     into.faults += report.faults
     into.stored_tables += report.stored_tables
+    into.leftovers = by_line([*into.leftovers, *report.leftovers])
+    into._fused = by_line([*into._fused, *report._fused])
     # Dynamo meets a break again in each function on the way to it.
     into.graph_breaks = list(dict.fromkeys([*into.graph_breaks, *report.graph_breaks]))
 
@@ -119,10 +165,14 @@ def is_collected() -> bool:
     return any(in_detail for _, in_detail in list(_recording)) or is_tracing_to_file()
 
 
+def is_logged() -> bool:
+    return _log.isEnabledFor(logging.INFO)
+
+
 def publish(report: Report) -> None:
     for recording, _ in list(_recording):
         merge(report, recording)
-    has_news = report.sites or report.near_misses or report.fallbacks or report.faults
+    has_news = report.sites or report.near_misses or report.fallbacks or report.faults or report.leftovers
     _log.log(logging.INFO if has_news else logging.DEBUG, "%s", report)
     trace_artifact("vendorfuse_report", "json", lambda: json.dumps(report.to_dict()))
     trace_artifact("vendorfuse_table", "string", lambda: report_text.text(report.to_dict(), detailed=True))

@@ -11,12 +11,14 @@ from tabulate import tabulate
 Json = dict[str, Any]  # a report, a site or a launch
 
 _TILING = ("ROWS", "BLOCK", "STAGES")  # in the names of the constants that are launch settings
+_LARGEST_LEFTOVERS = 6  # the others share a row
 
 
 class Table(NamedTuple):
     title: str
     headers: list[str]
     rows: list[tuple[str, ...]]  # a cell may have several lines
+    note: str = ""
 
 
 def text(report: Json, detailed: bool = False) -> str:
@@ -26,6 +28,8 @@ def text(report: Json, detailed: bool = False) -> str:
         parts.append(f"{len(places)} tables of sines or cosines are stored once: {', '.join(dict.fromkeys(places))}")
     parts += [f"A graph went to Inductor whole: {reason}" for reason in report["fallbacks"]]
     parts += [f"A fault: {fault}" for fault in report["faults"]]
+    if table := leftovers(report):
+        parts += [tabulate(table.rows, table.headers, disable_numparse=True), table.note]
     return "\n\n".join(parts)
 
 
@@ -49,6 +53,31 @@ def tables_of(report: Json, detailed: bool) -> list[Table]:
         Table("Graph breaks", ["graph break at", "reason"], list(breaks)),
     ]
     return [table for table in tables if table.rows]
+
+
+def leftovers(report: Json) -> Table | None:
+    """A report of an earlier release has none."""
+    if not (lines := report.get("leftovers")):
+        return None
+    shown = len(lines) if len(lines) <= _LARGEST_LEFTOVERS + 1 else _LARGEST_LEFTOVERS
+    rows: list[tuple[str, ...]] = [
+        (
+            str(line["count"]),
+            line["module"],
+            os.path.basename(line["source"]),
+            f"{', '.join(line['ops'])} of {', '.join(line['dtypes'])}",
+            size(line["bytes"]),
+        )
+        for line in lines[:shown]
+    ]
+    if rest := lines[shown:]:
+        count, moved = (sum(line[key] for line in rest) for key in ("count", "bytes"))
+        rows.append((str(count), "", f"{len(rest)} more lines", "", size(moved)))
+    note = (
+        "These matmuls and attention are in no lowered site. Bytes are a line's operands and results in one forward\n"
+        "pass. A weight counts at its stored size, and of experts only as many as the tokens can choose."
+    )
+    return Table("Left to Inductor", ["count", "module", "source", "left to Inductor", "bytes"], rows, note)
 
 
 def size(count: float) -> str:

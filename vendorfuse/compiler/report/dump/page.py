@@ -22,6 +22,7 @@ def whole(title: str, report: Report, graphs: Sequence[str]) -> str:
     parts = {
         "summary": report_text.summary(report.to_dict()),
         "tables": report_text.tables_of(report.to_dict(), detailed=True),
+        "leftovers": report_text.leftovers(report.to_dict()),
     }
     return _render("page.html", title=title, fallbacks=report.fallbacks, graphs=graphs, **parts)
 
