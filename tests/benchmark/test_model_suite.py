@@ -77,6 +77,7 @@ def test_the_mixture_of_experts_is_cut_to_fit_and_its_title_says_so(jobs):
     assert tables.title(row(cut["qwen3-30b-a3b/decode/1"])) == "qwen3-30b-a3b, decode, batch 1, 4 layers"
 
 
+@pytest.mark.slow
 def test_the_extended_rows_have_quantised_weights_experts_lora_and_diffusion():
     settings = Request("", dtype="bfloat16", layers=extended.LAYERS)
     found = {job.name: job for job in extended.jobs([], suite.PHASES, settings)}

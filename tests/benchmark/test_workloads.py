@@ -77,6 +77,7 @@ def test_a_packed_layout_is_read_through_its_kernel():
     torch.testing.assert_close(through_kernel, model[0].weight.dequantize())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "int4-packed", "int4"])
 def test_dump_quantises_a_model_of_real_size_without_data(kind, capsys):
     """torchao asks a GPU for its version before it packs int4."""
@@ -87,7 +88,8 @@ def test_dump_quantises_a_model_of_real_size_without_data(kind, capsys):
     assert 1 < sum(left["bytes"] for left in report["leftovers"]) / (matrices * int(kind[3]) / 8) < 1.1
 
 
-@pytest.mark.parametrize("phase", ["decode", pytest.param("generate", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["decode", pytest.param("generate", marks=pytest.mark.exhaustive)])
 def test_bench_records_the_choices_and_tunes_only_the_peer(phase, llama, compiles, monkeypatch, capsys):  # noqa: F811
     monkeypatch.setenv("VENDORFUSE_DISABLE", "linear,attention,rope")  # the interpreter is slow
     sizes = ["--phase", phase, "--seq", "4", *(["--tokens", "2"] if phase == "generate" else [])]
@@ -124,6 +126,7 @@ def test_a_step_reads_the_router_and_the_chosen_experts(mixture):
     assert weight_traffic.read_bytes(workload) == sum(n // 4 if "experts" in name else n for name, n in sizes.items())
 
 
+@pytest.mark.slow
 def test_dump_shows_an_untouched_block_of_experts(capsys):
     report = dumped(capsys, "qwen3-30b-a3b", "--phase", "decode", "--experts", "batched-mm")
     (left,) = (left for left in report["leftovers"] if left["module"].endswith("experts"))
@@ -150,6 +153,7 @@ def test_a_functions_model_gets_adapters_and_quantised_weights():
     assert not any(module.training for module in workload.model.modules()) and Step(workload)()
 
 
+@pytest.mark.slow
 def test_dump_adds_lora_to_a_model_without_data(capsys):
     report = dumped(capsys, "llama-3.2-1b", "--train", "--lora-rank", "16")
     assert [left["count"] for left in report["leftovers"] if left["source"].count("peft")] == [14, 7]
@@ -162,6 +166,7 @@ def test_dump_adds_lora_to_a_model_without_data(capsys):
     ("name", "parameters", "image"),
     [("FLUX.1 dev", 11_901_408_320, (1, 4096, 64)), ("SD3.5-Medium", 2_243_171_520, (1, 16, 128, 128))],
 )
+@pytest.mark.slow
 def test_a_built_in_diffusion_model_has_its_real_size(name, parameters, image):
     with without_data():
         workload = load(Request(name), CPU)
@@ -177,6 +182,7 @@ def test_a_denoising_step_is_checked_against_float32(name, flags, tmp_path):
     assert (check.reference, check.notes) == ("float32", []) and 1e-4 < check(Step(workload)).error < 0.03
 
 
+@pytest.mark.slow
 def test_dump_traces_a_denoising_step(capsys):
     report = dumped(capsys, "flux.1-dev")
     assert not report["graph_breaks"] and [1, 4096, 3072] in [site["shape"] for site in report["sites"]]

@@ -1,7 +1,6 @@
 """Errors that the user can put right."""
 
 import contextlib
-import importlib.util
 from collections.abc import Iterator
 
 import torch
@@ -9,12 +8,6 @@ import torch
 
 class UsageError(Exception):
     """Shown as one line, with exit code 2."""
-
-
-def require(package: str, what: str) -> None:
-    """Each optional package has an extra of its own name."""
-    if importlib.util.find_spec(package) is None:
-        raise UsageError(f"{what} needs {package}, which is not installed; install the `{package}` extra")
 
 
 def one_line(error: BaseException) -> str:

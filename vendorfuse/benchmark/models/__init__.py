@@ -5,8 +5,9 @@ import os
 
 import torch
 
-from vendorfuse.benchmark.errors import UsageError, require
+from vendorfuse.benchmark.errors import UsageError
 from vendorfuse.benchmark.models import diffusion, function, linears
+from vendorfuse.benchmark.models.packages import require
 from vendorfuse.benchmark.models.workload import Request, Workload
 
 __all__ = ["Request", "Workload", "load", "names_a_function"]

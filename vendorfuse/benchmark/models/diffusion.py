@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vendorfuse.benchmark.errors import UsageError, as_usage_error, require
+from vendorfuse.benchmark.errors import UsageError, as_usage_error
 from vendorfuse.benchmark.models import builtin, linears
+from vendorfuse.benchmark.models.packages import imported, require
 from vendorfuse.benchmark.models.workload import Request, Workload
 from vendorfuse.names import spelled_as
 from vendorfuse.torch_compat.tensors import real_tensors
@@ -74,10 +75,8 @@ def load(request: Request, found: Found, device: torch.device) -> Workload:
 
 def _build(request: Request, found: Found, dtype: torch.dtype, device: torch.device) -> Any:
     name = found.config["_class_name"]
-    with real_tensors():  # or in a dump the package's own constants would be made without data
-        import diffusers
-
-        architecture = getattr(diffusers, name, None)
+    with real_tensors():  # diffusers imports a class's module only now
+        architecture = getattr(imported("diffusers"), name, None)
     if architecture is None or "Transformer" not in name:
         raise UsageError(f"{request.model} is a {name}, which is not one of diffusers' transformers")
     if request.weights == "pretrained":

@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
-from vendorfuse.benchmark.errors import UsageError, as_usage_error, require
+from vendorfuse.benchmark.errors import UsageError, as_usage_error
 from vendorfuse.benchmark.models import quantization
+from vendorfuse.benchmark.models.packages import imported, require
 from vendorfuse.benchmark.models.workload import Request
 from vendorfuse.torch_compat.tensors import real_tensors
 
@@ -36,9 +37,7 @@ def convert(model: nn.Module, request: Request) -> None:
 
 def _add_lora(model: nn.Module, rank: int) -> None:
     """peft freezes the rest, and keeps adapters in fp32. Its usual B of zeros would hide a wrong result."""
-    import peft
-
-    is_training = model.training
+    peft, is_training = imported("peft"), model.training
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(model, config)
     model.train(is_training)

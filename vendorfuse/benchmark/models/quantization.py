@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vendorfuse.torch_compat.tensors import real_tensors
+from vendorfuse.benchmark.models.packages import imported
 
 GROUP = 128  # of int4 weights that share a scale
 _UNPACKED = ("Int8Tensor", "Float8Tensor")  # torchao's, with one weight in each element
@@ -77,20 +77,16 @@ def quantize(model: nn.Module, linears: Collection[nn.Linear], kind: str) -> Non
     if not chosen:
         raise LookupError("it holds no nn.Linear" + (f" whose width is a multiple of {group}" if group > 1 else ""))
     if kind not in PLAIN:
-        with real_tensors():  # or in a dump the package's own constants would be made without data
-            from torchao.quantization import quantize_
-
-        quantize_(model, _torchao_config(kind), filter_fn=lambda module, _: module in chosen)
+        ao = imported("torchao.quantization")
+        ao.quantize_(model, _torchao_config(ao, kind), filter_fn=lambda module, _: module in chosen)
         return
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if module in chosen:
             model.set_submodule(name, PLAIN[kind](module).train(module.training))
 
 
-def _torchao_config(kind: str) -> Any:
+def _torchao_config(ao: Any, kind: str) -> Any:
     """By default a config turns on `coordinate_descent_tuning` for the whole process, and so for every contender."""
-    from torchao import quantization as ao
-
     if kind == "int4":  # the layout of torch's own kernel; the default one needs the package mslk
         return ao.Int4WeightOnlyConfig(GROUP, int4_packing_format="tile_packed_to_4d", set_inductor_config=False)
     return (ao.Int8WeightOnlyConfig if kind == "int8" else ao.Float8WeightOnlyConfig)(set_inductor_config=False)
