@@ -34,8 +34,13 @@ SHAPES = {
     **dict.fromkeys(("keys", "values"), (1, 8, 2048, 64)),
     "position": (1,),
     "mask": (1, 2048),
+    "codes": (8192, 2048),
+    "scales": (8192,),
+    "logits": (1, 128),
+    "ups": (128, 768, 2048),
+    "downs": (128, 2048, 768),
 }
-DTYPES = {"position": torch.int64, "mask": torch.bool}
+DTYPES = {"position": torch.int64, "mask": torch.bool, "codes": torch.int8}
 PATTERN_EXAMPLES = examples("docs/patterns.md")
 PUBLIC = (ROOT / "tests/project/public.txt").read_text()
 
