@@ -77,12 +77,12 @@ def test_a_weight_counts_as_it_is_stored(name):
 
 
 def test_a_subclass_counts_as_the_tensors_inside_it():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
     model = nn.Sequential(nn.Linear(K, N, bias=False, dtype=BF16))
-    quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False))
+    quantize_(model, Float8WeightOnlyConfig(set_inductor_config=False))
     (left,) = explain(model, torch.ones(1, K, dtype=BF16)).leftovers
-    assert left.dtypes == ("int8",) and N * K < left.bytes - ACTIVATIONS < 1.1 * N * K
+    assert left.dtypes == ("float8_e4m3fn",) and N * K < left.bytes - ACTIVATIONS < 1.1 * N * K
 
 
 def test_attention_counts_its_operands_and_its_result():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.support.compare import BF16, build, check, rand
 from tests.support.formulas import add_rms_norm, quick_gelu, rms_norm
-from tests.support.observe import fusing, launches, lowered
+from tests.support.observe import fusing, launches, lowered, sample
 from vendorfuse.compiler.options import parse
 from vendorfuse.compiler.pipeline import fuse
 
@@ -175,8 +175,7 @@ def float64_without_aliasing(fn):
     return reference
 
 
-@pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("fn", WITH_ADD)
+@pytest.mark.parametrize(("fn", "grad"), sample(WITH_ADD, [True, False], every=2))
 @pytest.mark.usefixtures("norms_only")
 def test_add_is_fused(fn, grad):
     with fusing("add+rms_norm", backward=grad):

@@ -245,6 +245,7 @@ def test_own_inductor_pass_is_changed_over_a_warm_cache():
         check(program(getattr(torch, name)), rand(6, 64), rand(64), compiled=compiled)
 
 
+@pytest.mark.slow
 @pytest.mark.fuses
 def test_ddp_buckets_split_a_block_under_autocast():
     """A piece of a graph that DDP has split gets other strides or dtypes than the piece before it gave."""

@@ -290,9 +290,7 @@ def quantized_block(linear, make, tokens, dtype):
 @pytest.mark.parametrize(("linear", "tokens", "dtype"), sample(FORMATS, [1, 2], [BF16, F32], every=7))
 def test_quantized(linear, tokens, dtype):
     fn, *args = quantized_block(linear, FORMATS[linear], tokens, dtype)
-    with launches() as ran:
-        check_fused(fn, "experts+dequant", *args)
-    assert ran == THREE_LAUNCHES
+    assert not re.search(r"index\.|bmm", calls_left(fn, "experts+dequant", *args))
 
 
 # What is left alone

@@ -254,11 +254,11 @@ def may_outgrow_kunlunxin(example, call):
     return math.prod(leading) * getattr(call.config, "groups", 1) > 2**28
 
 
-@pytest.mark.parametrize(("name", "seed"), sample(LIMITS, range(20), every=20))
+@pytest.mark.parametrize(("name", "seed"), sample(LIMITS, range(40), every=40))
 def test_any_launch_stays_inside_the_limits(name, seed):
     most_programs, most_warps, most_elements = LIMITS[name]
     draw = random.Random(seed)
-    for example in list(fused_ops.examples(targets.named(name))) * 4:
+    for example in list(fused_ops.examples(targets.named(name))) * 2:
         width = any_size(draw, min(example.max_width - 1, 2**24))
         width = -(-width // 32) * 32 if re.search("groups|^gate", example.name) else max(width, 2)
         layout = draw.choice(["dense", "dense", "stepped", "dynamic"])

@@ -37,19 +37,22 @@ class Quantization(OpConfig):
         return cdiv(width, self.block_rows or width), depth // (self.group or depth)
 
     def linear(self, x: Tensor, weight: Tensor, scale: Any, zero: Any, bias: Tensor | None) -> Tensor:
-        """Scales and zero points may have any shape, or be None. It works in place, as an LM head is large."""
+        """Scales and zero points may have any shape, or be None. A stack of weights has one for each row of x.
+
+        It works in place, as an LM head is large.
+        """
         w = self.decoded(weight).add_(self.offset)
         if zero is not None and not self.adds_zero:
             w -= self._for_each(zero, w)
         w *= self.factor
         if self.scales_product:
-            y = F.linear(x, w.to(x.dtype)) * self._for_each(scale, w)[:, 0]
+            y = _linear(x, w, None) * self._for_each(scale, w)[..., 0]
             return (y if bias is None else y + bias).to(x.dtype)
         if scale is not None:
             w *= self._for_each(scale, w)
         if self.adds_zero:
             w += self._for_each(zero, w)
-        return F.linear(x, w.to(x.dtype), bias)
+        return _linear(x, w, bias)
 
     def written_out(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """The least that it costs to make a float of each code. The values mean nothing."""
@@ -62,15 +65,23 @@ class Quantization(OpConfig):
         if self.bits == 8:
             return stored.view(getattr(torch, self.codes)).float()
         halves = [stored & 15, stored >> 4 & 15]
-        codes = torch.stack(halves[::-1] if self.high_first else halves, -1).flatten(1)
+        codes = torch.stack(halves[::-1] if self.high_first else halves, -1).flatten(-2)
         return (codes ^ 8).float() - 8 if self.codes == "int4" else codes.float()
 
     def _for_each(self, values: Tensor, w: Tensor) -> Tensor:
         """A block's value for each of its weights."""
-        (width, depth), (rows, groups) = w.shape, self.blocks(*w.shape)
-        matrix = values.reshape(groups, rows).t() if self.blocks_by_column else values.reshape(rows, groups)
-        repeated = matrix.float()[:, None, :, None].expand(-1, self.block_rows or width, -1, depth // groups)
-        return repeated.reshape(-1, depth)[:width]
+        *stack, width, depth = w.shape
+        rows, groups = self.blocks(width, depth)
+        matrix = values.reshape(-1, groups, rows).mT if self.blocks_by_column else values.reshape(-1, rows, groups)
+        repeated = matrix.float()[:, :, None, :, None].expand(-1, -1, self.block_rows or width, -1, depth // groups)
+        return repeated.reshape(*stack, -1, depth)[..., :width, :]
+
+
+def _linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    if w.dim() == 2:
+        return F.linear(x, w.to(x.dtype), bias)
+    y = (w.to(x.dtype) @ x[..., None]).squeeze(-1)
+    return y if bias is None else y + bias
 
 
 def as_bytes(weight: Tensor) -> Tensor:

@@ -136,13 +136,6 @@ class ExpertsConfig(OpConfig):
         return GemmShape(1, width, depth, itemsize, is_gated and name != "down", 0, lies_by_column(matrix), bits=bits)
 
 
-class _Decoded(Quantization):
-    """For codes that are floats already: `vmap` cannot see a tensor as another dtype."""
-
-    def decoded(self, weight: Tensor) -> Tensor:
-        return weight
-
-
 def routed(args: ExpertsArgs, config: ExpertsConfig) -> tuple[Tensor, Tensor]:
     """The expert and the weight of each pair."""
     if config.router:
@@ -172,9 +165,7 @@ def reference(args: ExpertsArgs, config: ExpertsConfig) -> list[Tensor]:
         weight, (scale, zero, bias) = stack[indices], (None if t is None else t[indices] for t in others)
         bias = None if bias is None else bias.flatten(1).to(x.dtype)
         if found := config.quantization_of(name):
-            stored = weight.mT if name in config.transposed else weight
-            own = x[:, None], found.decoded(stored.flatten(0, 1)).unflatten(0, stored.shape[:2]), scale, zero, bias
-            return torch.vmap(_Decoded(**vars(found)).linear, tuple(None if t is None else 0 for t in own))(*own)[:, 0]
+            return found.linear(x, weight.mT if name in config.transposed else weight, scale, zero, bias)
         weight = weight.to(x.dtype)
         y = (x[:, None] @ weight if name in config.transposed else weight @ x[..., None]).flatten(1)
         return y if bias is None else y + bias
