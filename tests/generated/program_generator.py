@@ -8,7 +8,7 @@ from collections import Counter
 
 import torch
 
-from tests.generated import expert_blocks, kind_blocks, quantized_blocks
+from tests.generated import attention_blocks, expert_blocks, kind_blocks, quantized_blocks
 from tests.generated.linear_blocks import gated_mlp, linear_add, mlp, nearly_a_layer, norm_linears
 from tests.generated.program_blocks import (
     ACTIVATIONS,
@@ -95,6 +95,7 @@ KINDS = {
     "readers": _with_many_readers,
     "scales": _at_an_extreme_scale,
     "grad_modes": _in_mixed_grad_modes,
+    "attention": attention_blocks.attention,
     "experts": expert_blocks.mixture,
     "quantized": quantized_blocks.decode_layer,
 }

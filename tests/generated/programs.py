@@ -91,14 +91,21 @@ class Program:
         if self._is_extreme and not (plain or depth) and size == 1 and len(shape) > 1 and self.one_in(2):
             self.pick(*EXTREMES)(tensor[(0,) * (len(shape) - 1)])
         self.trained += [len(self.inputs)] * (trained and not self.one_in(8))
-        return self._given(tensor)
+        return self.given(tensor)
 
     def codes(self, *shape, dtype):
         """A quantized weight."""
         if dtype.is_floating_point:
-            return self._given(torch.randn(shape, generator=self._generator).to(DEVICE, dtype))
+            return self.given(torch.randn(shape, generator=self._generator).to(DEVICE, dtype))
         size = *shape[:-1], shape[-1] * dtype.itemsize
-        return self._given(torch.randint(256, size, generator=self._generator).to(DEVICE, torch.uint8).view(dtype))
+        return self.given(torch.randint(256, size, generator=self._generator).to(DEVICE, torch.uint8).view(dtype))
+
+    def given(self, tensor):
+        name = f"a{len(self.inputs)}"
+        self.inputs[name] = tensor = tensor.to(DEVICE)
+        memory = torch.zeros(tensor.untyped_storage().nbytes(), dtype=tensor.dtype, device=DEVICE)
+        self._scope[name] = memory.as_strided(tensor.shape, tensor.stride())
+        return self._name(name)
 
     def let(self, *spellings):
         """Write one of the expressions. Now and then it has no gradient, or a value is read or overwritten after it."""
@@ -226,13 +233,6 @@ class Program:
         )
         settings = f"# gradients of {self.trained if self.training else None}, dynamic={self.dynamic}"
         return "\n".join(["", *described, settings, self.source(), self._caller() if self.afterwards else ""])
-
-    def _given(self, tensor):
-        name = f"a{len(self.inputs)}"
-        self.inputs[name] = tensor
-        memory = torch.zeros(tensor.untyped_storage().nbytes(), dtype=tensor.dtype, device=DEVICE)
-        self._scope[name] = memory.as_strided(tensor.shape, tensor.stride())
-        return self._name(name)
 
     def _caller(self):
         returned = ", ".join(self.returned or self.outputs)

@@ -34,7 +34,7 @@ from vendorfuse.compiler.select import choose
 from vendorfuse.lowering.runtime.dispatch import kernels_switched_off
 
 ROUTES = ("references", "kernels", "inductor")
-SLOW_RUNS = ("references:70", "kernels:25", "kernels:20:autocast", "kernels:15:quantized")
+SLOW_RUNS = ("references:70", "kernels:25", "kernels:20:autocast", "kernels:15:quantized", "kernels:16:attention")
 RUNS = ["references:30", *(pytest.param(run, marks=pytest.mark.slow) for run in SLOW_RUNS)]
 
 
@@ -116,7 +116,7 @@ def check_program(p, route):
     assert all(sum(found[name] - p.most[name] for name in kind) <= 0 for kind in COUNTED), f"too many: {found}"
     if inexact:
         raise inexact
-    kernels = {match.op.kernel for match in matches} - {"blas_accumulate"}
+    kernels = {match.op.kernel for match in matches} - {"blas_accumulate", "sdpa"}
     if route == "kernels":  # Inductor drops those whose results are not read
         assert kernels <= set(ran), f"launches: {ran}"
     assert bool(ran) == (route != "references" and bool(kernels)), f"launches: {ran}"
