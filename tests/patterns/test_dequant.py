@@ -97,6 +97,15 @@ def test_each_candidate_in_several_steps_and_parts(name, rows, place, monkeypatc
     check_layer(projection, name, rows, depth=2112)
 
 
+@pytest.mark.parametrize(("name", "dtype"), sample(USUAL, [F32, BF16], every=7))
+def test_a_depth_in_parts_is_scaled_once(name, dtype):
+    """In fp32 the parts have the result's dtype."""
+    with launches() as ran:
+        x = rand(3, 768, dtype=dtype)
+        check_fused(SPELLINGS[name][1], "linear+dequant", x, *tensors(name, k=768, dtype=dtype))
+    assert ran["linear_join"] == 1
+
+
 @pytest.mark.parametrize("stored", [torch.int8, FP8, torch.float8_e4m3fnuz, torch.float8_e5m2], ids=str)
 def test_every_code_has_its_own_value(stored):
     """With the infinities and NaNs."""

@@ -77,7 +77,7 @@ def taken_back(
 
 def every_example():
     for name in EXAMPLES:
-        if "linear" not in name and "attention" not in name:  # those launch their own kernels
+        if not any(op in name for op in ("linear", "attention", "experts")):  # those launch their own kernels
             taken_back(name, 8, 64)
     assert len(OPCHECKED) >= 7, OPCHECKED
 

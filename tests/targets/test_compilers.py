@@ -126,8 +126,9 @@ def test_gpu_sample(name):
 def test_gpu_sample_of_linears(name):
     launches = launches_at(name, lambda _, example: re.search("linear|q and k", example.name) and (4096, 4096), BF16)
     gemm = f"linear_{targets.named(name).gluon or 'plain'}"
-    own_launches = {"rms_norm_forward", "linear_join"} if name.startswith("sm") else set()
-    assert {launch.kernel for launch in launches.values()} == {gemm, "linear_decode", "rope_pair"} | own_launches
+    wanted = {gemm, "linear_decode", "linear_join", "rope_pair"}
+    norm_apart = {"rms_norm_forward"} if name.startswith("sm") else set()
+    assert {launch.kernel for launch in launches.values()} == wanted | norm_apart
     assert_no_faults(gpu_faults(name, launches))
 
 
@@ -227,9 +228,8 @@ def test_ascend_sample():
 )
 def test_ascend_size_class(size, dtype, layout):
     def size_of(_, example):
-        return (
-            None if layout == "heads" and re.search("linear|experts", example.name) else size
-        )  # a weight has no heads
+        has_weights = re.search("linear|experts", example.name)  # which have no heads
+        return None if layout == "heads" and has_weights else size
 
     assert_no_faults(errors("ascend", launches_at("ascend", size_of, dtype, layout)))
 

@@ -48,7 +48,7 @@ def _route(
     if ROUNDING is not None:  # which makes ties. Otherwise the logits have the same order
         shares = as_stored(shares, tl.float16 if ROUNDING == "float16" else tl.bfloat16)
         scores = shares
-    IS_NARROW: tl.constexpr = (ROUNDING is not None) | (logits.dtype.primitive_bitwidth == 16)
+    IS_NARROW: tl.constexpr = (logits.dtype != tl.float32) if ROUNDING is None else True
     keys, lowest = _sort_keys(scores, place, SPAN, IS_NARROW)
     keys = tl.where(live, keys, lowest)
     best = tl.max(keys, 1)[:, None]
@@ -56,11 +56,10 @@ def _route(
     for choice in tl.static_range(1, TOP_K):
         best = tl.max(tl.where(keys < best, keys, lowest), 1)[:, None]
         own = tl.where(pair % TOP_K == choice, best, own)
-    weight = tl.sum(masked(shares, live & (keys == own)), 1)
     if RENORMALISED:
-        weight /= tl.sum(masked(shares, live & (keys >= best)), 1)
-    expert = tl.minimum(SPAN - 1 - (tl.max(own) & (SPAN - 1)), CHOICES - 1)
-    return expert.to(tl.int64), tl.sum(masked(weight, tl.arange(0, WARPS) == 0), 0)
+        shares /= tl.sum(masked(shares, live & (keys >= best)), 1)[:, None]
+    is_own = live & (keys == own) & (tl.arange(0, WARPS)[:, None] == 0)  # in the first copy
+    return tl.sum(tl.where(is_own, place, 0)).to(tl.int64), tl.sum(masked(shares, is_own))
 
 
 @triton.jit

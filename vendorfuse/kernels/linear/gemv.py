@@ -128,9 +128,9 @@ def project(
     CODES: tl.constexpr, PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, CODE_FACTOR: tl.constexpr,
     FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one linear, or of a gate and its UP. A Y that is wider than `dtype` takes the sums unrounded.
+    """One tile of one linear, or of a gate and its UP.
 
-    X and the weights point at column `origin` of DEPTH, and K columns are read.
+    X and the weights point at column `origin` of DEPTH, and K columns are read. Of only a part, Y takes the bare sums.
     """
     WEIGHTS: tl.constexpr = tl.float32 if ROWS == 1 else dtype  # the tensor cores need them rounded
     GATED: tl.constexpr = FIRST & (UP is not None)
@@ -245,7 +245,7 @@ def project(
                     acc = _accumulate(acc, operand, w, SPLITS, TF32)
 
     y = _total(acc, ROWS, SPLITS)
-    if Y.dtype.element_ty == dtype:
+    if K == DEPTH:
         y = _product(y, y_scale, BIAS, bias, FORMAT, dtype)
     if FIRST & (ACTIVATION is not None):
         up_y = _product(_total(up, ROWS, SPLITS), up_scale, UP_BIAS, up_bias, FORMAT, dtype)

@@ -121,7 +121,8 @@ class Target:
             return GemmPlan(Tile(max(power_of_two(product.rows), 16), 16, 4), 128 if product.rows <= 16 else 64)
         if product.by_column:
             return GemmPlan(Tile(1, 16, 4), min(power_of_two(product.depth), 64))
-        return GemmPlan(Tile(1, 4, 4), min(power_of_two(product.depth), 512))
+        step = 256 if product.bits else 512  # a gated int4 tile of 512 overflows Ascend's buffer
+        return GemmPlan(Tile(1, 4, 4), min(power_of_two(product.depth), step))
 
     def repeats_norm(self, product: GemmShape) -> bool:
         """Whether each program of `few_rows` computes the norm for itself. If not, that has a launch of its own."""
