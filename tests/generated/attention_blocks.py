@@ -16,7 +16,10 @@ def heads(p, batch, count, tokens, width):
 
 
 def normalised(p, x):
-    y = p.pick(rms_norm, norm_rope)(p, x)
+    def table(p, *shape):  # with no NaN, which a hidden key need not pass on
+        return [p.input(*shape, trained=False, plain=True)] * 2
+
+    y = rms_norm(p, x) if p.one_in(2) else norm_rope(p, x, table)
     return p.cast(y if y.shape == x.shape else x, p.dtype)
 
 
@@ -82,8 +85,8 @@ def hiding(p, dtype):
     return p.pick("-torch.inf", torch.finfo(dtype).min, *[-1e9] * (dtype.itemsize == 4), -1e4)
 
 
-def additive(p, mask):
-    return p.let(f"torch.where({mask}, 0.0, {hiding(p, p.dtype)}).to({p.dtype})")
+def additive(p, mask, fill):
+    return p.let(f"torch.where({mask}, 0.0, {fill}).to({p.dtype})")
 
 
 def by_sdpa(p, q, k, v, mask):
@@ -94,7 +97,8 @@ def by_sdpa(p, q, k, v, mask):
     else:
         k, v = repeated(p, k, times), repeated(p, v, times)
     if mask and p.one_in(2):
-        mask = additive(p, mask)
+        # In a row that is all the lowest number, the backward of PyTorch's kernels is no reference: it is wrong.
+        mask = additive(p, mask, "-torch.inf" if p.training else hiding(p, p.dtype))
     elif not mask and q.shape[2] > 8 and p.one_in(2):
         options += ", is_causal=True"
     return p.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask}, {options})")
@@ -116,7 +120,7 @@ def written_out(p, q, k, v, mask, is_nearly):
     if p.one_in(4):
         scores = p.let(f"{scores} + {p.input(p.pick(1, batch), count, tokens, slots, dtype=p.dtype, plain=True)}")
     if mask and p.one_in(2):
-        scores = p.let(f"{scores} + {additive(p, mask)}")
+        scores = p.let(f"{scores} + {additive(p, mask, hiding(p, p.dtype))}")
     elif mask:
         fill = hiding(p, scores.dtype)
         scores = p.let(f"{scores}.masked_fill(~{mask}, {fill})", f"torch.where({mask}, {scores}, {fill})")
@@ -137,6 +141,7 @@ def written_out(p, q, k, v, mask, is_nearly):
 
 def attention(p):
     p.is_last_block = True
+    p.training &= bool(p.autocast) or p.dtype != F32  # only `force` takes that backward, which is less exact than eager
     batch, shared, times, width = p.pick(1, 2), p.pick(1, 2), p.pick(1, 1, 2, 3), p.pick(*HEAD_WIDTHS)
     has_cache, is_nearly = p.one_in(2), p.one_in(5)
     tokens = p.pick(1, 1, 2, 5, 12) if has_cache else p.pick(19, 32, 70)
@@ -157,5 +162,6 @@ def attention(p):
     with claim(p, "attention"):
         y = by_sdpa(p, q, k, v, mask) if is_sdpa else written_out(p, q, k, v, mask, is_nearly)
     p.output(p.let(f"{y}.transpose(1, 2).flatten(2)", f"{y}.transpose(1, 2).contiguous()", f"{y} * 1"))
-    if is_nearly or (is_sdpa and not mask) or p.dynamic or p.reads != start[0]:
+    may_cast_mask = p.autocast and p.dtype == F32
+    if is_nearly or (is_sdpa and (not mask or may_cast_mask)) or p.dynamic or p.reads != start[0]:
         p.least.clear()  # to leave it to Inductor is right

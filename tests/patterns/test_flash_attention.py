@@ -455,3 +455,15 @@ def as_bert(q, k, v, x):
 def test_by_default_it_is_taken_only_where_it_gains(target, fn, settings, reason):
     report = vendorfuse.explain(fn, target)(*(tensor.requires_grad_() for tensor in heads(**settings)), tokens())
     assert reason in report.sites[0].reason if reason else report.sites[0].kernel == "attention_forward", report
+
+
+def test_a_row_of_the_lowest_number_has_its_true_gradient():
+    """Every key has the same weight. The backward of PyTorch's fused kernel for the CPU gives each a weight of one."""
+
+    def fn(q, k, v, x):
+        return F.scaled_dot_product_attention(q, k, v, torch.where(padded(x), 0.0, LOWEST).to(q.dtype))
+
+    q, k, v = (t.requires_grad_() for t in heads(counts=(1, 1)))
+    with fusing("attention"):
+        without_inductor(fn)(q, k, v, torch.zeros(2, LENGTH, dtype=torch.int64, device=DEVICE)).sum().backward()
+    torch.testing.assert_close(v.grad, torch.ones_like(v))
