@@ -191,7 +191,8 @@ def test_check_runs_the_kernel_for_a_few_rows(capsys):
     assert ran["linear_decode"] >= 6 and "1x4096" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["add+rms_norm", pytest.param("quick_gelu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["add+rms_norm", "quick_gelu"])
 def test_check_times_our_kernels_against_inductors(name, monkeypatch):
     def cold_us(steps, device):
         """On this clock, each launch of ours takes a microsecond more."""

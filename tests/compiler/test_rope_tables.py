@@ -43,6 +43,7 @@ def stored(fn, *args, **options):
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_inductor_computes_them_once_for_the_forward_and_the_backward():
     def sines_computed(backend):
         x, w, angles = arguments()

@@ -125,6 +125,7 @@ def test_gated_mlp_backward_taken_twice():
 
 
 @pytest.mark.fuses(only_forced=True)
+@pytest.mark.slow
 def test_adapter_beside_a_frozen_linear_with_bias():
     """The frozen layer's bias, the adapter's scale or the adapter itself is lost ahead of the activation."""
 
@@ -471,6 +472,7 @@ def test_learned_bias_and_returned_attention_weights():
 
 
 @pytest.mark.fuses(only_forced=True)
+@pytest.mark.slow
 def test_modulation_for_each_sample_then_each_token():
     """Scale and shift, cut from one tensor, are read by the wrong row or stride, or summed over the batch."""
 

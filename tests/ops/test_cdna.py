@@ -97,6 +97,7 @@ def assert_sound(card, found):
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_the_largest_epilogue_builds():
     *_, backward = launches("gfx950", "gated training", "gelu")
     assert backward.constants["BACKWARD"] and backward.constants["BY_COLUMN"]

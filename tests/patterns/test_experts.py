@@ -137,6 +137,7 @@ def test_three_launches(router, tokens, dtype):
     assert ("topk" in left) == (router in OTHER_ROUTERS) and not re.search(r"index\.|bmm", left)
 
 
+@pytest.mark.smoke
 def test_a_router_with_another_reader_stays():
     def fn(x, logits, *weights):
         indices, shares = renormalised(logits)
@@ -464,6 +465,8 @@ def as_function(name, implementation, tokens):
     ("name", "implementation", "tokens"), sample(MODELS, ["batched_mm", "grouped_mm"], [1, 3], every=8)
 )
 def test_transformers(name, implementation, tokens, monkeypatch):
+    if implementation == "grouped_mm" and torch.__version__ < "2.10":
+        pytest.skip("Dynamo cannot record it as one graph")
     monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
     fn, *args = as_function(name, implementation, tokens)
     assert not re.search(r"topk|sort|index|bmm|grouped", calls_left(fn, "experts+add", *args))

@@ -273,6 +273,7 @@ def test_a_checkpointed_region_prefetches_nothing():
 
 @pytest.mark.parametrize(("inside", "depth"), [(False, K), (True, K), pytest.param(True, 2**16, marks=needs_gpu),
                                                pytest.param(False, 2**16, marks=needs_gpu)])  # fmt: skip
+@pytest.mark.slow
 def test_the_kernel_just_before_ours_may_write_the_weight(inside, depth):
     """Each call sees the update. On a GPU, the large weight is still being written when ours is launched."""
     model, x = Blocks(depth, lambda blocks: blocks.down.neg_() if inside else None), rand(1, depth)

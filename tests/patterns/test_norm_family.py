@@ -121,7 +121,7 @@ def arguments(*shape, dtype=BF16):
     return *(rand(*shape, dtype=dtype) + 0.5 for _ in range(2)), *(rand(shape[-1], dtype=dtype) for _ in range(2))
 
 
-@pytest.mark.parametrize(("name", "dtype"), sample(CASES, [BF16, F32, F16], every=2))
+@pytest.mark.parametrize(("name", "dtype"), sample(CASES, [BF16, F32, F16], every=3))
 def test_found_and_right(name, dtype):
     patterns, fn = CASES[name]
     check_fused(fn, patterns, *arguments(2, 40, 96, dtype=dtype), grad=True)

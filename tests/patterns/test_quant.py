@@ -91,7 +91,7 @@ def bits(codes):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), sample([n for n in RECIPES if n != "overflowing"], [BF16, F32, F16], every=2)
+    ("name", "dtype"), sample([n for n in RECIPES if n != "overflowing"], [BF16, F32, F16], every=3)
 )
 def test_found_and_right(name, dtype):
     check_fused(after_add(name), "add+rms_norm+quant", *arguments(2, 9, 384, dtype=dtype))

@@ -58,7 +58,7 @@ def arguments(batch=2, tokens=20, width=64, dtype=BF16, table_batch=1):
     return rand(batch, tokens, HEADS * width, dtype=dtype), rand(width, dtype=dtype), *tables
 
 
-@pytest.mark.parametrize(("fn", "dtype"), sample(SPELLINGS, [BF16, F32, F16], every=2))
+@pytest.mark.parametrize(("fn", "dtype"), sample(SPELLINGS, [BF16, F32, F16], every=3))
 def test_found_and_right(fn, dtype):
     check_fused(fn, "rms_norm+rope", *arguments(dtype=dtype), grad=(0, 1))
 

@@ -137,6 +137,8 @@ def _in_detail(site: Json) -> tuple[str, ...]:
 
 def _setting(name: str, value: Any) -> list[str]:
     """A line, or one for each pair in a list or each field of a step."""
+    if name.endswith(".layouts"):  # one for each argument, and of use only to the op
+        return []
     if isinstance(value, dict):
         return [line for field, inner in value.items() for line in _setting(f"{name}.{field}", inner)] or [f"  {name}"]
     if isinstance(value, list) and all(isinstance(item, list) for item in value):
