@@ -1,5 +1,6 @@
 """A tensor value at one moment, and what kind of op made it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -115,6 +116,16 @@ def signature(args: Iterable[Any]) -> str | None:
         else:
             return None
     return repr(described)
+
+
+def sizes(value: Value) -> tuple[int, ...]:
+    """Its shape at present. A size that is fixed may still be a symbol."""
+    return tuple(map(hint, value.shape))
+
+
+def count(value: Value) -> int:
+    """Of its elements, at present."""
+    return math.prod(sizes(value))
 
 
 def same_size(a: Value, b: Value) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from vendorfuse.compiler.ir.trees import leaves
-from vendorfuse.compiler.ir.value import MATMULS, Value
+from vendorfuse.compiler.ir.value import MATMULS, Value, count
 from vendorfuse.compiler.ir.view import AtenView, example
 from vendorfuse.torch_compat.sizes import hint
 from vendorfuse.torch_compat.tensors import inner_tensors
@@ -114,7 +114,7 @@ def _joined(values: Iterable[Value], stored: dict[Value, _Reads]) -> _Reads:
 
 
 def _picked(value: Value, reads: _Reads) -> _Reads:
-    part, whole = (each.dtype.itemsize * math.prod(map(hint, each.shape)) for each in (value, value.operands[0]))
+    part, whole = (each.dtype.itemsize * count(each) for each in (value, value.operands[0]))
     return reads if part >= whole else {(*key, value): _part(read, part, whole) for key, read in reads.items()}
 
 

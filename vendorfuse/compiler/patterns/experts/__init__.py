@@ -13,13 +13,13 @@ from dataclasses import replace
 import torch
 
 from vendorfuse.compiler.ir.trees import leaves
-from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.value import Value, count, same_shape, sizes
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import narrowed, subgraph, walk_back, walk_forward
 from vendorfuse.compiler.patterns.experts import grouped, hidden, projection, router
 from vendorfuse.compiler.patterns.experts.hidden import Projections
 from vendorfuse.compiler.patterns.experts.projection import Projection
-from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, count, equals, factors, sizes
+from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, equals, factors
 from vendorfuse.compiler.patterns.experts.weights import gather
 from vendorfuse.compiler.patterns.linear import dequant
 from vendorfuse.compiler.patterns.linear.matmul import is_sum

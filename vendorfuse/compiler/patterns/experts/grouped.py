@@ -2,10 +2,10 @@
 
 import torch
 
-from vendorfuse.compiler.ir.value import Value, constant
+from vendorfuse.compiler.ir.value import Value, constant, count, sizes
 from vendorfuse.compiler.ir.walk import source_of, walk_back
 from vendorfuse.compiler.patterns.experts.projection import Projection
-from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, count, equals, sizes
+from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, equals
 from vendorfuse.compiler.patterns.experts.weights import gather
 
 _COUNTS = (torch.int32, torch.int64, torch.float32)  # they hold any index, and any number of rows

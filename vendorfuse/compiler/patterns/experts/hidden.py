@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vendorfuse.compiler.ir.algebra import nearby_operands
-from vendorfuse.compiler.ir.value import Value, constant
+from vendorfuse.compiler.ir.value import Value, constant, count
 from vendorfuse.compiler.patterns import activation
 from vendorfuse.compiler.patterns.experts.projection import Projection
-from vendorfuse.compiler.patterns.experts.strides import coalesced, count, equals, sources
+from vendorfuse.compiler.patterns.experts.strides import coalesced, equals, sources
 from vendorfuse.lowering.ops.activations import ACTIVATIONS, QUICK_GELU_SLOPE
 from vendorfuse.lowering.ops.experts.config import Gating, Limits
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.value import Value, count, sizes
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import narrowed, walk_forward
 from vendorfuse.compiler.patterns.experts import weights
-from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, count, equals, factors, sizes
+from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, equals, factors
 from vendorfuse.compiler.patterns.linear import dequant
 from vendorfuse.compiler.patterns.linear.dequant import QuantizedWeight
 from vendorfuse.compiler.patterns.linear.matmul import is_sum

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from vendorfuse.compiler.ir.value import Value, constant, reduced_dims, same_shape
+from vendorfuse.compiler.ir.value import Value, constant, reduced_dims, same_shape, sizes
 from vendorfuse.compiler.ir.walk import uncast, walk_back
-from vendorfuse.compiler.patterns.experts.strides import equals, sizes
+from vendorfuse.compiler.patterns.experts.strides import equals
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.experts.config import Router
 
@@ -16,7 +16,6 @@ MAX_EXPERTS = 1024  # a warp holds a token's logits in its registers
 class Routing(NamedTuple):
     logits: Value
     router: Router
-    topk: Value
 
 
 def read(indices: Value, weights: Value, experts: int, top_k: int) -> Routing | None:
@@ -33,7 +32,7 @@ def read(indices: Value, weights: Value, experts: int, top_k: int) -> Routing | 
 
     last = equals(weights)[-1]
     if last.op == "_softmax" and _is_along_rows(last) and is_top(last.operands[0]):
-        return Routing(uncast(scores), Router(top_k, renormalised=True), topk)
+        return Routing(uncast(scores), Router(top_k, renormalised=True))
     renormalised = _divides_by_sum(last)
     *casts, softmax = walk_back(scores, lambda v: v.is_cast)
     roundings = {dtype_name(value.dtype) for value in (*casts, softmax) if value.dtype.itemsize == 2}
@@ -41,7 +40,7 @@ def read(indices: Value, weights: Value, experts: int, top_k: int) -> Routing | 
         return None
     if not is_top(last.operands[0] if renormalised else last):
         return None
-    return Routing(uncast(softmax.operands[0]), Router(top_k, renormalised, *roundings), topk)
+    return Routing(uncast(softmax.operands[0]), Router(top_k, renormalised, *roundings))
 
 
 def _is_along_rows(value: Value) -> bool:

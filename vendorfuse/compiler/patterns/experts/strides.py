@@ -7,21 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vendorfuse.compiler.ir.value import Value, reduced_dims
+from vendorfuse.compiler.ir.value import Value, count, reduced_dims, sizes
 from vendorfuse.compiler.ir.walk import walk_back
 from vendorfuse.torch_compat.sizes import hint
 
 Loops = tuple[tuple[int, int], ...]  # (size, stride), outermost first
 
 _PARTS = ("slice", "split", "split_with_sizes")
-
-
-def sizes(value: Value) -> tuple[int, ...]:
-    return tuple(map(hint, value.shape))
-
-
-def count(value: Value) -> int:
-    return math.prod(sizes(value))
 
 
 def coalesced(*loops: tuple[int, int]) -> Loops:

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 
 from vendorfuse.compiler.ir.trees import mapped
-from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.value import Value, sizes
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import source_of, walk_back
-from vendorfuse.compiler.patterns.experts.strides import sizes
 from vendorfuse.compiler.patterns.linear import codes, dequant
 from vendorfuse.compiler.patterns.linear.dequant import QuantizedWeight
 from vendorfuse.compiler.patterns.match import Miss
@@ -38,23 +37,14 @@ def gather(value: Value) -> Gather | None:
 
 def matrices(weights: Value) -> Gather | None:
     """The gather that the value is, or that gives its codes."""
-    steps = (step for step in _steps(weights) if step is weights or step.dtype in QUANTIZED)
+    steps = (step for step in codes.steps_behind(weights) if step is weights or step.dtype in QUANTIZED)
     found = (each for each in map(gather, steps) if each and len(each.stack.shape) == 3)
     return max(found, key=lambda each: sizes(each.stack)[1] * sizes(each.stack)[2], default=None)
 
 
-def _steps(weights: Value) -> list[Value]:
-    """The value, and the nearest of those that it is unpacked and scaled from."""
-    found = [weights]
-    for step in found:
-        if (step.is_view or codes.is_step(step)) and len(found) < dequant.MAX_STEPS:
-            found += [operand for operand in dict.fromkeys(step.operands) if operand not in found]
-    return found
-
-
 def quantized(view: AtenView, weights: Value, found: Gather, transposed: bool) -> QuantizedWeight | str:
     """With the stacks of its codes, scales and zero points. Or why it cannot be read."""
-    if not all(is_static(size) for step in _steps(weights) for size in step.shape):
+    if not all(is_static(size) for step in codes.steps_behind(weights) for size in step.shape):
         return "its sizes are dynamic"
     rows = sizes(found.stack)[1]
     matrix, gathers = _as_one_matrix(weights, found)
@@ -83,7 +73,7 @@ def _as_one_matrix(weights: Value, codes_from: Gather) -> tuple[Value, dict[Valu
     """
     copies: dict[Value, Value] = {}
     gathers: dict[Value, Gather] = {}
-    steps = sorted(_steps(weights), key=lambda step: step.index)
+    steps = sorted(codes.steps_behind(weights), key=lambda step: step.index)
 
     def viewed(value: Value, op: str, tensor: torch.Tensor) -> Value:
         return Value(value.node, value.index, tensor, op=op, args={"self": value}, is_view=True)

@@ -24,6 +24,7 @@ from vendorfuse.torch_compat.tensors import real_tensors
 
 MAX_CODES = 8  # in one stored element
 MAX_OFFSET = 256
+MAX_STEPS = 64
 
 _SHIFTS = ("__rshift__", "__lshift__", "bitwise_right_shift", "bitwise_left_shift")
 _INTEGER_FORMATS = (
@@ -63,6 +64,15 @@ def read(view: AtenView, value: Value) -> Codes | None:
 def is_step(value: Value) -> bool:
     """Of the kinds that unpacking is made of."""
     return value.is_pointwise or value.op in (*_SHIFTS, "_to_copy", "expand", "floor_divide", "cat", "stack")
+
+
+def steps_behind(value: Value) -> list[Value]:
+    """The value, and the nearest of those that it is unpacked and scaled from."""
+    found = [value]
+    for step in found:
+        if (step.is_view or is_step(step)) and len(found) < MAX_STEPS:
+            found += [operand for operand in dict.fromkeys(step.operands) if operand not in found]
+    return found
 
 
 def _selects_bits(value: Value) -> bool:

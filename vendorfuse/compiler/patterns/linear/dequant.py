@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vendorfuse.compiler.ir.value import FLOATS, Value, constant, is_normal, same_shape
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, is_normal, same_shape, sizes
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import walk_back, walk_forward
 from vendorfuse.compiler.patterns.linear import codes
@@ -25,7 +25,6 @@ from vendorfuse.torch_compat.sizes import hint, is_static
 from vendorfuse.torch_compat.tensors import real_tensors
 
 NAME = "dequant"
-MAX_STEPS = 64
 MIN_BLOCK = 8  # weights that share a scale. Fewer are a tensor that Inductor has spread out, or would
 
 
@@ -62,7 +61,7 @@ def read(view: AtenView, right: Value) -> QuantizedWeight | Miss | None:
         return None
     if not all(map(is_static, matrix.shape)):
         return Miss(NAME, "its weight's sizes are dynamic", right)
-    depth, width = _sizes(matrix)
+    depth, width = sizes(matrix)
     with real_tensors():
         found = _weight(view, _Placed(matrix, torch.empty(width, depth, device="meta").t()), width, depth)
     return Miss(NAME, found, right) if isinstance(found, str) else found
@@ -101,24 +100,13 @@ def opaque_products(view: AtenView) -> Iterator[Miss]:
                 yield Miss(NAME, f"its weight is packed for the kernel of `{value.op}`, which stays", value)
 
 
-def _sizes(value: Value) -> tuple[int, ...]:
-    """A size that is fixed may still be a symbol."""
-    return tuple(map(hint, value.shape))
-
-
 def _is_input(value: Value) -> bool:
     return walk_back(value, lambda v: v.is_view)[-1].node.op in ("placeholder", "get_attr")
 
 
 def _is_from_codes(value: Value) -> bool:
     """Whether a quantized matrix of the graph's inputs is only a few elementwise steps before it."""
-    found = [value]
-    for step in found:
-        if step.dtype in QUANTIZED and len(step.shape) > 1 and _is_input(step):
-            return True
-        if (step.is_view or codes.is_step(step)) and len(found) < MAX_STEPS:
-            found += [operand for operand in dict.fromkeys(step.operands) if operand not in found]
-    return False
+    return any(v.dtype in QUANTIZED and len(v.shape) > 1 and _is_input(v) for v in codes.steps_behind(value))
 
 
 def _weight(view: AtenView, start: _Placed, width: int, depth: int) -> QuantizedWeight | str:
@@ -173,7 +161,7 @@ def _steps(view: AtenView, start: _Placed) -> tuple[codes.Codes, Tensor, list[_S
             steps.insert(0, _Step(value, number))
         else:
             return "its weight has a constant term that is no small integer"
-        start = _Placed(inner, places.view(_sizes(inner)))
+        start = _Placed(inner, places.view(sizes(inner)))
 
 
 def _is_widened(value: Value) -> bool:
@@ -206,7 +194,7 @@ def _views_behind(start: _Placed, spreads: bool, converts_integers: bool = False
         elif not value.is_reshape:
             break
         try:
-            found.append(_Placed(source, places.view(_sizes(source))))
+            found.append(_Placed(source, places.view(sizes(source))))
         except RuntimeError:  # a copy has changed the order of its elements
             break
     return found
@@ -219,7 +207,7 @@ def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 def _shrunk(places: Tensor, operand: Value) -> Tensor:
     """The first place of each element of an operand that is broadcast."""
     rank = len(operand.shape)
-    return places.as_strided(_sizes(operand), places.stride()[places.dim() - rank :])
+    return places.as_strided(sizes(operand), places.stride()[places.dim() - rank :])
 
 
 def _behind(start: _Placed, converts_integers: bool) -> _Placed | None:
@@ -232,9 +220,9 @@ def _stored(found: codes.Codes, places: Tensor, width: int, depth: int) -> Quant
     if count > 1:
         if not places.is_contiguous() or depth % count:
             return "its codes are not packed along its weight's rows"
-        places, depth = torch.empty(_sizes(stored), device="meta"), depth // count
+        places, depth = torch.empty(sizes(stored), device="meta"), depth // count
     elif places.is_contiguous() or same_shape(places.shape, stored.shape):
-        places = places.view(_sizes(stored))
+        places = places.view(sizes(stored))
     else:
         return "its weight is stored in another order than by rows or by columns"
     for value, where in reversed(_views_behind(_Placed(stored, places), spreads=False)):
