@@ -49,6 +49,20 @@ def prefetch_to_l2(pointers):
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 
+@triton.jit
+def bytes_into(stored, FLIP: tl.constexpr, SHIFT: tl.constexpr, MASK: tl.constexpr, BITS: tl.constexpr):
+    """The float32 whose bits are BITS, with `(stored ^ FLIP) >> SHIFT & MASK` as its lowest byte. For NVIDIA.
+
+    It takes four bytes at a time. Triton's own code would spend two or three instructions on each.
+    """
+    return tl.inline_asm_elementwise(
+        f"{{ .reg .b32 t; xor.b32 t, $4, {FLIP * 0x01010101}; shr.u32 t, t, {SHIFT}; "
+        f"and.b32 t, t, {MASK * 0x01010101}; prmt.b32 $0, t, {BITS}, 0x7650; prmt.b32 $1, t, {BITS}, 0x7651; "
+        f"prmt.b32 $2, t, {BITS}, 0x7652; prmt.b32 $3, t, {BITS}, 0x7653; }}",
+        "=r,=r,=r,=r,r", [stored], tl.float32, is_pure=True, pack=4,
+    )  # fmt: skip
+
+
 def _as_index(scalar):
     """For the interpreter's loops. Up to 3.6 its own way is `int` of an array, which NumPy 2.4 refuses."""
     return int(scalar.handle.data.item())

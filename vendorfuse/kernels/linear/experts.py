@@ -11,7 +11,7 @@ from vendorfuse.kernels.common.rounding import narrow, widen
 from vendorfuse.kernels.common.rows import load, masked, store, tile_columns, tile_of, tiles_per_program
 from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
 from vendorfuse.kernels.linear.epilogue import as_stored
-from vendorfuse.kernels.linear.gemv import _product, _product_scale
+from vendorfuse.kernels.linear.products import accumulate, product_scale, rounded_product, zeros
 from vendorfuse.kernels.linear.weights import dequantized, load_weights, prefetch_weights
 
 # A load that comes before the wait for earlier kernels must not be served by what they left in L1.
@@ -106,7 +106,7 @@ def _tile(
     BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, dtype: tl.constexpr,
 ):  # fmt: skip
     """One step of the weights at W, in fp32."""
-    stored = load_weights(W, W_ROW, cols, start, N, K, DEPTH_BLOCK, 1, BY_COLUMN, ZERO_MASKED, PACKED, dtype)
+    stored = load_weights(W, W_ROW, cols, start, N, K, DEPTH_BLOCK, 1, BY_COLUMN, ZERO_MASKED, PACKED, 1, dtype)
     return widen(
         dequantized(
             stored, SCALE if SCALE is None else SCALE + expert * BLOCKS,
@@ -122,9 +122,9 @@ def _total(
     BLOCK_ROWS: tl.constexpr, dtype: tl.constexpr,
 ):  # fmt: skip
     """With its scale and its bias, rounded as the graph's product is."""
-    scale = _product_scale(SCALE if SCALE is None else SCALE + expert * BLOCKS, cols, N, BLOCK_ROWS, FORMAT)
+    scale = product_scale(SCALE if SCALE is None else SCALE + expert * BLOCKS, cols, N, BLOCK_ROWS, FORMAT)
     bias = 0.0 if BIAS is None else load(BIAS + expert * N + cols, cols < N)
-    return _product(tl.sum(acc, 1), scale, BIAS, bias, FORMAT, dtype)
+    return rounded_product(tl.sum(acc, 1), scale, BIAS, bias, FORMAT, dtype)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -174,21 +174,23 @@ def experts_decode(
             let_next_start()
 
         row = X + (pair if IS_DOWN else pair // TOP_K) * X_ROW
-        acc = tl.zeros([BLOCK, DEPTH_BLOCK], tl.float32)
+        acc = zeros(1, BLOCK, DEPTH_BLOCK, 1, CODES, BY_COLUMN)
         up = acc
         for start in range(0, K, DEPTH_BLOCK):
             k = tile_columns(start, DEPTH_BLOCK)
             x = widen(narrow(masked(load(row + k, k < K), k < K), dtype))
-            acc += x * _tile(
+            w = _tile(
                 W + expert * W_STACK, SCALE, ZERO, expert, GATE_START + cols, start, N, K, W_ROW, BLOCKS, DEPTH_BLOCK,
                 BY_COLUMN, ZERO_MASKED, CODES, PACKED, CODE_OFFSET, CODE_FACTOR, FORMAT, BLOCK_ROWS, GROUP, RUN, dtype,
             )  # fmt: skip
+            acc = accumulate(acc, x, w, 1, False)
             if UP is not None:
-                up += x * _tile(
+                w = _tile(
                     UP + expert * UP_STACK, UP_SCALE, UP_ZERO, expert, UP_START + cols, start, N, K, UP_ROW, BLOCKS,
                     DEPTH_BLOCK, BY_COLUMN, ZERO_MASKED, CODES, PACKED, CODE_OFFSET, CODE_FACTOR, FORMAT, BLOCK_ROWS,
                     GROUP, RUN, dtype,
                 )  # fmt: skip
+                up = accumulate(up, x, w, 1, False)
 
         y = _total(acc, SCALE, BIAS, expert, GATE_START + cols, N, BLOCKS, FORMAT, BLOCK_ROWS, dtype)
         if IS_DOWN:

@@ -10,9 +10,9 @@ import triton.language as tl
 from vendorfuse.kernels.common.rounding import narrow, rounded, rounded_term, widen
 from vendorfuse.kernels.common.rows import aligned, load, masked, store, tile_columns, tile_of, tiles_per_program
 from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
-from vendorfuse.kernels.linear.epilogue import as_stored, finish
-from vendorfuse.kernels.linear.gemm import dot
-from vendorfuse.kernels.linear.weights import SCALES_PRODUCT, dequantized, load_blocks, load_weights, prefetch_weights
+from vendorfuse.kernels.linear.epilogue import finish
+from vendorfuse.kernels.linear.products import accumulate, product_scale, rounded_product, total, zeros
+from vendorfuse.kernels.linear.weights import dequantized, load_weights, prefetch_weights
 from vendorfuse.kernels.norm.steps import (
     AT_BRANCH,
     AT_CENTRE,
@@ -72,51 +72,6 @@ def _centred(h, mean, CENTRED: tl.constexpr, ROUNDS: tl.constexpr):
 
 
 @triton.jit
-def _accumulate(acc, x, w, SPLITS: tl.constexpr, TF32: tl.constexpr):
-    """One row keeps a sum for each column of the step. More go on the tensor cores' shorter side, the second.
-
-    Warps would all repeat so small a product, so with SPLITS each takes a part of the step.
-    """
-    if x.shape[0] == 1:
-        acc += widen(w) * widen(x)
-    else:
-        if SPLITS > 1:
-            columns = tl.permute(tl.reshape(x, [x.shape[0], SPLITS, x.shape[1] // SPLITS]), (1, 2, 0))
-        else:
-            columns = tl.trans(x)
-        if False if TF32 else w.dtype == tl.float32:
-            # One long chain of sums loses more bits than the BLAS does. Triton would fold an add back into the chain.
-            acc -= dot(w, -columns, tl.zeros_like(acc), TF32)
-        else:
-            acc = dot(w, columns, acc, TF32)
-    return acc
-
-
-@triton.jit
-def _total(acc, ROWS: tl.constexpr, SPLITS: tl.constexpr):
-    if SPLITS > 1:
-        acc = tl.sum(acc, 0)
-    return tl.sum(acc, 1)[None, :] if ROWS == 1 else tl.trans(acc)
-
-
-@triton.jit
-def _product_scale(SCALE, col, N, BLOCK_ROWS: tl.constexpr, FORMAT: tl.constexpr):
-    scale = 1.0
-    if SCALE is not None and SCALES_PRODUCT & FORMAT:
-        scale = load_blocks(SCALE, col, 0, N, 1, BLOCK_ROWS, 1, FORMAT)
-    return scale
-
-
-@triton.jit
-def _product(acc, scale, BIAS, bias, FORMAT: tl.constexpr, dtype: tl.constexpr):
-    if SCALES_PRODUCT & FORMAT:
-        acc = as_stored(acc, dtype) * scale
-    if BIAS is not None:
-        acc += as_stored(widen(bias), dtype)
-    return as_stored(acc, dtype)
-
-
-@triton.jit
 def project(
     X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W, SCALE, ZERO, BIAS, UP, UP_SCALE, UP_ZERO, UP_BIAS, ADDEND, Y, NORMED, SUM,
     tile, origin, rows, eps, x_row, residual_row, w_row, up_row, N, FIRST: tl.constexpr, DEPTH: tl.constexpr,
@@ -147,10 +102,12 @@ def project(
         if not PREFETCH:
             wait_for_earlier()
     if EARLY:
-        first_w = load_weights(W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, PACKED, dtype)
+        first_w = load_weights(
+            W, w_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, PACKED, ROWS, dtype
+        )
         if GATED:
             first_up = load_weights(
-                UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, PACKED, dtype
+                UP, up_row, cols, 0, N, K, DEPTH_BLOCK, SPLITS, BY_COLUMN, ZERO_MASKED, PACKED, ROWS, dtype
             )
     if AHEAD:
         prefetch_weights(W, w_row, cols, N, K // PACKED, DEPTH_BLOCK // PACKED if EARLY else 0, AHEAD)
@@ -171,8 +128,8 @@ def project(
     addend = _unless_held(0.0, not FIRST, ADDEND, row * N + col, live & (col < N))
     bias = _unless_held(0.0, False, BIAS, col, col < N)
     up_bias = _unless_held(0.0, not FIRST, UP_BIAS, col, col < N)
-    y_scale = _product_scale(SCALE, col, N, BLOCK_ROWS, FORMAT)
-    up_scale = _product_scale(UP_SCALE, col, N, BLOCK_ROWS, FORMAT)
+    y_scale = product_scale(SCALE, col, N, BLOCK_ROWS, FORMAT)
+    up_scale = product_scale(UP_SCALE, col, N, BLOCK_ROWS, FORMAT)
 
     mean = tl.zeros([ROWS, 1], tl.float32)
     branch_scale, scale = mean, mean
@@ -203,10 +160,7 @@ def project(
             else:
                 mean += average
 
-    if SPLITS > 1:
-        acc = tl.zeros([SPLITS, BLOCK, ROWS], tl.float32)
-    else:
-        acc = tl.zeros([BLOCK, DEPTH_BLOCK if ROWS == 1 else ROWS], tl.float32)
+    acc = zeros(ROWS, BLOCK, DEPTH_BLOCK, SPLITS, CODES, BY_COLUMN)
     up = acc
     for LATER in tl.static_range(0 if EARLY else 1, 1 if WHOLE else 2):
         for start in range(DEPTH_BLOCK if LATER & EARLY else 0, K if LATER else DEPTH_BLOCK, DEPTH_BLOCK):
@@ -231,7 +185,7 @@ def project(
                 if LATER:
                     stored = load_weights(
                         UP if SECOND else W, up_row if SECOND else w_row, cols, start, N, K, DEPTH_BLOCK, SPLITS,
-                        BY_COLUMN, ZERO_MASKED, PACKED, dtype,
+                        BY_COLUMN, ZERO_MASKED, PACKED, ROWS, dtype,
                     )  # fmt: skip
                 else:
                     stored = first_up if SECOND else first_w
@@ -240,15 +194,15 @@ def project(
                     DEPTH, DEPTH_BLOCK, CODES, CODE_OFFSET, CODE_FACTOR, FORMAT, BLOCK_ROWS, GROUP, RUN, WEIGHTS,
                 )  # fmt: skip
                 if SECOND:
-                    up = _accumulate(up, operand, w, SPLITS, TF32)
+                    up = accumulate(up, operand, w, SPLITS, TF32)
                 else:
-                    acc = _accumulate(acc, operand, w, SPLITS, TF32)
+                    acc = accumulate(acc, operand, w, SPLITS, TF32)
 
-    y = _total(acc, ROWS, SPLITS)
+    y = total(acc, ROWS, SPLITS)
     if K == DEPTH:
-        y = _product(y, y_scale, BIAS, bias, FORMAT, dtype)
+        y = rounded_product(y, y_scale, BIAS, bias, FORMAT, dtype)
     if FIRST & (ACTIVATION is not None):
-        up_y = _product(_total(up, ROWS, SPLITS), up_scale, UP_BIAS, up_bias, FORMAT, dtype)
+        up_y = rounded_product(total(up, ROWS, SPLITS), up_scale, UP_BIAS, up_bias, FORMAT, dtype)
         y, _ = finish(y, up_y, y, ACTIVATION, GATED, False)
     if FIRST & (ADDEND is not None):
         y += widen(addend)
@@ -327,7 +281,7 @@ def linear_join(
         y = load(SUMS + at, at < count)
         for part in tl.static_range(1, PARTS):
             y += load(SUMS + part * count + at, at < count)
-        y = _product(y, _product_scale(SCALE, at % N, N, BLOCK_ROWS, FORMAT), BIAS, bias, FORMAT, Y.dtype.element_ty)
+        y = rounded_product(y, product_scale(SCALE, at % N, N, BLOCK_ROWS, FORMAT), BIAS, bias, FORMAT, Y.dtype.element_ty)
         if ACTIVATION is not None:
             y, _ = finish(y, y, y, ACTIVATION, False, False)
         if ADDEND is not None:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from vendorfuse.kernels.common.rounding import narrow, widen
 from vendorfuse.kernels.common.rows import tile_columns
-from vendorfuse.kernels.compat import INTERPRETED, prefetch_to_l2
+from vendorfuse.kernels.compat import INTERPRETED, bytes_into, prefetch_to_l2
 
 # The bits of the constant FORMAT.
 HIGH_FIRST = tl.constexpr(1)  # of a byte's two codes
@@ -16,15 +16,22 @@ SCALES_PRODUCT = tl.constexpr(2)  # else the scale multiplies the weight
 ADDS_ZERO = tl.constexpr(4)  # after the scale. Else it is subtracted before
 BLOCKS_BY_COLUMN = tl.constexpr(8)  # the scales and zero points lie as [in, out]
 CONVERTS = tl.constexpr(16)  # the card has an instruction for this fp8 type
+PERMUTES = tl.constexpr(32)  # the card is NVIDIA's, and has an instruction that moves bytes
+
+VECTOR = tl.constexpr(8)  # neighbours in a row of the input that a thread loads together
 
 
 @triton.jit
 def load_weights(
     W, w_row, cols, start, N, K: tl.constexpr, DEPTH_BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    BY_COLUMN: tl.constexpr, ZERO_MASKED: tl.constexpr, PACKED: tl.constexpr, dtype: tl.constexpr,
+    BY_COLUMN: tl.constexpr, ZERO_MASKED: tl.constexpr, PACKED: tl.constexpr, ROWS: tl.constexpr, dtype: tl.constexpr,
 ):  # fmt: skip
     """Floats are rounded here if autocast would have, so that no copy is made. An element holds PACKED weights."""
-    k, col = tile_columns(start // PACKED, DEPTH_BLOCK // PACKED // SPLITS), cols.to(tl.int64)[:, None]
+    span = tl.arange(0, DEPTH_BLOCK // PACKED // SPLITS)
+    if (VECTOR < DEPTH_BLOCK) & (ROWS == 1) & (not BY_COLUMN) & (W.dtype.element_ty.primitive_bitwidth == 8):
+        # With wider loads, threads would trade the codes through shared memory to meet their columns of the input.
+        span = tl.multiple_of(tl.max_contiguous(span, VECTOR // PACKED), VECTOR // PACKED)
+    k, col = (start // PACKED + span)[None, :], cols.to(tl.int64)[:, None]
     if SPLITS > 1:
         k, col = k[None, :, :] + DEPTH_BLOCK // SPLITS * tl.arange(0, SPLITS)[:, None, None], col[None, :, :]
     pointers = W + k.to(tl.int64) * w_row + col if BY_COLUMN else W + col * w_row + k
@@ -45,13 +52,26 @@ def prefetch_weights(W, w_row, cols, N, K: tl.constexpr, START: tl.constexpr, AH
 
 
 @triton.jit
-def _integers(stored, CODES: tl.constexpr, FORMAT: tl.constexpr):
+def _field(stored, FLIP: tl.constexpr, SHIFT: tl.constexpr, MASK: tl.constexpr, FORMAT: tl.constexpr):
     """A small integer in the low bits of 2^23 is that much more than it. A conversion would be the slowest step."""
-    bits = stored.to(tl.uint8, bitcast=True).to(tl.uint32)
-    if CODES == "int4" or CODES == "uint4":
-        bits = tl.interleave(bits >> 4, bits & 15) if HIGH_FIRST & FORMAT else tl.interleave(bits & 15, bits >> 4)
+    if False if INTERPRETED else PERMUTES & FORMAT:
+        values = bytes_into(stored, FLIP, SHIFT, MASK, 0x4B000000)
+    else:
+        bits = stored.to(tl.uint8, bitcast=True).to(tl.uint32)
+        values = ((bits ^ FLIP) >> SHIFT & MASK | 0x4B000000).to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.jit
+def _integers(stored, CODES: tl.constexpr, FORMAT: tl.constexpr):
+    """As floats that are all too large by the second result."""
     SIGN: tl.constexpr = 128 if CODES == "int8" else 8 if CODES == "int4" else 0
-    return (bits ^ (0x4B000000 + SIGN)).to(tl.float32, bitcast=True), 8388608.0 + SIGN
+    if CODES == "int4" or CODES == "uint4":
+        low, high = _field(stored, SIGN * 17, 0, 15, FORMAT), _field(stored, SIGN * 17, 4, 15, FORMAT)
+        values = tl.interleave(high, low) if HIGH_FIRST & FORMAT else tl.interleave(low, high)
+    else:
+        values = _field(stored, SIGN, 0, 255, FORMAT)
+    return values, 8388608.0 + SIGN
 
 
 @triton.jit

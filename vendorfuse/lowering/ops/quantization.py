@@ -102,6 +102,7 @@ def kernel_constants(found: Quantization | None, depth: int, settings: GemmPlan,
         (weights.ADDS_ZERO, found.adds_zero),
         (weights.BLOCKS_BY_COLUMN, found.blocks_by_column),
         (weights.CONVERTS, found.codes == "float8_e4m3fn" and found.codes in target.converts_to),
+        (weights.PERMUTES, target.runs_ptx and settings.tile.rows == 1),  # tensor cores take bytes in twos
     )
     return {
         "CODES": found.codes,

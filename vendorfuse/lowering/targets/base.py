@@ -44,6 +44,7 @@ class Target:
     family: str | None = None  # the name that detection gives its device, if that is not its own
     l2_bytes: int = 64 * 2**20
     has_tf32: ClassVar[bool] = False
+    runs_ptx: ClassVar[bool] = False  # NVIDIA's assembly
     widest_row: ClassVar[int] = 4096  # that a program keeps in registers
     most_warps: ClassVar[int] = 32
     most_programs: ClassVar[int] = 2**31 - 1

@@ -53,6 +53,7 @@ class Nvidia(Target):
     tall_tiles: bool = True  # the Gluon GEMM takes them in a long launch
     widest_row = 16384  # the backward spills past it
     has_tf32 = True
+    runs_ptx = True
     fuses_attention = True
     times_decode = True
 
