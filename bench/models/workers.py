@@ -21,7 +21,8 @@ from vendorfuse.benchmark.errors import is_out_of_memory, one_line
 from vendorfuse.benchmark.trial import Method, Trial, default_device
 
 # Each process would take 15 s over them. They hold no kernel, and every contender needs them before its clock starts.
-_IMPORTED_ONCE = [__name__, "torch._inductor.compile_fx", "transformers.modeling_utils"]
+# Not transformers' modeling_utils: it imports torchao, which starts CUDA, and that does not survive a fork.
+_IMPORTED_ONCE = [__name__, "torch._inductor.compile_fx", "transformers.generation.utils"]
 
 
 @dataclass(frozen=True)
