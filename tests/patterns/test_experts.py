@@ -39,7 +39,7 @@ from vendorfuse.lowering.tuning import autotune, chain
 from vendorfuse.lowering.tuning.result import Timing
 
 EXPERTS, TOP_K, WIDTH, INNER = 6, 2, 48, 32
-THREE_LAUNCHES = {"experts_decode": 2, "linear_join": 1}
+LAUNCHES = {"experts_route": 1, "experts_decode": 2, "linear_join": 1}
 TARGET = targets.choose("sm90" if DEVICE == "cpu" else "", torch.device(DEVICE))
 slow = pytest.mark.slow
 
@@ -112,7 +112,7 @@ def block(router=renormalised, **options):
 
 
 def calls_left(fn, patterns, *args):
-    """Check that fn is one site of three launches, and return the names of the calls that Inductor would be given."""
+    """Check that fn is one site, and return the names of the calls that Inductor would be given."""
     found = []
 
     def note(graph, _):
@@ -125,14 +125,16 @@ def calls_left(fn, patterns, *args):
 
     with fusing(patterns) as report, launches() as ran:
         check(fn, *args, compiled=torch.compile(fn, backend=backend, fullgraph=True))
-    assert ran == THREE_LAUNCHES and not report.near_misses
-    return " ".join(found)
+    left = " ".join(found)
+    assert ran == {name: n for name, n in LAUNCHES.items() if name != "experts_route" or "topk" not in left}
+    assert not report.near_misses
+    return left
 
 
 @pytest.mark.parametrize(
     ("router", "tokens", "dtype"), sample([*KNOWN_ROUTERS, *OTHER_ROUTERS], [2, 1, 3], [BF16, F32, F16], every=9)
 )
-def test_three_launches(router, tokens, dtype):
+def test_routers(router, tokens, dtype):
     left = calls_left(block(router), "experts", *arguments(tokens, dtype))
     assert ("topk" in left) == (router in OTHER_ROUTERS) and not re.search(r"index\.|bmm", left)
 
@@ -168,6 +170,68 @@ def test_two_runs_give_the_same_bits():
         assert torch.equal(compiled(*args), compiled(*args))
 
 
+def sorted_block(inverse=torch.argsort, sentinel=EXPERTS, weight_order=lambda order: order):
+    """As transformers 5.17 spells it: guarded against indices that no top-k gives, and weighted while it is sorted."""
+
+    def fn(x, logits, gate, down, up):
+        indices, shares = top_first(logits)
+        chosen, order = indices.flatten().sort()
+        ends = torch.histc(chosen.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
+        is_absent = (chosen >= sentinel)[:, None]
+
+        def linear(rows, weight):
+            if rows.dtype == torch.float64:  # which no grouped GEMM takes
+                return (weight[chosen] @ rows[..., None])[..., 0].masked_fill(is_absent, 0)
+            return torch._grouped_mm(rows, weight.mT, ends).masked_fill(is_absent, 0)
+
+        rows = x[order // TOP_K]
+        y = linear(F.silu(linear(rows, gate)) * linear(rows, up), down) * shares.flatten()[weight_order(order), None]
+        return y[inverse(order)].view(-1, TOP_K, WIDTH).sum(1)
+
+    return fn
+
+
+def scattered(order, start=0):
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(start, start + len(order), device=order.device)
+    return inverse
+
+
+needs_grouped_mm = pytest.mark.skipif(torch.__version__ < "2.10", reason="torch has no grouped GEMM for the CPU")
+
+
+@needs_grouped_mm
+@pytest.mark.parametrize("inverse", [torch.argsort, scattered])
+def test_weighted_while_sorted(inverse):
+    assert "grouped" not in calls_left(sorted_block(inverse), "experts", *arguments(3))
+
+
+@needs_grouped_mm
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"inverse": lambda order: order},
+        {"inverse": lambda order: scattered(order, start=-1)},
+        {"inverse": lambda order: order.argsort(descending=True)},
+        {"sentinel": EXPERTS - 1},
+        {"weight_order": torch.argsort},
+    ],
+)
+def test_look_alikes_of_weighting_while_sorted(change):
+    report = vendorfuse.explain(sorted_block(**change))(*arguments(3))
+    assert not any("experts" in name for name in lowered(report)) and report.near_misses
+
+
+def test_a_sum_over_a_view_of_the_weighted_rows():
+    def fn(x, logits, gate, down, up):
+        indices, shares = (t.flatten() for t in top_first(logits))
+        rows = x.repeat_interleave(TOP_K, 0)[..., None]
+        y = down[indices] @ (F.silu(gate[indices] @ rows) * (up[indices] @ rows))
+        return (y.squeeze(-1) * shares[:, None]).view(-1, TOP_K, WIDTH).sum(1)
+
+    assert "bmm" not in calls_left(fn, "experts", *arguments(3))
+
+
 # Indices and logits
 
 
@@ -185,7 +249,7 @@ def test_a_negative_index_wraps_and_one_out_of_range_gives_nan():
     assert y[:2].isfinite().all() and y[2:].isnan().all()
 
 
-def chosen_by(router, logits, candidate):
+def chosen_by(router, logits):
     """Each expert's weight for each token: expert e returns the unit vector e."""
     tokens, experts = logits.shape
     zeros = functools.partial(torch.zeros, device=DEVICE)
@@ -193,25 +257,25 @@ def chosen_by(router, logits, candidate):
         zeros(tokens, experts), zeros(experts, 16, experts), zeros(experts, experts, 16), logits=logits,
         down_bias=torch.eye(experts, device=DEVICE),
     )  # fmt: skip
-    config = ExpertsConfig(Gating("relu"), router=router, candidate=candidate)
+    config = ExpertsConfig(Gating("relu"), router=router)
     with launches() as ran:
         (got,) = self_check.caller(Sample(config, args), TARGET.name)(*args)
-    assert ran["experts_decode"] == 2 and ran["experts_route"] == (candidate == 2)
+    assert ran == LAUNCHES
     torch.testing.assert_close(got, reference(args, config)[0], equal_nan=True)
     return got
 
 
-@pytest.mark.parametrize(("dtype", "candidate"), sample([BF16, F32, F16], [0, 2], every=2))
-def test_ties_go_to_the_first_experts_and_nan_stays_in_its_token(dtype, candidate):
+@pytest.mark.parametrize("dtype", [BF16, F32, F16])
+def test_ties_go_to_the_first_experts_and_nan_stays_in_its_token(dtype):
     rows = [[1, 3, 1, 1, 1], [-2, -2, -2, -2, -1], [-INF, -INF, -INF, 0, -90], [0, NAN, 0, 0, 0], [0, 0, 0, 0, INF]]
-    got = chosen_by(Router(2, renormalised=True), torch.tensor([*rows, [-INF] * 5], device=DEVICE).to(dtype), candidate)
+    got = chosen_by(Router(2, renormalised=True), torch.tensor([*rows, [-INF] * 5], device=DEVICE).to(dtype))
     assert got[:2].nonzero()[:, 1].tolist() == [0, 1, 0, 4] and got[2, 3] == 1 and got[3:].isnan().all()
 
 
 def test_rounded_probabilities_tie_where_the_logits_do_not():
     logits = torch.tensor([[0, 0, 2**-12, 2**-11]], dtype=BF16, device=DEVICE)
-    assert chosen_by(Router(2, rounding="bfloat16"), logits, 0).nonzero()[:, 1].tolist() == [0, 1]
-    assert chosen_by(Router(2), logits, 0).nonzero()[:, 1].tolist() == [2, 3]
+    assert chosen_by(Router(2, rounding="bfloat16"), logits).nonzero()[:, 1].tolist() == [0, 1]
+    assert chosen_by(Router(2), logits).nonzero()[:, 1].tolist() == [2, 3]
 
 
 @pytest.mark.parametrize("router", [renormalised, in_float32])
@@ -362,14 +426,14 @@ def test_random_programs(route, seeds):
 # The timing
 
 
-@pytest.mark.parametrize("timing", [Timing(10, 20, candidate=2), Timing(20, 20)], ids=["wins", "loses"])
+@pytest.mark.parametrize("timing", [Timing(10, 20, candidate=1), Timing(20, 20)], ids=["wins", "loses"])
 def test_by_default_it_must_win_a_timing(timing, unforced, monkeypatch):
     timer = mock.Mock(return_value=timing)
     monkeypatch.setattr(autotune, "timing", timer)
     monkeypatch.setattr(estimate, "can_time", lambda: True)
     with vendorfuse.record() as report, launches() as ran, torch._inductor.config.patch(coordinate_descent_tuning=True):
         check(block(), *arguments(), compiled=without_inductor(block()))
-    assert ran == ({} if timing.why_lost else THREE_LAUNCHES | {"experts_route": 1})
+    assert ran == ({} if timing.why_lost else LAUNCHES)
     assert [site.reason for site in report.sites] == [timing.why_lost]
     against_reduction = timer.call_args.args[-1]
     assert timer.call_count == 1 and against_reduction
@@ -387,11 +451,10 @@ def test_a_timing_holds_only_some_of_the_experts():
     args = ExpertsArgs(empty(1, 2048), empty(128, 1536, 2048), empty(128, 2048, 768), logits=empty(1, 128))
     found = samples.for_timing(args, ExpertsConfig(Gating("silu", gate_half=0), router=Router(8)), prefetches=False)
     assert found.args.gate.shape == (56, 1536, 2048) and found.args.logits.shape == (1, 128)
-    first, second, join = recorded("sm90", found)
-    assert all(launch.options["launch_pdl"] for launch in (first, second, join))
+    assert [launch.options["launch_pdl"] for launch in recorded("sm90", found)] == [True] * 4
 
 
-@pytest.mark.parametrize("candidate", range(3))
+@pytest.mark.parametrize("candidate", range(2))
 def test_each_candidate_passes_the_timings_check(candidate, monkeypatch):
     monkeypatch.setattr(samples, "TIMED_BYTES", 0)
     x, logits, gate, down, up = arguments(1, F16)
@@ -470,6 +533,18 @@ def test_transformers(name, implementation, tokens, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_DISABLE", "linear")
     fn, *args = as_function(name, implementation, tokens)
     assert not re.search(r"topk|sort|index|bmm|grouped", calls_left(fn, "experts+add", *args))
+
+
+def test_the_norm_goes_with_the_routers_linear():
+    """Both that and the experts read a view of its result."""
+
+    def fn(x, router, *weights):
+        rows = F.rms_norm(x, (WIDTH,)).view(-1, WIDTH)
+        return x + block()(rows, F.linear(rows, router), *weights).view(x.shape)
+
+    x, _, *weights = arguments(2, F32)
+    with fusing("rms_norm+linear", "experts+add"):
+        check(fn, x[:, None], rand(EXPERTS, WIDTH, dtype=F32, scale=0.2), *weights, compiled=without_inductor(fn))
 
 
 @slow

@@ -10,7 +10,7 @@ from torch.fx.node import map_aggregate, map_arg
 from vendorfuse.compiler.ir.trees import leaves
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView, callable_of, example, is_tensor_api, storages
-from vendorfuse.torch_compat.sizes import hint
+from vendorfuse.torch_compat.sizes import Size, hint
 from vendorfuse.torch_compat.tensors import TorchDispatchMode, real_tensors, storage_id
 
 MAX_BYTES = 2**31  # of all the steps to it. transformers' mask of 8 x 4096 tokens takes a third of that
@@ -23,6 +23,23 @@ class _OnlyRepeatable(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags or "empty" in func.name() or "resize" in func.name():
             raise RuntimeError(f"{func} does not give the same result twice")
         return func(*args, **(kwargs or {}))
+
+
+def is_made_by(value: Value, function: Any) -> bool:
+    """A call that takes no tensor has no op."""
+    return value.op is None and value.node.target is function and "out" not in value.node.kwargs
+
+
+def arange_start(value: Value) -> Size | None:
+    """If it counts up by one."""
+    if not is_made_by(value, torch.arange) or value.dtype not in (torch.int32, torch.int64):
+        return None
+    numbers: list[Any] = [*map_arg(value.node.args, example)]
+    if {"start", "end", "step"} & value.node.kwargs.keys() or not all(
+        isinstance(n, int | torch.SymInt) for n in numbers
+    ):
+        return None
+    return 0 if len(numbers) == 1 else numbers[0] if len(numbers) == 2 else None
 
 
 def evaluate(view: AtenView, value: Value) -> torch.Tensor | None:

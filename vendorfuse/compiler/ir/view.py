@@ -138,6 +138,8 @@ class _Recorder(TorchDispatchMode):
         with self:
             if func.overloadpacket is torch.ops.aten._fused_rms_norm:
                 return decomposition(func)(*args, **kwargs)
+            if func.overloadpacket is torch.ops.aten.constant_pad_nd and all(type(n) is int and not n for n in args[1]):
+                return args[0].clone()  # as before torchao's int4 kernel. Inductor drops it
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         declared = schema(func)

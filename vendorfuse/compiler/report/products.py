@@ -84,7 +84,7 @@ def _read(operand: Value, stored: dict[Value, _Reads]) -> _Read:
 def _whole(value: Value) -> _Read:
     tensor = value.as_traced
     dtype = max(inner_tensors(tensor), key=lambda inner: size_of([inner]), default=tensor).dtype
-    is_quantised = dtype.itemsize == 1 if dtype.is_floating_point else dtype in _PACKED
+    is_quantised = dtype.itemsize == 1 if dtype.is_floating_point else dtype in _PACKED and tensor.dim() > 1
     return _Read(size_of([tensor]), dtype, is_quantised or isinstance(tensor, torch.nn.Parameter))
 
 

@@ -12,7 +12,7 @@ from vendorfuse.kernels.common.rows import load, masked, store, tile_columns, ti
 from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
 from vendorfuse.kernels.linear.epilogue import as_stored
 from vendorfuse.kernels.linear.products import accumulate, product_scale, rounded_product, zeros
-from vendorfuse.kernels.linear.weights import dequantized, load_weights, prefetch_weights
+from vendorfuse.kernels.linear.weights import dequantized, load_weights
 
 # A load that comes before the wait for earlier kernels must not be served by what they left in L1.
 FROM_L2 = tl.constexpr(".cg")
@@ -33,33 +33,30 @@ def _sort_keys(scores, place, SPAN: tl.constexpr, IS_NARROW: tl.constexpr):
 @triton.jit
 def _route(
     LOGITS, pair, CHOICES: tl.constexpr, SPAN: tl.constexpr, TOP_K: tl.constexpr, RENORMALISED: tl.constexpr,
-    ROUNDING: tl.constexpr, WARPS: tl.constexpr,
+    ROUNDING: tl.constexpr,
 ):  # fmt: skip
-    """The pair's expert and its weight. Whatever the logits are, the expert is one of the CHOICES.
-
-    Each warp has a copy of the logits, so that only the last reductions need a barrier.
-    """
-    place = tl.broadcast_to(tile_columns(0, SPAN), [WARPS, SPAN])
+    """The pair's expert and its weight. Whatever the logits are, the expert is one of the CHOICES."""
+    place = tl.arange(0, SPAN)
     live = place < CHOICES
-    logits = tl.load(LOGITS + pair // TOP_K * CHOICES + place, live, 0.0, cache_modifier=FROM_L2)
+    logits = tl.load(LOGITS + pair // TOP_K * CHOICES + place, live, 0.0)
     scores = tl.where(live, widen(logits), -float("inf"))
-    shares = tl.exp(scores - tl.max(scores, 1)[:, None])
-    shares /= tl.sum(shares, 1)[:, None]
+    shares = tl.exp(scores - tl.max(scores, 0))
+    shares /= tl.sum(shares, 0)
     if ROUNDING is not None:  # which makes ties. Otherwise the logits have the same order
         shares = as_stored(shares, tl.float16 if ROUNDING == "float16" else tl.bfloat16)
         scores = shares
     IS_NARROW: tl.constexpr = (logits.dtype != tl.float32) if ROUNDING is None else True
     keys, lowest = _sort_keys(scores, place, SPAN, IS_NARROW)
     keys = tl.where(live, keys, lowest)
-    best = tl.max(keys, 1)[:, None]
+    best = tl.max(keys, 0)
     own = best
     for choice in tl.static_range(1, TOP_K):
-        best = tl.max(tl.where(keys < best, keys, lowest), 1)[:, None]
+        best = tl.max(tl.where(keys < best, keys, lowest), 0)
         own = tl.where(pair % TOP_K == choice, best, own)
     if RENORMALISED:
-        shares /= tl.sum(masked(shares, live & (keys >= best)), 1)[:, None]
-    is_own = live & (keys == own) & (tl.arange(0, WARPS)[:, None] == 0)  # in the first copy
-    return tl.sum(tl.where(is_own, place, 0)).to(tl.int64), tl.sum(masked(shares, is_own))
+        shares /= tl.sum(masked(shares, live & (keys >= best)), 0)
+    is_own = live & (keys == own)
+    return tl.sum(tl.where(is_own, place, 0), 0).to(tl.int64), tl.sum(masked(shares, is_own), 0)
 
 
 @triton.jit
@@ -77,13 +74,13 @@ def experts_route(
     LOGITS, INDICES, ROUTING, pairs, CHOICES: tl.constexpr, TOP_K: tl.constexpr, RENORMALISED: tl.constexpr,
     ROUNDING: tl.constexpr, PDL: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
-    """The router in a launch of its own, with a program for each pair."""
+    """A program for each pair. Repeating it in each of the products' took 1.5 us longer on an H200, at one token."""
     if PDL:
         wait_for_earlier()
         let_next_start()
     for turn in range(tiles_per_program(pairs, PERSISTENT)):
         pair = tile_of(turn).to(tl.int64)
-        expert, weight = _route(LOGITS, pair, CHOICES, BLOCK, TOP_K, RENORMALISED, ROUNDING, 1)
+        expert, weight = _route(LOGITS, pair, CHOICES, BLOCK, TOP_K, RENORMALISED, ROUNDING)
         tl.store(INDICES + pair, expert)
         tl.store(ROUTING + pair, weight)
 
@@ -129,24 +126,22 @@ def _total(
 
 @triton.jit(do_not_specialize=["pairs"])
 def experts_decode(
-    X, LOGITS, INDICES, ROUTING, W, SCALE, ZERO, BIAS, UP, UP_SCALE, UP_ZERO, UP_BIAS, Y, pairs,
-    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, SPAN: tl.constexpr, TOP_K: tl.constexpr,
-    RENORMALISED: tl.constexpr, ROUNDING: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    X_ROW: tl.constexpr, W_STACK: tl.constexpr, W_ROW: tl.constexpr, UP_STACK: tl.constexpr, UP_ROW: tl.constexpr,
-    BLOCKS: tl.constexpr, GATE_HALF: tl.constexpr, INTERLEAVED: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATE_LOW: tl.constexpr, GATE_HIGH: tl.constexpr, UP_LOW: tl.constexpr, UP_HIGH: tl.constexpr,
-    UP_OFFSET: tl.constexpr, PDL: tl.constexpr, AHEAD: tl.constexpr, DEPTH_BLOCK: tl.constexpr,
+    X, INDICES, ROUTING, W, SCALE, ZERO, BIAS, UP, UP_SCALE, UP_ZERO, UP_BIAS, Y, pairs,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr, X_ROW: tl.constexpr, W_STACK: tl.constexpr, W_ROW: tl.constexpr, UP_STACK: tl.constexpr,
+    UP_ROW: tl.constexpr, BLOCKS: tl.constexpr, GATE_HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATE_LOW: tl.constexpr, GATE_HIGH: tl.constexpr, UP_LOW: tl.constexpr,
+    UP_HIGH: tl.constexpr, UP_OFFSET: tl.constexpr, PDL: tl.constexpr, DEPTH_BLOCK: tl.constexpr,
     BY_COLUMN: tl.constexpr, ZERO_MASKED: tl.constexpr, CODES: tl.constexpr, PACKED: tl.constexpr,
     CODE_OFFSET: tl.constexpr, CODE_FACTOR: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    GROUP: tl.constexpr, RUN: tl.constexpr, WARPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """With an ACTIVATION, X has a row for each token, and Y takes each pair's hidden values. UP is W again if that
     has both halves, and None if they are INTERLEAVED.
 
     Without one it is the down projection of those. Y takes them weighted, in fp32 and by choice, for `linear_join`.
 
-    A weight has N rows of K, and an expert has BLOCKS scales. The router is repeated from the LOGITS if they are given.
+    A weight has N rows of K, and an expert has BLOCKS scales.
     """
     IS_DOWN: tl.constexpr = ACTIVATION is None
     dtype: tl.constexpr = X.dtype.element_ty if IS_DOWN else Y.dtype.element_ty
@@ -161,15 +156,10 @@ def experts_decode(
         if PDL & (not IS_DOWN):
             wait_for_earlier()
             let_next_start()
-        if LOGITS is None:
-            expert, weight = _look_up(INDICES, ROUTING, pair, CHOICES)
-        else:
-            expert, weight = _route(LOGITS, pair, CHOICES, SPAN, TOP_K, RENORMALISED, ROUNDING, WARPS)
+        expert, weight = _look_up(INDICES, ROUTING, pair, CHOICES)
         if CHOICES > EXPERTS:  # in a timing, which has no room for them all
             expert %= EXPERTS
         if PDL & IS_DOWN:
-            if AHEAD:
-                prefetch_weights(W + expert * W_STACK, W_ROW, cols, N, K // PACKED, 0, AHEAD)
             wait_for_earlier()
             let_next_start()
 

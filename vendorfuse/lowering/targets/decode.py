@@ -20,22 +20,26 @@ def alternatives(product: GemmShape, cores: int, shared_bytes: int) -> list[Gemm
 
 
 def quantized(product: GemmShape, cores: int, shared_bytes: int) -> list[GemmPlan]:
-    """Not swept. A program asks for about as many bytes at once as it does for 16-bit weights."""
-    on_tensor_cores = [
-        wide(product, count, cores, shared_bytes)
-        for count in (parts_for(product, cores), parts_for(product, 2 * cores))
-    ]
+    """Swept on an H200 over Llama-3.1-8B's linears. At one row the tensor cores took twice as long."""
     if product.rows > 1:
-        return list(dict.fromkeys([*on_tensor_cores, _narrower(wide(product, 1, cores, shared_bytes))]))
-    whole, weights = power_of_two(product.depth), 1 + product.gated
-    if product.by_column:  # 32 bytes of each row
-        found = [GemmPlan(Tile(1, 32, 8), min(max(whole, 16), 512 // weights), norm_apart=bool(product.passes))]
-    else:
-        step = min(max(whole, 16), 2048)
-        found = [GemmPlan(Tile(1, min(8192 // step // weights, 16), 4), step, norm_apart=bool(product.passes))]
-        if whole * weights <= 16384:
-            found.insert(0, GemmPlan(Tile(1, min(16384 // whole // weights, 16), 4), max(whole, 16)))
-    return list(dict.fromkeys(found + on_tensor_cores[1:] * (product.itemsize == 2)))
+        parts = parts_for(product, cores), parts_for(product, 2 * cores)
+        found = [wide(product, count, cores, shared_bytes) for count in parts]
+        return list(dict.fromkeys([*found, _narrower(wide(product, 1, cores, shared_bytes))]))
+    whole, weights, is_normed = max(power_of_two(product.depth), 16), 1 + product.gated, bool(product.passes)
+    if product.by_column:  # 32 bytes of each row. Not swept
+        by_columns = GemmPlan(Tile(1, 32, 8), min(whole, 512 // weights), norm_apart=is_normed)
+        on_tensor_cores = wide(product, parts_for(product, 2 * cores), cores, shared_bytes)
+        return [by_columns, on_tensor_cores] if product.itemsize == 2 else [by_columns]
+
+    def plan(codes: int, longest: int, warps: int, norm_apart: bool = is_normed) -> GemmPlan:
+        step = min(whole, longest)
+        return GemmPlan(Tile(1, min(codes // step // weights, 16), warps), step, norm_apart=norm_apart)
+
+    row_of_2_kib = 2048 * 8 // product.bits
+    found = [plan(4 * row_of_2_kib, row_of_2_kib // weights, 4), plan(16384, 2048, 8 if product.bits == 8 else 4)]
+    if whole <= 4096:
+        found.append(plan(32768, whole, 8, norm_apart=False))
+    return list(dict.fromkeys(found))
 
 
 def _narrower(plan: GemmPlan) -> GemmPlan:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from vendorfuse.compiler.ir.constants import arange_start
 from vendorfuse.compiler.ir.value import Value, constant, same_shape
 from vendorfuse.compiler.ir.view import storages
 from vendorfuse.compiler.ir.walk import subgraph, walk_back
@@ -109,11 +110,8 @@ def _indexed(sizes: Sizes, update: Value, dims: Dims) -> tuple[Operand | None, O
 
 
 def _counts_from_zero(value: Value) -> bool:
-    made = walk_back(value, lambda v: v.is_reshape)[-1]
-    call = made.node
-    if made.args or call.target is not torch.arange or {"start", "end", "step"} & call.kwargs.keys():
-        return False
-    return len(call.args) == 1 or (len(call.args) == 2 and isinstance(call.args[0], int) and call.args[0] == 0)
+    start = arange_start(walk_back(value, lambda v: v.is_reshape)[-1])
+    return isinstance(start, int) and start == 0
 
 
 def _first_position(sizes: Sizes, position: Operand, inside: set[Value]) -> Operand | None:

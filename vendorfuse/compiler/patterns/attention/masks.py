@@ -7,11 +7,12 @@ from typing import Any, Literal
 import torch
 
 from vendorfuse.compiler.ir import constants
+from vendorfuse.compiler.ir.constants import is_made_by
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.patterns.attention.axes import Operand
 from vendorfuse.compiler.patterns.attention.match import AttentionMatch
-from vendorfuse.compiler.patterns.attention.runs import Runs, is_made_by, runs_of
+from vendorfuse.compiler.patterns.attention.runs import Runs, runs_of
 from vendorfuse.lowering.config import named_dtype
 from vendorfuse.lowering.ops.attention import layouts
 from vendorfuse.lowering.ops.attention.config import AttentionArgs, Axes, Masking

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
+from vendorfuse.compiler.ir.constants import arange_start, is_made_by
 from vendorfuse.compiler.ir.value import Value, same_shape
-from vendorfuse.compiler.ir.view import AtenView, example
+from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.patterns.attention.axes import Operand
 from vendorfuse.torch_compat.sizes import Size, statically_known_true
 
@@ -116,7 +116,7 @@ class _Proof:
             return None
         if grid.slot is None:
             return 0
-        if _arange_start(value) is not None:
+        if arange_start(value) is not None:
             return 1
         if terms := _terms(grid):
             return _sum_of_slopes(self._slope(terms[0]), self._slope(terms[1]), terms[2])
@@ -138,7 +138,7 @@ class _Proof:
         if not isinstance(number, _Grid):
             return _Line(0, 0, number) if isinstance(number, int | torch.SymInt) else None
         grid = self._source(number)
-        if (start := _arange_start(grid.value)) is not None and (grid.token or grid.slot):
+        if (start := arange_start(grid.value)) is not None and (grid.token or grid.slot):
             return _Line(int(bool(grid.token)), int(bool(grid.slot)), start)
         terms = _terms(grid) if len(self.seen) <= MAX_STEPS else None
         return _sum_of_lines(self._line(terms[0]), self._line(terms[1]), terms[2]) if terms else None
@@ -161,23 +161,6 @@ class _Proof:
 
 def _long_dims(value: Value) -> list[int]:
     return [dim for dim in range(-len(value.shape), 0) if not statically_known_true(value.shape[dim] == 1)]
-
-
-def is_made_by(value: Value, function: Any) -> bool:
-    """A call that takes no tensor has no op."""
-    return value.op is None and value.node.target is function and "out" not in value.node.kwargs
-
-
-def _arange_start(value: Value) -> Size | None:
-    """If it counts up by one."""
-    if not is_made_by(value, torch.arange) or value.dtype not in (torch.int32, torch.int64):
-        return None
-    numbers: list[Any] = [*map_arg(value.node.args, example)]
-    if {"start", "end", "step"} & value.node.kwargs.keys() or not all(
-        isinstance(n, int | torch.SymInt) for n in numbers
-    ):
-        return None
-    return 0 if len(numbers) == 1 else numbers[0] if len(numbers) == 2 else None
 
 
 def _terms(grid: _Grid) -> tuple[Any, Any, int] | None:

@@ -19,7 +19,7 @@ from vendorfuse.compiler.ir.walk import narrowed, subgraph, walk_back, walk_forw
 from vendorfuse.compiler.patterns.experts import grouped, hidden, projection, router
 from vendorfuse.compiler.patterns.experts.hidden import Projections
 from vendorfuse.compiler.patterns.experts.projection import Projection
-from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, equals, factors
+from vendorfuse.compiler.patterns.experts.strides import Factor, before_reshapes, coalesced, equals, factors
 from vendorfuse.compiler.patterns.experts.weights import gather
 from vendorfuse.compiler.patterns.linear import dequant
 from vendorfuse.compiler.patterns.linear.matmul import is_sum
@@ -45,10 +45,15 @@ def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match | Miss]:
     # With one expert for each token, `einsum` only multiplies.
     unsummed = (v for v in view.values if v.op == "mul" and v.node.target is torch.einsum)
     for total in (*products, *unsummed) if projections else ():
-        sides = factors(total)
+        # The rows may be weighted while they are still sorted.
+        restored = grouped.restored(before_reshapes(total.operands[0])) if total.op == "sum" else None
+        weighted, late_order = restored or (None, None)
+        sides = factors(total, weighted)
         for terms, weights in zip(sides, sides[::-1]):
-            if found := _down(terms, projections):
+            if (found := _down(terms, projections)) and not (late_order and found[1]):
                 down, order, top_k = found
+                if late_order:
+                    order, weights = late_order, grouped.before_sort(weights, late_order)
                 left.pop(down.indices, None)
                 match = _match(total, weights, down, order, top_k, projections)
                 yield from [Miss(NAME, match, total)] if isinstance(match, str) else _extended(match)

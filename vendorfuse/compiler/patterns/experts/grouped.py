@@ -1,7 +1,10 @@
 """Experts spelled with a grouped GEMM: the pairs are sorted by expert, multiplied, and put back in their order."""
 
+from collections.abc import Sequence
+
 import torch
 
+from vendorfuse.compiler.ir.constants import arange_start
 from vendorfuse.compiler.ir.value import Value, constant, count, sizes
 from vendorfuse.compiler.ir.walk import source_of, walk_back
 from vendorfuse.compiler.patterns.experts.projection import Projection
@@ -40,11 +43,38 @@ def _before_casts(value: Value) -> Value:
 
 
 def restored(value: Value) -> tuple[Value, Value] | None:
-    """The rows that `index_copy` puts back in their order before a sort, and that sort's permutation."""
-    if value.op != "index_copy" or len(value.shape) != 2 or value.args["dim"] % 2:
+    """The rows that the value puts back in their order before a sort, and that sort's permutation."""
+    if found := gather(value):
+        rows, order = found.stack, _inverted_by(found.indices)
+    elif value.op == "index_copy" and len(value.shape) == 2 and value.args["dim"] % 2 == 0:
+        rows, order = value.args["source"], value.args["index"]
+    else:
         return None
-    order, rows = value.args["index"], value.args["source"]
-    return (rows, order) if order.op == "sort" and order.output == 1 and sizes(rows) == sizes(value) else None
+    if not order or order.op != "sort" or order.output != 1 or len(value.shape) != 2:
+        return None
+    return (rows, order) if sizes(rows) == sizes(value) and sizes(order) == sizes(rows)[:1] else None
+
+
+def _inverted_by(inverse: Value) -> Value | None:
+    """The permutation p, for `p.argsort()` or for `inverse[p] = arange(len(p))`."""
+    if inverse.op == "sort":
+        return inverse.operands[0] if inverse.output == 1 and not inverse.args["descending"] else None
+    if inverse.op != "index_put" or inverse.args["accumulate"] or len(inverse.args["indices"]) != 1:
+        return None
+    (order,), places = inverse.args["indices"], walk_back(inverse.args["values"], lambda v: v.is_reshape)[-1]
+    counts_up = isinstance(start := arange_start(places), int) and start == 0
+    return order if counts_up and sizes(places) == sizes(order) == sizes(inverse) else None
+
+
+def before_sort(weights: Sequence[Factor], order: Value) -> list[Factor]:
+    """For weights that are w[order]: those of w."""
+    gathers = ((gather(factor.source), factor) for factor in weights)
+    return [
+        factor._replace(source=source)
+        for found, factor in gathers
+        if found and found.indices is order and sizes(found.stack)[0] == count(order)
+        for source in equals(found.stack)
+    ]
 
 
 def unsorted_indices(projection: Projection, order: Value) -> Value | None:

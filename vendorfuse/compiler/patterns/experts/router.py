@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
-
-from vendorfuse.compiler.ir.value import Value, constant, reduced_dims, same_shape, sizes
+from vendorfuse.compiler.ir.value import Value, reduced_dims, same_shape, sizes
 from vendorfuse.compiler.ir.walk import uncast, walk_back
+from vendorfuse.compiler.patterns.experts.bounds import keeps_indices
 from vendorfuse.compiler.patterns.experts.strides import equals
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.experts.config import Router
@@ -19,7 +18,7 @@ class Routing(NamedTuple):
 
 
 def read(indices: Value, weights: Value, experts: int, top_k: int) -> Routing | None:
-    topk = walk_back(indices, lambda v: v.is_reshape or _keeps_indices(v, experts))[-1]
+    topk = walk_back(indices, keeps_indices)[-1]
     if not (topk.op == "topk" and topk.output == 1 and topk.args["largest"] and _is_along_rows(topk)):
         return None
     scores = topk.args["self"]
@@ -45,16 +44,6 @@ def read(indices: Value, weights: Value, experts: int, top_k: int) -> Routing | 
 
 def _is_along_rows(value: Value) -> bool:
     return bool(value.shape) and value.args["dim"] in (-1, len(value.shape) - 1)
-
-
-def _keeps_indices(step: Value, experts: int) -> bool:
-    """A cast, or a clamp that no expert's index reaches."""
-    if step.dtype not in (torch.int32, torch.int64) or len(step.operands) != 1:
-        return False
-    if step.op not in ("clamp", "clamp_min", "clamp_max"):
-        return step.op == "_to_copy" and step.tensor.device == step.operands[0].tensor.device
-    low, high = (step.args.get(name) for name in ("min", "max"))
-    return (low is None or constant(low) == 0) and (high is None or (constant(high) or 0) >= experts - 1)
 
 
 def _divides_by_sum(value: Value) -> bool:

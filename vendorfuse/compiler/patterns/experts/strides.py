@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from vendorfuse.compiler.ir.value import Value, count, reduced_dims, sizes
 from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.patterns.experts.bounds import is_idle
 from vendorfuse.torch_compat.sizes import hint
 
 Loops = tuple[tuple[int, int], ...]  # (size, stride), outermost first
@@ -44,7 +45,7 @@ class Strided(NamedTuple):
 
 def sources(value: Value) -> Iterator[Strided]:
     """The value and all that it is made from by views, copies and casts, nearest first."""
-    steps = walk_back(value, lambda v: v.is_reshape or v.is_cast or bool(v.permutation) or v.op in ("expand", *_PARTS))
+    steps = walk_back(value, lambda v: _keeps_order(v) or bool(v.permutation) or v.op in ("expand", *_PARTS))
     for place, source in enumerate(steps if all(map(count, steps)) else ()):
         found = _reshaped(Strided(source, [((count(source), 1),)]), sizes(source))
         for step in reversed(steps[:place]):
@@ -58,9 +59,18 @@ def equals(value: Value) -> list[Value]:
     return [found.source for found in sources(value) if found.is_whole] or [value]
 
 
+def _keeps_order(step: Value) -> bool:
+    return step.is_reshape or step.is_cast or is_idle(step)
+
+
+def before_reshapes(value: Value) -> Value:
+    """And before casts."""
+    return walk_back(value, _keeps_order)[-1]
+
+
 def _after(before: Strided, step: Value) -> Strided | None:
     dims, shape = list(before.dims), sizes(step)
-    if step.is_reshape or step.is_cast:
+    if _keeps_order(step):
         return _reshaped(before, shape)
     if step.permutation:
         return before._replace(dims=[dims[dim] for dim in step.permutation])
@@ -106,30 +116,38 @@ class Factor(NamedTuple):
     summed: Loops  # for the terms of each
 
 
-def factors(value: Value) -> list[list[Factor]]:
-    """For each of the two sides, a Factor for each of its sources. A bare `mul` sums over nothing."""
+def factors(value: Value, terms: Value | None = None) -> list[list[Factor]]:
+    """For each of the two sides, a Factor for each of its sources. A bare `mul` sums over nothing.
+
+    A sum is taken to read `terms`, if they are given.
+    """
     if value.op == "bmm":
         a, b = value.operands
-        shape, summed = (*sizes(value), sizes(a)[-1]), (3,)
-        return [_factors(a, (0, 1, None, 2), shape, summed), _factors(b, (0, None, 2, 1), shape, summed)]
-    product = walk_back(value.operands[0], lambda v: v.is_cast)[-1] if value.op == "sum" else value
+        shape = *sizes(value), sizes(a)[-1]
+        return [_factors(a, (0, 1, None, 2), shape, shape, (3,)), _factors(b, (0, None, 2, 1), shape, shape, (3,))]
+    read, summed = (value.operands[0], reduced_dims(value)) if value.op == "sum" else (value, ())
+    product = before_reshapes(terms or read)
     if product.op != "mul" or len(product.operands) != 2:
         return []
-    rank, summed_dims = len(product.shape), reduced_dims(value) if value.op == "sum" else ()
+    rank, shapes = len(product.shape), (sizes(product), sizes(read))
     return [
-        _factors(side, [*[None] * (rank - len(side.shape)), *range(len(side.shape))], sizes(product), summed_dims)
+        _factors(side, [*[None] * (rank - len(side.shape)), *range(len(side.shape))], *shapes, summed)
         for side in product.operands
     ]
 
 
-def _factors(side: Value, dims: Sequence[int | None], shape: Sequence[int], summed: Sequence[int]) -> list[Factor]:
-    """`dims` has the side's own dim for each of the product's."""
+def _factors(
+    side: Value, dims: Sequence[int | None], shape: Sequence[int], as_summed: Sequence[int], summed: Sequence[int]
+) -> list[Factor]:
+    """`dims` has the side's own dim for each of the product's. The sum sees the product in the shape `as_summed`."""
+
+    def spread(found: Strided) -> Strided | None:
+        own = (() if dim is None else found.dims[dim] for dim in dims)
+        return _reshaped(found._replace(dims=[loops or ((size, 0),) for loops, size in zip(own, shape)]), as_summed)
 
     def along(found: Strided, is_summed: bool) -> Loops:
-        own = (() if dim is None else found.dims[dim] for dim in dims)
-        every = (loops or ((size, 0),) for loops, size in zip(own, shape))
-        return coalesced(*(loop for dim, loops in enumerate(every) if (dim in summed) == is_summed for loop in loops))
+        chosen = (loops for dim, loops in enumerate(found.dims) if (dim in summed) == is_summed)
+        return coalesced(*(loop for loops in chosen for loop in loops))
 
-    return [
-        Factor(found.source, along(found, False), along(found, True)) for found in sources(side) if not found.offset
-    ]
+    whole = filter(None, (spread(found) for found in sources(side) if not found.offset))
+    return [Factor(found.source, along(found, False), along(found, True)) for found in whole]

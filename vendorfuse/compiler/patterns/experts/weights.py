@@ -9,6 +9,7 @@ from vendorfuse.compiler.ir.trees import mapped
 from vendorfuse.compiler.ir.value import Value, sizes
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import source_of, walk_back
+from vendorfuse.compiler.patterns.experts.bounds import is_idle
 from vendorfuse.compiler.patterns.linear import codes, dequant
 from vendorfuse.compiler.patterns.linear.dequant import QuantizedWeight
 from vendorfuse.compiler.patterns.match import Miss
@@ -32,7 +33,7 @@ def gather(value: Value) -> Gather | None:
     else:
         return None
     is_integer = indices.dtype in (torch.int32, torch.int64)
-    return Gather(value.args["self"], source_of(indices, lambda v: v.is_reshape)) if is_integer else None
+    return Gather(value.args["self"], source_of(indices, lambda v: v.is_reshape or is_idle(v))) if is_integer else None
 
 
 def matrices(weights: Value) -> Gather | None:

@@ -25,13 +25,9 @@ def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match | Miss]:
     few = [layer for layer in layers if gemv.takes_layer(layer)]
     floats = [layer for layer in layers if not layer.first.quantized]
     many = [layer for layer in floats if layer.first.rows > FEW_ROWS or not gemv.takes_layer(layer)]
-    yield from filter(_is_closed, (*gemm.matches(many, matmuls), *gemv.matches(few, matmuls, norms)))
+    found = *gemm.matches(many, matmuls), *gemv.matches(few, matmuls, norms)
+    yield from (match for match in found if match.is_closed)
     yield from matmuls.misses
-
-
-def _is_closed(match: Match) -> bool:
-    """Otherwise the graph would multiply again, for another reader."""
-    return all(match.interior.issuperset(value.users) for value in match.own_values.difference(match.results))
 
 
 PATTERN = Pattern(epilogue.NAME, combine=_find)

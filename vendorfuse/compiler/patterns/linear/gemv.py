@@ -148,8 +148,8 @@ def _with_quantized(match: Match, weights: dict[str, dequant.QuantizedWeight]) -
 def _behind(norm: NormMatch, match: Match, matmuls: Sequence[Matmul]) -> Match:
     """The match with the norm as its prologue. The norm's result is stored only if something else reads it."""
     assert isinstance(match.config, GemvConfig) and isinstance(match.args, GemvArgs)
-    inside = match.interior.union(*(subgraph([norm.result], matmul.x) for matmul in matmuls))
-    keep_normed = not inside.issuperset(norm.result.users)
+    reshapes = set().union(*(subgraph([norm.result], matmul.x) for matmul in matmuls))
+    keep_normed = not all((match.interior | reshapes).issuperset(value.users) for value in (norm.result, *reshapes))
     own = norm.args
     return dataclasses.replace(
         match, patterns=(*norm.patterns, NAME, *match.patterns[1:]), anchor=norm.anchor,
