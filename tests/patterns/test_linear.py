@@ -363,3 +363,24 @@ def test_empty(size):
 def test_bad_arguments(args, error, message):
     with pytest.raises(error, match=message):
         ops.linear_quick_gelu(*args())
+
+
+def concatenating(order=1, dim=-1):
+    return lambda x, w, other: torch.cat([other.tanh(), F.gelu(F.linear(x, w), approximate="tanh")][::order], dim)
+
+
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_activation_is_written_into_its_concatenation(inductor):
+    args = rand(2, 40, 32, dtype=BF16), rand(48, 32, dtype=BF16, scale=0.2), rand(2, 40, 16, dtype=BF16)
+    check_fused(concatenating(), "linear", *args, inductor=inductor)
+    assert vendorfuse.explain(concatenating(), "sm90")(*args).sites[0].launches[0].constants["MARGIN"] == 16
+
+
+@pytest.mark.parametrize(
+    ("order", "dim", "width", "grad"), [(-1, -1, 16, False), (1, 0, 48, False), (1, 1, 12, False), (1, 1, 16, True)]
+)
+def test_other_concatenations_stay_in_the_graph(order, dim, width, grad):
+    fn, args = concatenating(order, dim), (rand(70, 32), rand(48, 32, scale=0.2), rand(70, width))
+    with fusing("linear") as report:
+        check(fn, *args, grad=grad, compiled=without_inductor(fn))
+    assert list(report.sites[0].shape) == [70, 48]

@@ -161,7 +161,7 @@ class Program:
             program_id=lambda _: self.index, num_programs=lambda _: self.count, static_range=range, minimum=min,
             cdiv=lambda a, b: -(-a // b), arange=lambda start, end, _: torch.arange(start, end),
             zeros=lambda shape, dtype, _: torch.zeros(shape, dtype=dtype).as_subclass(Registers),
-            split=lambda x: x.unbind(-1), convert_layout=lambda x, *_, **__: x,
+            zeros_like=torch.zeros_like, split=lambda x: x.unbind(-1), convert_layout=lambda x, *_, **__: x,
             load=lambda at, mask, other: torch.where(mask, at.tensor[at.offsets * mask], other),
             allocate_shared_memory=self.allocate_shared_memory, warp_specialize=self.warp_specialize,
         )  # fmt: skip

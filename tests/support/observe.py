@@ -30,7 +30,7 @@ from vendorfuse.lowering.runtime.recording import launches_of
 ROOT = Path(__file__).parents[2]
 needs_hopper = pytest.mark.skipif(targets.detect(torch.device(DEVICE)).name != "sm90", reason="needs an sm90 card")
 _OURS = re.compile(
-    r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu|rope_pair"
+    r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu|rope_pair|low_rank_product"
     r"|attention_(?:decode|join|forward|backward|backward_keys)|experts_(?:decode|route)"
     r"|linear_(?:plain|hopper|cdna|decode|join|epilogue))(_\d+)?"
 )
@@ -142,7 +142,7 @@ def backward_passes():
 @contextlib.contextmanager
 def fusing(*patterns, backward=False):
     """Assert that exactly these kinds of site are lowered in the block or test, and that their kernels run."""
-    trains_linears = backward and any("linear" in pattern for pattern in patterns)
+    trains_linears = backward and any("linear" in pattern and "low_rank" not in pattern for pattern in patterns)
     watching = backward_passes() if trains_linears else contextlib.nullcontext()
     with vendorfuse.record() as report, launches() as ran, watching as passes:
         yield report

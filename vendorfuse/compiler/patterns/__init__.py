@@ -27,6 +27,7 @@ PATTERNS: list[Pattern] = [
     linear.PATTERN,
     experts.PATTERN,
     linear.DEQUANT,
+    linear.LOW_RANK,
 ]
 
 

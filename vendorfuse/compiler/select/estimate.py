@@ -78,7 +78,8 @@ class Estimator:
     def confirm(self, match: Match, target: Target) -> tuple[Match, Timing]:
         """With the settings that won."""
         if not (search := _search(match, target)):
-            return self.as_chosen(match, target), self._measured(match, target)
+            match = self.as_chosen(match, target)
+            return match, self._measured(match, target)
         sample = self._asked(search.sample, match, _may_prefetch(match))
         is_one_row = math.prod(sample.args[0].shape[:-1]) == 1 and all(map(is_static, match.args[0].shape))
         against_reduction = multiplies_by_reduction(self._options.inductor, is_one_row or search.by_vectors)
@@ -95,9 +96,10 @@ class Estimator:
 
     def as_chosen(self, match: Match, target: Target) -> Match:
         was_timed = self._is_timed(match, target) and all(map(is_static, match.result.shape))
-        if match.op.autotuning is None or self._options.force or was_timed or not target.proven:
+        autotuning = match.op.autotuning
+        if autotuning is None or self._options.force or was_timed or not (target.proven or autotuning.on_any_card):
             return match
-        return replace(match, config=match.op.autotuning.for_any_size(match.config))
+        return replace(match, config=autotuning.for_any_size(match.config))
 
     def _has_rival(self, match: Match, target: Target) -> bool:
         """A library's kernel always is one. Inductor's is none where it is missing, or against interpreted kernels."""
@@ -130,7 +132,7 @@ class Estimator:
     def _estimated(self, match: Match, target: Target) -> float | str:
         if match.op.autotuning and not target.proven and is_deterministic(self._options.inductor):
             return f"its kernel has not been timed on {target.name}, and deterministic algorithms rule out a timing"
-        if match.op.autotuning and not target.proven:
+        if match.op.autotuning and not (target.proven or (match.op.autotuning.on_any_card and self._may_time())):
             return f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
         if match.op.autotuning and (problem := availability.triton_problem()):
             return problem

@@ -25,26 +25,39 @@ HALF_BYTES = gl.constexpr(128 * 64 * 2)
 
 
 @gluon.jit
-def _produce(A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK: gl.constexpr, BY_COLUMN: gl.constexpr):
+def _fill(A, B, B_UP, a_ring, b_ring, full, free, m, n, K, step, BY_COLUMN: gl.constexpr):
+    """The steps of one tile, from the ring's `step` on. Returns the next."""
     STAGES: gl.constexpr = b_ring.shape[0]
     SHARERS: gl.constexpr = a_ring.shape[0] // STAGES
+    for k in range(0, K, HALF):
+        slot = step % STAGES
+        mbarrier.wait(free.index(slot), (step // STAGES & 1) ^ 1)
+        mbarrier.expect(full.index(slot), (SHARERS + 1) * HALF_BYTES)
+        for share in gl.static_range(SHARERS):
+            tma_load(A, [m + share * SIDE, k], full.index(slot), a_ring.index(share * STAGES + slot))
+        if B_UP is not None:  # side by side, so that one product serves both
+            tma_load(B, [n, k], full.index(slot), b_ring.index(slot).slice(0, HALF))
+            tma_load(B_UP, [n, k], full.index(slot), b_ring.index(slot).slice(HALF, HALF))
+        elif BY_COLUMN:
+            tma_load(B, [k, n], full.index(slot), b_ring.index(slot))
+        else:
+            tma_load(B, [n, k], full.index(slot), b_ring.index(slot))
+        step += 1
+    return step
+
+
+@gluon.jit
+def _produce(
+    A, B, B_UP, A2, B2, B2_UP, a_ring, b_ring, full, free, M, N, K, K2: gl.constexpr, BLOCK: gl.constexpr,
+    BY_COLUMN: gl.constexpr,
+):  # fmt: skip
+    SHARERS: gl.constexpr = a_ring.shape[0] // b_ring.shape[0]
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, SHARERS * SIDE) * gl.cdiv(N, BLOCK), gl.num_programs(0)):
         m, n = tile_origin(tile, M, N, SHARERS * SIDE, BLOCK)
-        for k in range(0, K, HALF):
-            slot = step % STAGES
-            mbarrier.wait(free.index(slot), (step // STAGES & 1) ^ 1)
-            mbarrier.expect(full.index(slot), (SHARERS + 1) * HALF_BYTES)
-            for share in gl.static_range(SHARERS):
-                tma_load(A, [m + share * SIDE, k], full.index(slot), a_ring.index(share * STAGES + slot))
-            if B_UP is not None:  # side by side, so that one product serves both
-                tma_load(B, [n, k], full.index(slot), b_ring.index(slot).slice(0, HALF))
-                tma_load(B_UP, [n, k], full.index(slot), b_ring.index(slot).slice(HALF, HALF))
-            elif BY_COLUMN:
-                tma_load(B, [k, n], full.index(slot), b_ring.index(slot))
-            else:
-                tma_load(B, [n, k], full.index(slot), b_ring.index(slot))
-            step += 1
+        step = _fill(A, B, B_UP, a_ring, b_ring, full, free, m, n, K, step, BY_COLUMN)
+        if A2 is not None:
+            step = _fill(A2, B2, B2_UP, a_ring, b_ring, full, free, m, n, K2, step, BY_COLUMN)
 
 
 @gluon.jit
@@ -115,8 +128,8 @@ def _fetch(AUX, AUX_UP, m, n, fetched, first, second):
 @gluon.jit
 def _consume(
     BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns, fetched,
-    M, N, K, TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr,
-    BY_COLUMN: gl.constexpr,
+    M, N, steps, TEAM: gl.constexpr, ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BLOCK: gl.constexpr,
+    BY_COLUMN: gl.constexpr, MARGIN: gl.constexpr,
 ):  # fmt: skip
     """A result leaves from the buffer in which its half of AUX arrived. Without AUX, a team has one buffer."""
     EACH: gl.constexpr = buffers.shape[0] // 2
@@ -125,7 +138,6 @@ def _consume(
     SHARE: gl.constexpr = TEAM % SHARERS
     TURNS: gl.constexpr = 2 // SHARERS
     TURN: gl.constexpr = TEAM % TURNS
-    steps = gl.cdiv(K, HALF)
     done = 0
     programs, tiles = gl.num_programs(0), gl.cdiv(M, SHARERS * SIDE) * gl.cdiv(N, BLOCK)
     for tile in range(gl.program_id(0) + TURN * programs, tiles, TURNS * programs):
@@ -150,7 +162,7 @@ def _consume(
         for part in gl.static_range(BLOCK // HALF):
             start = n + part * HALF
             product = (right if part else left).to(gl.float32)
-            up, aux = right.to(gl.float32), product
+            up, aux = right.to(gl.float32), gl.zeros_like(product)
             buffer = other if part and AUX_UP is None else own
             if AUX_UP is not None:  # by halves: buffers for both would leave a ring of three
                 if part:
@@ -160,7 +172,7 @@ def _consume(
             if AUX is not None:
                 aux = buffer.load(product.type.layout).to(gl.float32)
             first, second = finish(product, up, aux, ACTIVATION, BLOCK == HALF or AUX_UP is not None, BACKWARD)
-            _store(OUT, m, start, first, buffer)
+            _store(OUT, m, MARGIN + start, first, buffer)
             _store(OUT2, m, start, second, other)
             _store(OUT3, m, start, up, own)
         done += 1
@@ -169,13 +181,14 @@ def _consume(
 
 @gluon.jit(do_not_specialize=["M", "N", "K"])
 def linear_hopper(
-    A, B, B_UP, BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, M, N, K,
+    A, B, B_UP, BIAS, BIAS_UP, AUX, AUX_UP, A2, B2, B2_UP, OUT, OUT2, OUT3, M, N, K, K2: gl.constexpr,
     ACTIVATION: gl.constexpr, BACKWARD: gl.constexpr, BY_COLUMN: gl.constexpr, BLOCK: gl.constexpr,
-    SHARERS: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr,
+    SHARERS: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr, MARGIN: gl.constexpr,
 ):  # fmt: skip
     """All but the biases are TMA descriptors. B is K x N if BY_COLUMN.
 
     BLOCK is HALF with a B_UP, and else SIDE. SHARERS is the number of teams to a tile.
+    The result starts at column MARGIN of OUT.
     """
     a_ring = gl.allocate_shared_memory(A.dtype, [SHARERS * STAGES, SIDE, HALF], A.layout)
     b_ring = gl.allocate_shared_memory(B.dtype, [STAGES, HALF, SIDE] if BY_COLUMN else [STAGES, SIDE, HALF], B.layout)
@@ -192,17 +205,18 @@ def linear_hopper(
         mbarrier.init(fetched.index(team), count=1)
     fence_async_shared()
 
+    steps = gl.cdiv(K, HALF) + (K2 + HALF - 1) // HALF
     gl.warp_specialize(
         [
             (_consume, (
                 BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
-                fetched.index(0), M, N, K, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
+                fetched.index(0), M, N, steps, 0, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN, MARGIN,
             )),
             (_consume, (
                 BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3, a_ring, b_ring, buffers, full, free, turns,
-                fetched.index(1), M, N, K, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN,
+                fetched.index(1), M, N, steps, 1, ACTIVATION, BACKWARD, BLOCK, BY_COLUMN, MARGIN,
             )),
-            (_produce, (A, B, B_UP, a_ring, b_ring, full, free, M, N, K, BLOCK, BY_COLUMN)),
+            (_produce, (A, B, B_UP, A2, B2, B2_UP, a_ring, b_ring, full, free, M, N, K, K2, BLOCK, BY_COLUMN)),
         ],
         [4, 1], [232, 40],  # the warps and registers of the second team and of the producer
     )  # fmt: skip

@@ -32,15 +32,34 @@ def with_bias(acc, BIAS, cols, mask, dtype: tl.constexpr):
     return as_stored(acc, dtype)
 
 
+@triton.jit
+def _multiply(
+    A, B, B_UP, acc, up, row, cols, M, N, K, a_row, b_row, b_step, TF32: tl.constexpr, RAGGED: tl.constexpr,
+    DEPTH_BLOCK: tl.constexpr,
+):  # fmt: skip
+    for start in range(0, K, DEPTH_BLOCK):
+        k = start + tl.arange(0, DEPTH_BLOCK)
+        a_mask, b_mask = row < M, cols < N
+        if RAGGED:
+            a_mask, b_mask = a_mask & (k < K)[None, :], b_mask & (k < K)[:, None]
+        a = load_operand(A + row * a_row + k[None, :], a_mask, RAGGED)
+        b_at = cols * b_row + k.to(tl.int64)[:, None] * b_step
+        acc = dot(a, load_operand(B + b_at, b_mask, RAGGED), acc, TF32)
+        if B_UP is not None:
+            up = dot(a, load_operand(B_UP + b_at, b_mask, RAGGED), up, TF32)
+    return acc, up
+
+
 @triton.jit(do_not_specialize=["M"])
 def linear_plain(
-    A, B, B_UP, BIAS, BIAS_UP, AUX, AUX_UP, OUT, OUT2, OUT3,
-    M, N, K, a_row, b_row, b_step,
+    A, B, B_UP, BIAS, BIAS_UP, AUX, AUX_UP, A2, B2, B2_UP, OUT, OUT2, OUT3,
+    M, N, K, a_row, b_row, b_step, b2_row, b2_step, K2: tl.constexpr, SCALE2: tl.constexpr,
     ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, TF32: tl.constexpr, RAGGED: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH_BLOCK: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
-    """The epilogue of A @ B.T + BIAS, for A of M x K and B of N x K. From AUX on, all are M x N and contiguous.
+    """The epilogue of A @ B.T + BIAS, for A of M x K and B of N x K. Each AUX and OUT is M x N and contiguous.
 
+    With an A2, of M x K2 and contiguous, SCALE2 * A2 @ B2.T is part of the product.
     Forward, B_UP makes it gated, and OUT2 and OUT3 may keep the two products.
     Backward, AUX and AUX_UP are those, and OUT and OUT2 their gradients.
     """
@@ -51,16 +70,12 @@ def linear_plain(
         cols = (n + tl.arange(0, BLOCK)).to(tl.int64)[None, :]
         acc = tl.zeros([ROWS, BLOCK], tl.float32)
         up = acc
-        for start in range(0, K, DEPTH_BLOCK):
-            k = start + tl.arange(0, DEPTH_BLOCK)
-            a_mask, b_mask = row < M, cols < N
-            if RAGGED:
-                a_mask, b_mask = a_mask & (k < K)[None, :], b_mask & (k < K)[:, None]
-            a = load_operand(A + row * a_row + k[None, :], a_mask, RAGGED)
-            b_at = cols * b_row + k.to(tl.int64)[:, None] * b_step
-            acc = dot(a, load_operand(B + b_at, b_mask, RAGGED), acc, TF32)
-            if B_UP is not None:
-                up = dot(a, load_operand(B_UP + b_at, b_mask, RAGGED), up, TF32)
+        if A2 is not None:
+            acc, up = _multiply(
+                A2, B2, B2_UP, acc, up, row, cols, M, N, K2, K2, b2_row, b2_step, TF32, True, DEPTH_BLOCK
+            )
+            acc, up = acc * SCALE2, up * SCALE2
+        acc, up = _multiply(A, B, B_UP, acc, up, row, cols, M, N, K, a_row, b_row, b_step, TF32, RAGGED, DEPTH_BLOCK)
 
         at, mask = row * N + cols, (row < M) & (cols < N)
         acc = with_bias(acc, BIAS, cols, cols < N, dtype)
@@ -68,7 +83,7 @@ def linear_plain(
             up = with_bias(up, BIAS_UP, cols, cols < N, dtype)
         else:
             up = load(AUX_UP + at, mask)
-        aux = acc
+        aux = tl.zeros_like(acc)
         if AUX is not None:
             aux = load(AUX + at, mask)
         first, second = finish(acc, up, aux, ACTIVATION, B_UP is not None or AUX_UP is not None, BACKWARD)

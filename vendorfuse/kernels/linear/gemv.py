@@ -10,8 +10,8 @@ import triton.language as tl
 from vendorfuse.kernels.common.rounding import narrow, rounded, rounded_term, widen
 from vendorfuse.kernels.common.rows import aligned, load, masked, store, tile_columns, tile_of, tiles_per_program
 from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
-from vendorfuse.kernels.linear.epilogue import finish
-from vendorfuse.kernels.linear.products import accumulate, product_scale, rounded_product, total, zeros
+from vendorfuse.kernels.linear.epilogue import as_stored, finish
+from vendorfuse.kernels.linear.products import accumulate, adapter_term, product_scale, rounded_product, total, zeros
 from vendorfuse.kernels.linear.weights import dequantized, load_weights, prefetch_weights
 from vendorfuse.kernels.norm.steps import (
     AT_BRANCH,
@@ -74,7 +74,8 @@ def _centred(h, mean, CENTRED: tl.constexpr, ROUNDS: tl.constexpr):
 @triton.jit
 def project(
     X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W, SCALE, ZERO, BIAS, UP, UP_SCALE, UP_ZERO, UP_BIAS, ADDEND, Y, NORMED, SUM,
-    tile, origin, rows, eps, x_row, residual_row, w_row, up_row, N, FIRST: tl.constexpr, DEPTH: tl.constexpr,
+    H, B, UP_H, UP_B, tile, origin, rows, eps, x_row, residual_row, w_row, up_row, N, FIRST: tl.constexpr,
+    DEPTH: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ADAPTER_SCALE: tl.constexpr,
     K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
@@ -130,6 +131,8 @@ def project(
     up_bias = _unless_held(0.0, not FIRST, UP_BIAS, col, col < N)
     y_scale = product_scale(SCALE, col, N, BLOCK_ROWS, FORMAT)
     up_scale = product_scale(UP_SCALE, col, N, BLOCK_ROWS, FORMAT)
+    term = adapter_term(H, B, rows, cols, N, RANK, RANK_BLOCK, ADAPTER_SCALE, ROWS)
+    up_term = adapter_term(UP_H, UP_B if FIRST else None, rows, cols, N, RANK, RANK_BLOCK, ADAPTER_SCALE, ROWS)
 
     mean = tl.zeros([ROWS, 1], tl.float32)
     branch_scale, scale = mean, mean
@@ -201,8 +204,12 @@ def project(
     y = total(acc, ROWS, SPLITS)
     if K == DEPTH:
         y = rounded_product(y, y_scale, BIAS, bias, FORMAT, dtype)
+    if B is not None:
+        y = as_stored(y + term, dtype)
     if FIRST & (ACTIVATION is not None):
         up_y = rounded_product(total(up, ROWS, SPLITS), up_scale, UP_BIAS, up_bias, FORMAT, dtype)
+        if UP_B is not None:
+            up_y = as_stored(up_y + up_term, dtype)
         y, _ = finish(y, up_y, y, ACTIVATION, GATED, False)
     if FIRST & (ADDEND is not None):
         y += widen(addend)
@@ -212,7 +219,7 @@ def project(
 @triton.jit(do_not_specialize=["rows"])
 def linear_decode(
     X, RESIDUAL, NORM_W, NORM_B, BRANCH_W, W0, W1, W2, UP, BIAS0, BIAS1, BIAS2, UP_BIAS, ADDEND,
-    SCALE0, SCALE1, SCALE2, UP_SCALE, ZERO0, ZERO1, ZERO2, UP_ZERO,
+    SCALE0, SCALE1, SCALE2, UP_SCALE, ZERO0, ZERO1, ZERO2, UP_ZERO, H0, H1, H2, UP_H, B0, B1, B2, UP_B,
     Y0, Y1, Y2, NORMED, SUM, rows, eps, x_row, residual_row, w0_row, w1_row, w2_row, up_row, N0, N1, N2,
     K: tl.constexpr, PASSES: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
@@ -221,7 +228,8 @@ def linear_decode(
     BROADCAST_WEIGHT: tl.constexpr, BY_COLUMN: tl.constexpr, ALIGN: tl.constexpr, AHEAD: tl.constexpr,
     CODES: tl.constexpr, PACKED: tl.constexpr, CODE_OFFSET: tl.constexpr, CODE_FACTOR: tl.constexpr,
     FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    PARTS: tl.constexpr, PERSISTENT: tl.constexpr,
+    RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ADAPTER_SCALE: tl.constexpr, PARTS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """Up to three linears of one input. The activation, UP and ADDEND belong to the first, and NORMED and SUM are
     stored by its first tile. An absent linear has an N of 0.
@@ -232,7 +240,7 @@ def linear_decode(
 
     With several PARTS there is one bare linear, whose depth is PARTS * K. Y0 takes each part's sums, for `linear_join`.
 
-    Quantized weights all have one format: see `weights`.
+    Quantized weights all have one format: see `weights`. An H and its B are the factors of a low-rank adapter.
     """
     if ALIGN:
         x_row, residual_row, up_row = aligned(x_row, ALIGN), aligned(residual_row, ALIGN), aligned(up_row, ALIGN)
@@ -256,8 +264,10 @@ def linear_decode(
                     SCALE0 if AT == 0 else SCALE1 if AT == 1 else SCALE2,
                     ZERO0 if AT == 0 else ZERO1 if AT == 1 else ZERO2,
                     BIAS0 if AT == 0 else BIAS1 if AT == 1 else BIAS2, UP, UP_SCALE, UP_ZERO, UP_BIAS, ADDEND,
-                    y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM, tile, origin, rows, eps, x_row, residual_row,
-                    w0_row if AT == 0 else w1_row if AT == 1 else w2_row, up_row, width, AT == 0, PARTS * K,
+                    y0 if AT == 0 else Y1 if AT == 1 else Y2, NORMED, SUM,
+                    H0 if AT == 0 else H1 if AT == 1 else H2, B0 if AT == 0 else B1 if AT == 1 else B2, UP_H, UP_B,
+                    tile, origin, rows, eps, x_row, residual_row, w0_row if AT == 0 else w1_row if AT == 1 else w2_row,
+                    up_row, width, AT == 0, PARTS * K, RANK, RANK_BLOCK, ADAPTER_SCALE,
                     K, PASSES, CENTRED, OFFSET, ROUNDS, FACTOR, BRANCH_EPS, BRANCH_OFFSET, BRANCH_ROUNDS,
                     ACTIVATION, TF32, PDL, PREFETCH, ROWS, BLOCK, DEPTH_BLOCK, SPLITS, ZERO_MASKED,
                     BROADCAST_WEIGHT, BY_COLUMN, AHEAD, dtype, CODES, PACKED, CODE_OFFSET, CODE_FACTOR, FORMAT,

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.common.rounding import widen
+from vendorfuse.kernels.common.rounding import narrow, widen
+from vendorfuse.kernels.common.rows import tile_columns
 from vendorfuse.kernels.linear.epilogue import as_stored
-from vendorfuse.kernels.linear.gemm import dot
+from vendorfuse.kernels.linear.gemm import dot, load_operand
 from vendorfuse.kernels.linear.weights import SCALES_PRODUCT, VECTOR, load_blocks
 
 
@@ -72,3 +73,19 @@ def rounded_product(acc, scale, BIAS, bias, FORMAT: tl.constexpr, dtype: tl.cons
     if BIAS is not None:
         acc += as_stored(widen(bias), dtype)
     return as_stored(acc, dtype)
+
+
+@triton.jit
+def adapter_term(
+    H, B, rows, cols, N, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr
+):  # fmt: skip
+    """SCALE * H @ B.T in these columns, for the two factors of a low-rank adapter. 0 if there is none."""
+    term = 0.0
+    if B is not None:
+        row, col, k = tl.arange(0, ROWS)[:, None], cols.to(tl.int64)[:, None], tile_columns(0, RANK_BLOCK)
+        h = load_operand(H + row * RANK + k, (row < rows) & (k < RANK), True)
+        b = narrow(widen(load_operand(B + col * RANK + k, (col < N) & (k < RANK), True)), h.dtype)
+        term = (
+            total(accumulate(zeros(ROWS, cols.shape[0], RANK_BLOCK, 1, None, False), h, b, 1, False), ROWS, 1) * SCALE
+        )
+    return term

@@ -94,7 +94,7 @@ def _with_activation(found: Activation, matmuls: Matmuls) -> Iterator[LinearWith
     up = matmuls.behind(other)
     if matmul and up and up is not matmul and up.is_beside(matmul) and statically_known_true(up.width == matmul.width):
         yield LinearWithEpilogue(matmul, narrowed(gated), found.name, up)
-    elif half and _half(other, matmuls) == (half[0], 1 - half[1]):
+    elif half and not half[0].adapter and _half(other, matmuls) == (half[0], 1 - half[1]):
         yield LinearWithEpilogue(half[0], narrowed(gated), found.name, gate_half=half[1])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.value import Value, count, same_shape
 from vendorfuse.compiler.ir.walk import walk_back
 from vendorfuse.compiler.patterns.linear.epilogue import LinearWithEpilogue
 from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls
@@ -14,7 +14,7 @@ from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.linear.accumulate import AccumulateConfig
 from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
 from vendorfuse.torch_compat.inductor import allows_tf32
-from vendorfuse.torch_compat.sizes import statically_known_true
+from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
 
 
 def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls) -> Iterator[Match]:
@@ -27,10 +27,28 @@ def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls) -> Iterator[
         yield match
         if layer.residual and not layer.first.bias and not layer.result.requires_grad and _dies(layer.residual, layer):
             yield dataclasses.replace(match, config=AccumulateConfig(**vars(match.config)))
+        if concatenated := _concatenated(layer, match):
+            yield concatenated
         down = users.get(layer.result)
         if layer.activation and layer.result.requires_grad and down and _follows(down, layer):
             for last in filter(None, (LinearWithEpilogue(down, down.result), adds.get(down.anchor))):
                 yield _match(layer, last)
+
+
+def _concatenated(layer: LinearWithEpilogue, match: Match) -> Match | None:
+    """With a `cat` that puts another tensor's columns before the activation's, as FLUX's single-stream blocks do."""
+    if not layer.activation or len(layer.result.users) != 1 or (cat := layer.result.users[0]).op != "cat":
+        return None
+    before, *others = cat.operands
+    is_last = others == [layer.result] and before is not layer.result and (cat.args["dim"] + 1) % len(cat.shape) == 0
+    if not is_last or cat.requires_grad or {before.dtype, cat.dtype} != {layer.result.dtype}:
+        return None
+    has_same_rows = same_shape(before.shape[:-1], cat.shape[:-1]) and same_shape(
+        cat.shape[:-1], match.args.x.shape[:-1]
+    )
+    if not has_same_rows or not is_static(before.shape[-1]) or hint(before.shape[-1]) % 8 or not count(before):
+        return None  # TMA needs 16 bytes
+    return dataclasses.replace(match, args=match.args._replace(before=before), result=cat)
 
 
 def _input(layer: LinearWithEpilogue) -> Value:

@@ -4,18 +4,20 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.compiler.ir.walk import subgraph, walk_back
-from vendorfuse.compiler.patterns.linear import dequant
+from vendorfuse.compiler.patterns.linear import adapter, dequant
 from vendorfuse.compiler.patterns.linear.epilogue import NAME, LinearWithEpilogue
-from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls
+from vendorfuse.compiler.patterns.linear.matmul import Adapter, Matmul, Matmuls
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.norm.match import NormMatch
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.gemv.config import (
+    ADAPTERS,
     FEW_ROWS,
     MAX_LINEARS,
     MAX_ROWS,
@@ -44,7 +46,14 @@ def _lies_by_column(matmul: Matmul) -> bool:
 
 def takes_layer(layer: LinearWithEpilogue) -> bool:
     lie_alike = len(set(map(_lies_by_column, layer.matmuls))) == 1
-    return all(map(takes, layer.matmuls)) and lie_alike and _can_be_halved(layer) and not layer.result.requires_grad
+    is_regular = lie_alike and _can_be_halved(layer) and _have_like_adapters(layer.matmuls)
+    return all(map(takes, layer.matmuls)) and is_regular and not layer.result.requires_grad
+
+
+def _have_like_adapters(matmuls: Sequence[Matmul]) -> bool:
+    """Those that have any. One launch computes the first products of them all."""
+    found = [matmul.adapter for matmul in matmuls if matmul.adapter]
+    return len(found) <= MAX_LINEARS and len({(a.scale, a.up.dtype, hint(a.up.x.shape[-1])) for a in found}) <= 1
 
 
 def _can_be_halved(layer: LinearWithEpilogue) -> bool:
@@ -76,12 +85,15 @@ def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls, norms: Seque
         for lead in (*(layer for matmul in own for layer in activated[matmul.anchor]), None):
             plain = [LinearWithEpilogue(p, p.result) for p in own if not lead or p not in lead.matmuls]
             if group := [lead, *plain] if lead else plain:
-                yield _match([layer for layer in group if _can_join(layer, group[0])][:MAX_LINEARS], norm)
+                joined = [layer for layer in group if _can_join(layer, group[0])][:MAX_LINEARS]
+                while not _have_like_adapters([matmul for layer in joined for matmul in layer.matmuls]):
+                    joined.pop()
+                yield _match(joined, norm)
         if norm.args.residual and (branch := matmuls.behind(norm.args.x)) and takes(branch):
             branches[branch.anchor] = branch
     # Where a norm or a scale stands before the add, the linear is bare. Ours keeps the chain of dependent launches.
-    # So is an LM head with a scale before it, as T5's. A quantized weight gains by itself.
-    alone = (p for p in matmuls.by_result.values() if hint(p.width) >= MIN_VOCABULARY or p.quantized)
+    # So is an LM head with a scale before it, as T5's. A quantized or adapted weight gains by itself.
+    alone = (p for p in matmuls.by_result.values() if hint(p.width) >= MIN_VOCABULARY or p.quantized or p.adapter)
     bare = branches | {p.anchor: p for p in alone if takes(p)}
     yield from (_match([LinearWithEpilogue(p, p.result)]) for p in bare.values())
 
@@ -90,6 +102,7 @@ def _can_join(layer: LinearWithEpilogue, lead: LinearWithEpilogue) -> bool:
     """Whether its weight lies as the first does and, like its bias, is there when the first result is needed."""
     first = layer.first
     read = first.weight, first.bias, *([first.quantized.scale, first.quantized.zero] if first.quantized else [])
+    read += tuple(part.weight for part in first.adapter[:2] if isinstance(part, Matmul)) if first.adapter else ()
     return _lies_by_column(first) == _lies_by_column(lead.first) and all(
         value.available_after <= lead.result.available_after for value in read if value
     )
@@ -123,24 +136,40 @@ def _match(layers: Sequence[LinearWithEpilogue], norm: NormMatch | None = None) 
     match = Match(
         lead.patterns, config, args, first.anchor, lead.result,
         side_results=tuple(layer.result for layer in layers[1:]),
-        merged_anchors=tuple(matmul.anchor for matmul in matmuls[1:]),
+        merged_anchors=tuple(anchor for matmul in matmuls for anchor in matmul.anchors)[1:],
         input_aliases=tuple(matmul.x for matmul in matmuls[1:]),
         rounds_like_eager=all(layer.rounds_like_eager for layer in layers), **lead.selection,
     )  # fmt: skip
     if first.quantized:
         match = _with_quantized(match, {name: m.quantized for name, m in named.items() if m and m.quantized})
+    if adapters := {name: m.adapter for name, m in named.items() if m and m.adapter}:
+        match = _with_adapters(match, adapters)
     return _behind(norm, match, matmuls) if norm else match
 
 
 def _with_quantized(match: Match, weights: dict[str, dequant.QuantizedWeight]) -> Match:
-    """At more rows Inductor's own code is better, so a dynamic count must stay small."""
-    assert isinstance(match.config, GemvConfig)
     scales = {SCALES[name]: weight.scale for name, weight in weights.items()}
     zeros = {ZEROS[name]: weight.zero for name, weight in weights.items()}
+    return _with_option(match, dequant.NAME, scales | zeros, quantization=weights["weight0"].format)
+
+
+def _with_adapters(match: Match, adapters: dict[str, Adapter]) -> Match:
+    assert isinstance(match.config, GemvConfig)
+    parts = {own: part for name, a in adapters.items() for own, part in zip(ADAPTERS[name], (a.down, a.up)) if part}
+    transposed = *match.config.transposed, *(name for name, part in parts.items() if part.transposed)
+    up, _, scale = next(iter(adapters.values()))
+    weights = {name: part.weight for name, part in parts.items()}
+    options = {"transposed": transposed, "adapter_scale": scale, "adapter_dtype": dtype_name(up.dtype)}
+    return _with_option(match, adapter.NAME, weights, **options)
+
+
+def _with_option(match: Match, name: str, args: dict[str, Any], **options: Any) -> Match:
+    """One that the BLAS could not take over, so a dynamic row count must stay small."""
+    assert isinstance(match.config, GemvConfig)
     is_few = math.prod(match.args.x.shape[:-1]) <= match.config.max_rows
     return dataclasses.replace(
-        match, patterns=(*match.patterns, dequant.NAME), args=match.args._replace(**scales, **zeros),
-        config=dataclasses.replace(match.config, quantization=weights["weight0"].format), rounds_like_eager=False,
+        match, patterns=(*match.patterns, name), args=match.args._replace(**args),
+        config=dataclasses.replace(match.config, **options), rounds_like_eager=False,
         conditions=() if statically_known_true(is_few) else (is_few,), loses_to_user_fusion=False,
     )  # fmt: skip
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,14 @@ from vendorfuse.lowering.ops.gemv.config import MAX_ROWS
 from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 
+class Adapter(NamedTuple):
+    """scale * up(down(x)), which is added to a linear of x."""
+
+    up: "Matmul"
+    down: "Matmul | None"  # None if it reads something else, such as x after dropout
+    scale: float
+
+
 @dataclass(frozen=True)
 class Matmul:
     x: Value
@@ -25,6 +34,13 @@ class Matmul:
     anchor: Value
     result: Value
     quantized: QuantizedWeight | None = None  # `weight` then holds its codes. Only for a few rows, in inference
+    adapter: Adapter | None = None  # `result` then includes it
+
+    @property
+    def anchors(self) -> list[Value]:
+        """With its adapter's."""
+        parts = (self, self.adapter.up, self.adapter.down) if self.adapter else (self,)
+        return [part.anchor for part in parts if part]
 
     @property
     def dtype(self) -> torch.dtype:

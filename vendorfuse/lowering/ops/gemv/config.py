@@ -12,6 +12,7 @@ from vendorfuse.lowering.args import Dependency, Float, Number, Prefetched, Weig
 from vendorfuse.lowering.config import OpConfig, named_dtype
 from vendorfuse.lowering.layout import present
 from vendorfuse.lowering.ops.activations import activated
+from vendorfuse.lowering.ops.low_rank.config import with_adapter
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.op import NORM
 from vendorfuse.lowering.ops.quantization import Quantization
@@ -24,6 +25,7 @@ MAX_LINEARS = 3
 WEIGHTS = {"weight0": "bias0", "weight1": "bias1", "weight2": "bias2", "up": "up_bias"}  # and their biases
 SCALES = {"weight0": "scale0", "weight1": "scale1", "weight2": "scale2", "up": "up_scale"}
 ZEROS = {"weight0": "zero0", "weight1": "zero1", "weight2": "zero2", "up": "up_zero"}
+ADAPTERS = {"weight0": ("a0", "b0"), "weight1": ("a1", "b1"), "weight2": ("a2", "b2"), "up": ("up_a", "up_b")}
 
 
 def row_class(rows: int) -> int:
@@ -60,6 +62,14 @@ class GemvArgs(NamedTuple):
     zero1: ZeroPoint = None
     zero2: ZeroPoint = None
     up_zero: ZeroPoint = None
+    a0: Weight = None  # a low-rank adapter adds adapter_scale * linear(linear(x, a), b)
+    a1: Weight = None
+    a2: Weight = None
+    up_a: Weight = None
+    b0: Weight = None
+    b1: Weight = None
+    b2: Weight = None
+    up_b: Weight = None
     pdl_dependency: Dependency = None  # if it is given, weights may be read as soon as its op has begun
     eps: Number = 0.0
 
@@ -73,6 +83,11 @@ class GemvArgs(NamedTuple):
     def weights(self) -> list[Any]:
         """Of the linears, `up` last."""
         return present([self.weight0, self.weight1, self.weight2, self.up])
+
+    @property
+    def rank(self) -> int:
+        """Of all its adapters, or 0."""
+        return next((hint(b.shape[1]) for b in present([self.b0, self.b1, self.b2, self.up_b])), 0)
 
     @property
     def by_column(self) -> bool:
@@ -99,9 +114,16 @@ class GemvConfig(OpConfig):
     gate_half: int | None = None  # if the first weight holds `up` too, which half of it is the activation's
     transposed: tuple[str, ...] = ()  # the weights that are given as [in, out]
     quantization: Quantization | None = None  # of all the weights
+    adapter_scale: float = 1.0
+    adapter_dtype: str | None = None  # of the adapters' products, if there are any
     tf32: bool = False
     max_rows: int = FEW_ROWS  # more go to the BLAS
     candidate: int | None = None  # the target's settings that won a timing, for row counts of the class `max_rows`
+
+    @property
+    def needs_kernel(self) -> bool:
+        """Whether the BLAS could not take over. A guard then limits the rows."""
+        return bool(self.quantization or self.adapter_dtype)
 
     def passes(self, dtype: torch.dtype) -> int:
         """The kernel's PASSES, for a result of this dtype."""
@@ -147,8 +169,14 @@ def reference(args: GemvArgs, config: GemvConfig) -> list[Tensor]:
         weight, bias, scale, zero = (getattr(args, n) for n in (name, WEIGHTS[name], SCALES[name], ZEROS[name]))
         bias = None if bias is None else bias.to(dtype)
         if config.quantization:
-            return config.quantization.linear(x, weight, scale, zero, bias)
-        return F.linear(x, weight.to(dtype), bias)
+            y = config.quantization.linear(x, weight, scale, zero, bias)
+        else:
+            y = F.linear(x, weight.to(dtype), bias)
+        a, b = (getattr(args, n) for n in ADAPTERS[name])
+        if a is None:
+            return y
+        own = named_dtype(config.adapter_dtype, dtype)
+        return with_adapter(y, F.linear(x.to(own), a.to(own)), b.to(own), config.adapter_scale)
 
     first, *others = (linear(f"weight{i}") for i in range(len(args.linears)))
     if config.activation:

@@ -13,6 +13,7 @@ from vendorfuse.lowering.layout import alignment, as_matrix, is_aligned, with_de
 from vendorfuse.lowering.op import Autotuning, FusedOp, Search, call
 from vendorfuse.lowering.ops.gemv import plan, samples
 from vendorfuse.lowering.ops.gemv.config import (
+    ADAPTERS,
     FEW_ROWS,
     SCALES,
     WEIGHTS,
@@ -45,6 +46,8 @@ def _laid_out(args: GemvArgs, config: GemvConfig) -> GemvArgs:
             found[name] = tensor.reshape(rows, args.weight0.shape[0]).contiguous()
         elif name in (*SCALES.values(), *ZEROS.values()):
             found[name] = tensor.flatten().contiguous()
+        elif any(name in pair for pair in ADAPTERS.values()):
+            found[name] = tensor.contiguous()
         elif name in WEIGHTS and args.by_column and statically_known_true(tensor.stride(0) == 1):
             continue
         elif name in ("x", "residual", *WEIGHTS):
@@ -71,7 +74,7 @@ def _why_never(args: GemvArgs, config: GemvConfig) -> str | None:
 
 
 def _has_rule(args: GemvArgs, config: GemvConfig, target: Target) -> bool:
-    return target.decodes_by_rule(config.shape(config.unpacked(args)))
+    return not config.adapter_dtype and target.decodes_by_rule(config.shape(config.unpacked(args)))
 
 
 def _estimate(args: GemvArgs, config: GemvConfig, target: Target, trains: bool) -> float | str:
@@ -79,8 +82,8 @@ def _estimate(args: GemvArgs, config: GemvConfig, target: Target, trains: bool) 
     if reason := _why_never(args, config):
         return reason
     shape = config.shape(config.unpacked(args))
-    if shape.bits:
-        return "only a timing on the card can choose it for quantized weights"
+    if config.needs_kernel:
+        return "only a timing on the card can choose it for quantized or adapted weights"
     if not target.decodes_by_rule(shape) and (shape.rows > FEW_ROWS or shape.by_column or shape.depth % 16):
         return "its kernel has not been timed at this shape"
     return target.why_few_rows_lose(shape) or 1.0
@@ -103,6 +106,10 @@ def _baseline(args: GemvArgs, config: GemvConfig, tag: CompileTag) -> list[Tenso
     x = (call(args.of_norm, config.norm, tag)[0] if config.norm else args.x).to(dtype)
     written_out = config.quantization.written_out if config.quantization else Tensor.to
     ys = [F.linear(x, written_out(weight, dtype)) for weight in args.weights]
+    for a, b in ((getattr(args, a), getattr(args, b)) for a, b in ADAPTERS.values()):
+        if a is not None:
+            own = named_dtype(config.adapter_dtype, dtype)
+            F.linear(F.linear(x.to(own), a.to(own)), b.to(own))
     if not config.activation:
         return ys
     return [ys[0].relu() if args.up is None else ys[0] * ys[-1]]

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
 from vendorfuse.lowering.layout import cdiv, padded, present
-from vendorfuse.lowering.ops.gemv.config import MAX_LINEARS, MAX_ROWS, GemvArgs, GemvConfig, reference, row_class
+from vendorfuse.lowering.ops.gemv.config import (
+    ADAPTERS,
+    MAX_LINEARS,
+    MAX_ROWS,
+    GemvArgs,
+    GemvConfig,
+    reference,
+    row_class,
+)
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
 from vendorfuse.lowering.ops.linear.plan import blas_plan, gemm_plan
 from vendorfuse.lowering.ops.norm.config import NormConfig
@@ -38,7 +46,7 @@ def _settings(shape: GemmShape, config: GemvConfig, target: Target) -> GemmPlan 
     if row_class(shape.rows) == config.max_rows:
         found = target.decode_candidates(replace(shape, rows=config.max_rows))
         return found[min(config.candidate, len(found) - 1)]  # a saved graph may meet a card with fewer
-    wins = shape.bits or target.decodes_by_rule(shape)  # the BLAS would need a quantized weight written out
+    wins = config.needs_kernel or target.decodes_by_rule(shape)
     return target.decode_candidates(shape)[0] if shape.rows <= MAX_ROWS and wins else None
 
 
@@ -47,24 +55,41 @@ def _plan(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Tar
     settings = _settings(config.shape(args), config, target)
     uses_pdl = settings is not None and pdl.is_available(target, args.x.device)
     first: list[Launch] = []
-    if norm and (settings is None or settings.norm_apart):
-        dtype = named_dtype(norm.dtype, args.x.dtype)
-        y = results[count] if config.keep_normed else args.x.new_empty(args.x.shape, dtype=dtype)
-        outputs = {"y": y} | ({"sum": results[-1]} if norm.sum_dtype else {})
-        first = [forward_launch(args.of_norm, norm, outputs, target)]
-        # The norm has waited for all before it by the time that the linears start.
-        args = args._replace(x=y, residual=None, norm_weight=None, norm_bias=None, branch_weight=None, pdl_dependency=y)
+    earlier: Plan = []
+    if args.rank or (norm and (settings is None or settings.norm_apart)):
+        normed = []
+        if norm:
+            dtype = named_dtype(norm.dtype, args.x.dtype)
+            normed = [results[count] if config.keep_normed else args.x.new_empty(args.x.shape, dtype=dtype)]
+            normed += results[-1:] if norm.sum_dtype else []
+        if args.rank:
+            earlier, args = _adapters_first(args, config, normed, target)
+        elif norm:
+            first = [forward_launch(args.of_norm, norm, dict(zip(("y", "sum"), normed)), target)]
+        # That launch has waited for all before it by the time that the linears start.
+        x = normed[0] if norm else args.x
+        args = args._replace(x=x, residual=None, norm_weight=None, norm_bias=None, branch_weight=None, pdl_dependency=x)
         config, results = replace(config, norm=None, keep_normed=False), results[:count]
     if settings is None:
-        assert not config.quantization, "a guard limits its rows"
+        assert not config.needs_kernel, "a guard limits its rows"
         return [*first, *_large_batch(args, config, results, target)]
     if not (uses_pdl and args.pdl_dependency is not None):
         args, settings = args._replace(pdl_dependency=None), replace(settings, prefetch=0)
-    if settings.parts > 1 and args.x.dtype == results[0].dtype:  # the parts multiply in x's dtype
+    if settings.parts > 1 and args.x.dtype == results[0].dtype and not args.rank:  # the parts multiply in x's dtype
         launches = _in_parts(args, config, results[0], settings, target)
     else:
         launches = [_gemv_launch(args, config, results, replace(settings, parts=1), target)]
-    return [pdl.applied(launch, uses_pdl) for launch in (*first, *launches)]
+    return [*earlier, *(pdl.applied(launch, uses_pdl) for launch in (*first, *launches))]
+
+
+def _adapters_first(args: GemvArgs, config: GemvConfig, normed: list[Tensor], target: Target) -> tuple[Plan, GemvArgs]:
+    """The norm with each adapter's first product. Then the args, with those products in place of their weights."""
+    names = [a for a, _ in ADAPTERS.values() if getattr(args, a) is not None]
+    weights = {f"weight{i}": getattr(args, name) for i, name in enumerate(names)}
+    own = GemvArgs(*args[:5], **weights, pdl_dependency=args.pdl_dependency, eps=args.eps)
+    own_config = GemvConfig(config.adapter_dtype, config.norm, bool(normed), tf32=config.tf32, max_rows=MAX_ROWS)
+    products = _allocate(own, own_config)[: len(names)]
+    return _plan(own, own_config, [*products, *normed], target), args._replace(**dict(zip(names, products)))
 
 
 def _in_parts(args: GemvArgs, config: GemvConfig, y: Tensor, settings: GemmPlan, target: Target) -> list[Launch]:
@@ -114,6 +139,7 @@ def _gemv_launch(
         DEPTH_BLOCK=settings.depth, SPLITS=settings.splits, BROADCAST_WEIGHT=settings.tile.spreads,
         ZERO_MASKED=not target.proven and depth % settings.depth != 0, BY_COLUMN=shape.by_column,
         ALIGN=8 if math.gcd(16, *steps) == 8 else 0, AHEAD=settings.prefetch, PARTS=settings.parts,
+        RANK=args.rank, RANK_BLOCK=max(power_of_two(args.rank), 16), ADAPTER_SCALE=config.adapter_scale,
         **kernel_constants(config.quantization, shape.depth, settings, target),
     )  # fmt: skip
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vendorfuse.lowering.config import dtype_name, named_dtype
-from vendorfuse.lowering.ops.gemv.config import SCALES, WEIGHTS, ZEROS, GemvArgs, GemvConfig
+from vendorfuse.lowering.ops.gemv.config import ADAPTERS, FEW_ROWS, SCALES, WEIGHTS, ZEROS, GemvArgs, GemvConfig
 from vendorfuse.lowering.ops.linear import samples as gemm_samples
 from vendorfuse.lowering.ops.linear.config import LinearArgs, LinearConfig
 from vendorfuse.lowering.ops.norm.config import NormConfig
@@ -19,11 +19,12 @@ from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.sizes import hint, is_static
 
 
-def _shapes(rows: int, depth: int, widths: dict[str, int], by_column: bool) -> dict[str, tuple[int, ...]]:
+def _shapes(rows: int, depth: int, widths: dict[str, int], by_column: bool, rank: int) -> dict[str, tuple[int, ...]]:
     """`widths` has each weight's."""
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("norm_weight", "norm_bias", "branch_weight"), (depth,))
     for weight, width in widths.items():
         shapes |= {weight: (depth, width) if by_column else (width, depth), WEIGHTS[weight]: (width,)}
+        shapes |= dict(zip(ADAPTERS[weight], ((rank, depth), (width, rank))))
     shapes |= dict.fromkeys((*SCALES.values(), *ZEROS.values()), (1,))  # until `_quantized` sizes them
     by_row = {"x": (rows, depth), "residual": (rows, depth), "addend": (rows, widths["weight0"])}
     return shapes | by_row | {"pdl_dependency": (1,)}
@@ -52,7 +53,7 @@ def _resized(args: GemvArgs, config: GemvConfig, rows: int, max_width: int = 2**
     given = {name: weight for name in WEIGHTS if (weight := getattr(args, name)) is not None}
     widths = {name: min(hint(weight.shape[name in config.transposed]), max_width) for name, weight in given.items()}
     by_column = config.unpacked(args).by_column
-    shapes = _shapes(rows, hint(args.x.shape[-1]), widths, by_column)
+    shapes = _shapes(rows, hint(args.x.shape[-1]), widths, by_column, config.unpacked(args).rank)
     sample = Sample(replace(config, transposed=tuple(given) if by_column else ()), with_shapes(args, shapes))
     return (_quantized(sample, args.weight0.dtype) if config.quantization else sample).untrained()
 
@@ -73,7 +74,9 @@ def for_self_check(args: GemvArgs, config: GemvConfig, target: Target) -> list[S
         return _resized(args, replace(config, tf32=False), rows, max_width)
 
     found = [sized(min(rows, config.max_rows))] if config.candidate is None else []  # a timing checks its winner
-    if rows > config.max_rows or not all(map(is_static, args.x.shape)):
+    if config.needs_kernel:
+        found += [] if all(map(is_static, args.x.shape)) else [sized(FEW_ROWS)]
+    elif rows > config.max_rows or not all(map(is_static, args.x.shape)):
         found.append(sized(config.max_rows + 1))
         if target.proven and target.gluon and config.activation:  # a larger batch goes to the Gluon GEMM
             dtype = dtype_name(named_dtype(config.dtype, args.x.dtype))
@@ -90,7 +93,7 @@ def _example(
     """With x, a weight and the tensors named."""
     if found := config.quantization:
         width += -width % (found.group or 2)
-    shapes = _shapes(min(rows, max_rows), width, dict.fromkeys(WEIGHTS, outputs), bool(config.transposed))
+    shapes = _shapes(min(rows, max_rows), width, dict.fromkeys(WEIGHTS, outputs), bool(config.transposed), rank=8)
     specs = {name: TensorSpec(shapes[name], dtype, trained=False) for name in ("x", "weight0", *tensors.split())}
     sample = Sample(config, GemvArgs(**specs, eps=1e-6))
     return _quantized(sample, getattr(torch, found.codes if found.bits == 8 else "uint8")) if found else sample
@@ -111,6 +114,9 @@ def examples(target: Target) -> Iterator[Example]:
     yield example("linear+add (1 row)", "addend pdl_dependency", 1)
     yield example("linear+add (1 row, transposed)", "bias0 addend", 1, transposed=("weight0",))
     yield example("linear+add (64 rows)", "bias0 addend pdl_dependency", 64, max_rows=64)
+    adapted = {"norm": NormConfig(), "activation": "silu", "adapter_scale": 2**-4, "adapter_dtype": "float32"}
+    yield example("rms_norm+linear+low_rank (1 row, gated)", "up weight1 a0 b0 up_a up_b", 1, **adapted)
+    yield example("linear+add+low_rank (16 rows)", "addend a0 b0", 16, adapter_scale=2**-4, adapter_dtype="bfloat16")
 
     int8, fp8 = Quantization("int8", scales_product=True), Quantization(dtype_name(target.fp8))
     int4 = Quantization("uint4", group=32)

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vendorfuse.lowering import gradients, layout
+from vendorfuse.lowering import gradients
 from vendorfuse.lowering.args import needs_gradient
 from vendorfuse.lowering.ops.linear import blas, plan, reference
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig, LinearArgs, LinearConfig
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.torch_compat.sizes import statically_known_true
+from vendorfuse.torch_compat.sizes import hint
 from vendorfuse.torch_compat.tensors import without_autocast
 
 
@@ -28,17 +28,18 @@ def run(args: LinearArgs, config: LinearConfig, tag: CompileTag) -> Tensor:
 
 
 def _gemm(args: GemmArgs, config: LinearConfig, tag: CompileTag, **options: Any) -> list[Tensor]:
-    a, b, b_up, *rest = args
-    if b_up is not None and not all(statically_known_true(x == y) for x, y in zip(b.stride(), b_up.stride())):
-        b, b_up = b.contiguous(), b_up.contiguous()
-    a = layout.with_dense_rows(a)
     own = GemmConfig(tf32=config.tf32, blas_if_slower=config.blas_if_slower, block_m_256=config.block_m_256, **options)
-    return plan.GEMM(GemmArgs(a, b, b_up, *map(layout.contiguous, rest)), own, tag)
+    return plan.gemm(args, own, tag)
 
 
 def _forward(args: LinearArgs, config: LinearConfig, tag: CompileTag, saves: bool) -> tuple[Tensor, _Hidden]:
     args = config.unpacked(args)
     x, weight, bias, hidden = args.x, args.weight, args.bias, _Hidden()
+    if args.before is not None:
+        first, margin = GemmArgs(x, weight, args.up, bias, args.up_bias), hint(args.before.shape[1])
+        (y,) = _gemm(first, config, tag, activation=config.activation, margin=margin)
+        y[:, :margin] = args.before
+        return y, hidden
     if config.activation:
         first, stores = GemmArgs(x, weight, args.up, bias, args.up_bias), saves and config.needs_preactivation(args)
         hidden = _Hidden(*_gemm(first, config, tag, activation=config.activation, save_preactivation=stores))

@@ -19,6 +19,7 @@ class LinearArgs(NamedTuple):
     down_bias: Float = None
     residual: Activation = None
     up_x: Float = None  # x again, if the gradients through the gate and through `up` must meet outside, in more bits
+    before: Float = None  # columns that stand before the activation's in the result. For inference
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class LinearConfig(OpConfig):
         found = {name: t.to(dtype) for name, t in args._asdict().items() if t is not None}
         found |= {name: found[name].t() for name in self.transposed}
         found |= {name: t.flatten() for name, t in found.items() if name.endswith("bias")}
-        found |= {name: as_matrix(found[name]) for name in ("x", "up_x") if name in found}
+        found |= {name: as_matrix(found[name]) for name in ("x", "up_x", "before") if name in found}
         if "residual" in found:
             last_weight = found.get("down", found["weight"])
             found["residual"] = found["residual"].reshape(found["x"].shape[0], last_weight.shape[0])
@@ -72,6 +73,9 @@ class GemmArgs(NamedTuple):
     bias_up: Float = None
     aux: Activation = None  # the residual or, in a backward, the activation's input
     aux_up: Activation = None
+    a2: Float = None  # more steps along K: a2 @ b2.T is added to the product
+    b2: Float = None  # it lies in memory as b does
+    b2_up: Float = None
 
     @property
     def by_column(self) -> bool:
@@ -84,6 +88,8 @@ class GemmConfig(OpConfig):
     activation: str | None = None
     backward: bool = False
     save_preactivation: bool = False
+    margin: int = 0  # columns at the start of the result, which the caller will write
+    scale2: float = 1.0  # of the product with a2
     tf32: bool = False
     blas_if_slower: bool = False  # at sizes where our GEMM is expected to lose, the BLAS and a pass take its place
     block_m_256: bool = False  # Hopper's taller tiles at any size, as in a long launch. For checks

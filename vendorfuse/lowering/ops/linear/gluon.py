@@ -1,4 +1,4 @@
-"""A target's own GEMM. Its module here has a `why_unfit` and a `launch`."""
+"""A target's own GEMM. Its module here has a `why_unfit`, a `launch` and `LEAVES_MARGIN`."""
 
 import importlib
 from typing import Any

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vendorfuse.lowering.layout import cdiv, is_aligned
+from vendorfuse.lowering.layout import cdiv, is_aligned, present
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
 from vendorfuse.lowering.runtime.plan import Launch, Tiled
 from vendorfuse.lowering.targets.base import Target
@@ -13,14 +13,15 @@ from vendorfuse.torch_compat.sizes import hint
 
 SIDE, HALF = 128, 64  # as in the kernel
 BUFFER_BYTES = SIDE * HALF * 2
+LEAVES_MARGIN = True
 
 
 def why_unfit(args: GemmArgs) -> str | None:
-    a, b, b_up, _, _, *aux = args
-    if args.by_column and b_up is not None:
+    if args.by_column and args.b_up is not None:
         return "the gated Gluon GEMM needs weights of [out, in]"
-    matrices = [a, b.t() if args.by_column else b, b_up, *aux]
-    if hint(b.shape[0]) % 8 or not all(_is_addressable(matrix) for matrix in matrices if matrix is not None):
+    weights = (w.t() if args.by_column else w for w in present([args.b, args.b_up, args.b2, args.b2_up]))
+    matrices = *weights, *present([args.a, args.a2, args.aux, args.aux_up])
+    if hint(args.b.shape[0]) % 8 or not all(map(_is_addressable, matrices)):
         return "TMA cannot address it: every row of its matrices must start at a multiple of 16 bytes"
     return None
 
@@ -48,34 +49,47 @@ def speed_up(target: Target, args: GemmArgs, config: GemmConfig) -> float:
     extras = config.save_preactivation + (config.activation == "gelu")
     min_k = (576 + 192 * extras) / weights  # a shorter product does not hide the epilogue
     padding = 0.7 * (-M % SIDE) / SIDE  # TMA is slow to fill in zeros
-    ours = 4 + (2.5 + 2 * extras) / weights + (waves + padding) * max(K, min_k) * 5.5e-3
+    K2 = 0 if args.a2 is None else hint(args.a2.shape[1])
+    ours = 4 + (2.5 + 2 * extras) / weights + (waves + padding) * max(K + cdiv(K2, HALF) * HALF, min_k) * 5.5e-3
     ours += weights * N * K / 28e6  # the ring does not quite hide the weights' first trip from memory
     blas, one_pass = weights * blas_us(M * N, K) * SWEPT_CORES / target.cores, pass_us(M * N)
+    if K2:  # the BLAS writes that product, and reads it again
+        blas += weights * (blas_us(M * N, K2) + 1.5 * one_pass)
     if args.aux_up is not None:  # fitted to 30 shapes on an H100. Its epilogue is only partly hidden
         # It pays from about 2000 rows of Llama-3.2-1B's MLP, and a whole model has shown no gain from it.
         return (blas + 2 + 5 * one_pass) / (ours + 1.5 + 3.6 * waves)
     if config.activation:
         return (blas + 2 + (1 + weights) * one_pass) / ours
+    if args.aux is None:
+        return blas / ours
     return (blas + 1.75 * one_pass) / (1.05 * ours)  # the next norm reads and writes one tensor less, partly in L2
 
 
 def launch(target: Target, args: GemmArgs, outputs: list[Any], config: GemmConfig) -> Launch:
     from vendorfuse.kernels.gluon.hopper import linear_hopper
 
-    a, b, b_up, bias, bias_up, aux, aux_up = args
+    a, b, b_up, bias, bias_up, aux, aux_up, a2, b2, b2_up = args
     (M, K), N = a.shape, b.shape[0]
     block = SIDE if b_up is None else HALF
 
     def tiled(matrix: Tensor | None, height: int = SIDE) -> Tiled | None:
         return None if matrix is None else Tiled(matrix, (height, HALF))
 
-    b_tiles = Tiled(b, (HALF, SIDE), transposed=True) if args.by_column else tiled(b, block)
-    arguments = (tiled(a), b_tiles, tiled(b_up, HALF), bias, bias_up, *map(tiled, (aux, aux_up, *outputs)))
+    def weight(matrix: Tensor | None) -> Tiled | None:
+        if matrix is not None and args.by_column:
+            return Tiled(matrix, (HALF, SIDE), transposed=True)
+        return tiled(matrix, block)
+
+    arguments = (
+        tiled(a), weight(b), weight(b_up), bias, bias_up, tiled(aux), tiled(aux_up), tiled(a2), weight(b2),
+        weight(b2_up), *map(tiled, outputs),
+    )  # fmt: skip
     buffers = 2 if aux is None else 4
     sharers = 2 if config.block_m_256 or _tall_tiles_pay(target, args) else 1
     constants = {
         "ACTIVATION": config.activation, "BACKWARD": config.backward, "BY_COLUMN": args.by_column,
-        "BLOCK": block, "SHARERS": sharers, "BUFFERS": buffers,
+        "MARGIN": config.margin,
+        "K2": 0 if a2 is None else hint(a2.shape[1]), "BLOCK": block, "SHARERS": sharers, "BUFFERS": buffers,
         "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // (sharers + 1),  # all that is left
     }  # fmt: skip
     programs = min(_tiles(args, sharers * SIDE), target.cores)

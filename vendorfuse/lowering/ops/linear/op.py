@@ -72,8 +72,8 @@ def _splits(args: LinearArgs, config: LinearConfig) -> Iterator[Split]:
     if args.residual is not None and not same_shape(args.residual.shape[:-1], args.x.shape[:-1]):
         return
     for dim in range(last):
-        yield Split(LinearArgs(x=dim, weight=None, residual=dim, up_x=dim), dim)
-    if args.down is None and config.gate_half is None:
+        yield Split(LinearArgs(x=dim, weight=None, residual=dim, up_x=dim, before=dim), dim)
+    if args.down is None and args.before is None and config.gate_half is None:
         weight, up = (int(name in config.transposed) for name in ("weight", "up"))
         yield Split(LinearArgs(x=None, weight=weight, bias=-1, up=up, up_bias=-1, residual=-1), last)
 

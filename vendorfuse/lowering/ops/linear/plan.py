@@ -1,35 +1,58 @@
 """The GEMM's kernel op: the kernel that suits the target or, where that would lose, the BLAS and a pass."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vendorfuse.lowering.layout import cdiv, padded
+from vendorfuse.lowering.layout import cdiv, contiguous, in_order, padded, with_dense_rows
 from vendorfuse.lowering.ops.linear import gluon, reference
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
 from vendorfuse.lowering.runtime import availability
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, TorchCall, launch_tiles
+from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import GemmShape, Problem
-from vendorfuse.torch_compat.sizes import hint
+from vendorfuse.torch_compat.sizes import hint, statically_known_true
 from vendorfuse.torch_compat.tensors import below_autograd
+
+
+def gemm(args: GemmArgs, config: GemmConfig, tag: CompileTag) -> list[Tensor]:
+    """With its operands laid out as the kernels need them."""
+    b, b_up = args.b, args.b_up
+    if b_up is not None and not all(statically_known_true(x == y) for x, y in zip(b.stride(), b_up.stride())):
+        b, b_up = b.contiguous(), b_up.contiguous()
+    dense = {name: contiguous(getattr(args, name)) for name in ("bias", "bias_up", "aux", "aux_up", "a2")}
+    args = args._replace(a=with_dense_rows(args.a), b=b, b_up=b_up, **dense)
+    order = (1, 0) if args.by_column else (0, 1)
+    b2, b2_up = (None if t is None else in_order(t, order) for t in (args.b2, args.b2_up))
+    return GEMM(args._replace(b2=b2, b2_up=b2_up), config, tag)
 
 
 def _allocate(args: GemmArgs, config: GemmConfig) -> list[Tensor]:
     count = 1 if args.aux_up is None else 2
     if config.save_preactivation:
         count += 1 if args.b_up is None else 2
-    return [args.a.new_empty((args.a.shape[0], args.b.shape[0])) for _ in range(count)]
+    return [args.a.new_empty((args.a.shape[0], config.margin + args.b.shape[0])) for _ in range(count)]
 
 
 def gemm_plan(args: GemmArgs, config: GemmConfig, results: Sequence[Tensor], target: Target) -> Plan:
-    if config.blas_if_slower and isinstance(gluon.estimate(target, args, config), str):
-        return blas_plan(args, config, results, target)
-    if availability.runs_on_own_hardware(target, args.a.device) and target.gluon and not gluon.why_unfit(target, args):
+    is_blas = config.blas_if_slower and (config.scale2 != 1 or isinstance(gluon.estimate(target, args, config), str))
+    is_gluon = not is_blas and target.gluon and not gluon.why_unfit(target, args) and config.scale2 == 1
+    is_gluon = is_gluon and availability.runs_on_own_hardware(target, args.a.device)
+    if config.margin and not (is_gluon and gluon.of(target).LEAVES_MARGIN):
+        own = replace(config, margin=0)
+        (y,) = _allocate(args, own)
+        copy = TorchCall(lambda out, y: out[:, config.margin :].copy_(y), (results[0], y))
+        return [*gemm_plan(args, own, [y], target), copy]
+    if is_gluon:
         return [gluon.of(target).launch(target, args, padded(results, 3), config)]
+    if is_blas:
+        return blas_plan(args, config, results, target)
     return [_plain_launch(target, args, padded(results, 3), config)]
 
 
@@ -42,7 +65,8 @@ def _plain_launch(target: Target, args: GemmArgs, outputs: list[Any], config: Ge
     settings = target.matmul(GemmShape(hint(M), hint(N), hint(K), a.itemsize, is_gated))
     return launch_tiles(
         linear_plain, cdiv(M, settings.tile.rows) * cdiv(N, settings.tile.block), settings.tile,
-        *args, *outputs, M, N, K, a.stride(0), *b.stride(),
+        *args, *outputs, M, N, K, a.stride(0), *b.stride(), *((0, 0) if args.b2 is None else args.b2.stride()),
+        K2=0 if args.a2 is None else hint(args.a2.shape[1]), SCALE2=config.scale2,
         ACTIVATION=config.activation, BACKWARD=config.backward, DEPTH_BLOCK=settings.depth,
         TF32=config.tf32 and target.has_tf32 and a.dtype == torch.float32, RAGGED=hint(K) % settings.depth != 0,
     )  # fmt: skip
@@ -54,10 +78,10 @@ def blas_plan(args: GemmArgs, config: GemmConfig, results: Sequence[Tensor], tar
 
     first, *others = results
     product, up = others[0] if config.save_preactivation else first, args.aux_up
-    plan: list[Launch | TorchCall] = [_blas_call(product, args.a, args.b, args.bias)]
+    plan: list[Launch | TorchCall] = _blas_calls(product, args, config)
     if args.b_up is not None:
         up = others[1] if config.save_preactivation else torch.empty_like(first)
-        plan.append(_blas_call(up, args.a, args.b_up, args.bias_up))
+        plan += _blas_calls(up, args._replace(b=args.b_up, bias=args.bias_up, b2=args.b2_up), config)
     if not config.activation and args.aux is None:
         return plan
     tile = target.pointwise(Problem(1, 2**20, False, False, loads=first.itemsize * (1 if up is None else 2)))
@@ -69,9 +93,19 @@ def blas_plan(args: GemmArgs, config: GemmConfig, results: Sequence[Tensor], tar
     ]
 
 
-def _blas_call(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> TorchCall:
-    tensors = (a, b) if bias is None else (bias, a, b)
-    multiply: Any = torch.mm if bias is None else torch.addmm
+def _blas_calls(out: Tensor, args: GemmArgs, config: GemmConfig) -> list[Launch | TorchCall]:
+    """The shallow product goes first. The deep one then hides the time that it takes to read the sum so far."""
+    if args.a2 is None:
+        return [_blas_call(out, args.a, args.b, args.bias)]
+    return [_blas_call(out, args.a2, args.b2, args.bias, config.scale2), _blas_call(out, args.a, args.b, out)]
+
+
+def _blas_call(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None, scale: float = 1.0) -> TorchCall:
+    tensors = (a, b) if start is None else (start, a, b)
+    multiply: Any = torch.mm if start is None else torch.addmm
+    if scale != 1:
+        tensors = out if start is None else start, a, b
+        multiply = functools.partial(torch.addmm, alpha=scale, beta=int(start is not None))
     casts = any(tensor.dtype != out.dtype for tensor in tensors)
 
     def function(out: Tensor, *tensors: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A fused linear, and each of its GEMMs, in plain PyTorch."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,6 +20,8 @@ def forward(args: LinearArgs, config: LinearConfig) -> Tensor:
         up = F.linear(args.x if args.up_x is None else args.up_x, args.up, args.up_bias)
     if config.activation:
         y = activated(y, config.activation, up)
+    if args.before is not None:
+        y = torch.cat([args.before, y], 1)
     if args.down is not None:
         y = F.linear(y, args.down, args.down_bias)
     return y if args.residual is None else y + args.residual
@@ -32,10 +35,15 @@ def through_activation(dy: Tensor, product: Tensor, up: Tensor | None, activatio
 
 
 def gemm(args: GemmArgs, config: GemmConfig) -> list[Tensor]:
-    product = F.linear(args.a, args.b, args.bias)
+    def linear(b: Tensor, bias: Tensor | None, b2: Tensor | None) -> Tensor:
+        y = F.linear(args.a, b, bias)
+        return y if b2 is None else y.addmm(args.a2, b2.t(), alpha=config.scale2)
+
+    product = linear(args.b, args.bias, args.b2)
     if config.activation is None:
-        return [product + args.aux]
+        return [product if args.aux is None else product + args.aux]
     if config.backward:
         return through_activation(product, args.aux, args.aux_up, config.activation)
-    up = None if args.b_up is None else F.linear(args.a, args.b_up, args.bias_up)
-    return [activated(product, config.activation, up), *(present([product, up]) if config.save_preactivation else [])]
+    up = None if args.b_up is None else linear(args.b_up, args.bias_up, args.b2_up)
+    y = F.pad(activated(product, config.activation, up), (config.margin, 0))
+    return [y, *(present([product, up]) if config.save_preactivation else [])]

@@ -34,6 +34,7 @@ def with_dense_weights(args: LinearArgs, config: LinearConfig) -> list[Sample]:
 def _sized(args: LinearArgs, config: LinearConfig, M: int, N: int, K: int) -> Sample:
     first = N if config.gate_half is None else 2 * N
     shapes = {"x": (M, K), "weight": (first, K), "bias": (first,), "up": (N, K), "down": (N, N), "residual": (M, N)}
+    shapes["before"] = M, 24
     shapes |= {name: shapes[name][::-1] for name in config.transposed}
     given = {name: t for name, t in args._asdict().items() if t is not None and name != "up_x"}
     # What the forward saves follows the gradients that are wanted, if the tensors tell.
@@ -41,7 +42,8 @@ def _sized(args: LinearArgs, config: LinearConfig, M: int, N: int, K: int) -> Sa
     specs = {
         name: TensorSpec(shapes.get(name, (N,)), t.dtype, t.requires_grad or not tells) for name, t in given.items()
     }
-    return Sample(config, LinearArgs(**specs))
+    sample = Sample(config, LinearArgs(**specs))
+    return sample if args.before is None else sample.untrained()
 
 
 def _example(tensors: str, activation: str, rows: int, width: int, dtype: torch.dtype) -> Sample:
