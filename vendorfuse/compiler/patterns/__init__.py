@@ -7,7 +7,7 @@ from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.patterns import attention, experts, linear, quick_gelu, rope, rope_pair, vector_norm
 from vendorfuse.compiler.patterns.match import Match, Miss
-from vendorfuse.compiler.patterns.norm import gate, layer, normalize, quant, residual, rms
+from vendorfuse.compiler.patterns.norm import gate, layer, modulation, normalize, quant, residual, rms
 from vendorfuse.compiler.patterns.pattern import Pattern
 
 # Extensions apply in this order: first at a match's end, then in front of it.
@@ -21,6 +21,7 @@ PATTERNS: list[Pattern] = [
     rope.PATTERN,
     quant.PATTERN,
     gate.BEFORE,
+    modulation.PATTERN,
     residual.PATTERN,
     attention.PATTERN,
     rope_pair.PATTERN,

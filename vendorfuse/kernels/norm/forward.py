@@ -23,6 +23,7 @@ from vendorfuse.kernels.common.rows import (
     tiles_per_program,
 )
 from vendorfuse.kernels.compat import let_next_start, wait_for_earlier
+from vendorfuse.kernels.norm.modulation import load_rows, modulate
 from vendorfuse.kernels.norm.quantize import amax_of, as_bytes, magnitude_bits, quantize, run_steps
 from vendorfuse.kernels.norm.steps import (
     AT_ACTIVATION,
@@ -86,13 +87,17 @@ def _store_per_row(VALUES, at, values, live):
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_forward(
     X, OTHER, W, B, BRANCH_W, SMOOTH, STATIC_SCALE,
-    Y, SUM, QUANTIZED, QUANT_SCALE, SCALE, MEAN, ROOT, BRANCH_SCALE,
-    rows, width, eps, inner_rows, x_outer, x_inner, x_step, other_outer, other_inner, other_step, y_stride, sum_stride,
+    MOD_GATE, X2, MOD_GATE2, MOD_SCALE, MOD_SHIFT, MOD_SCALE2, MOD_SHIFT2,
+    Y, Y2, SUM, QUANTIZED, QUANT_SCALE, SCALE, MEAN, ROOT, BRANCH_SCALE,
+    rows, width, eps, inner_rows, x_outer, x_inner, x_step, other_outer, other_inner, other_step,
+    gate_outer, gate_inner, x2_outer, x2_inner, gate2_outer, gate2_inner,
+    scale_outer, scale_inner, shift_outer, shift_inner, scale2_outer, scale2_inner, shift2_outer, shift2_inner,
+    y_stride, sum_stride,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     PASSES: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr, REREAD_SUM: tl.constexpr,
     BROADCAST_WEIGHT: tl.constexpr,
     OFFSET: tl.constexpr, CENTRED: tl.constexpr, REFINES: tl.constexpr, DIVISOR: tl.constexpr, POWER: tl.constexpr,
-    ROUNDS: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
+    ROUNDS: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr, MOD_OFFSET: tl.constexpr,
     FACTOR: tl.constexpr, BRANCH_EPS: tl.constexpr, BRANCH_OFFSET: tl.constexpr, BRANCH_ROUNDS: tl.constexpr,
     FORMAT: tl.constexpr, NATIVE: tl.constexpr, SMOOTH_DIVIDES: tl.constexpr, DYNAMIC: tl.constexpr,
     AMAX_GROUP: tl.constexpr, SCALE_STEPS: tl.constexpr, SCALES_BY_COLUMN: tl.constexpr,
@@ -102,6 +107,7 @@ def rms_norm_forward(
     """Every pointer but X may be None. OTHER is the gate if there is a GATE, and else the residual.
 
     GROUPS rows of `width` lie side by side, each with its own weights. WIDTH is the width, if it is fixed.
+    X2 times its gate is added to the residual before X is. Y2 is a second modulation of the same norm.
     BRANCH_EPS is None unless X has a norm of its own before the add.
     REFINES corrects the mean by that of the centred row: far from zero, an fp32 result shows its last bits.
     REREAD_SUM says that SUM holds the sum exactly, so that a later pass need not add again.
@@ -153,6 +159,11 @@ def rms_norm_forward(
                     branch_w = load_columns(BRANCH_W, cols, column_mask)
                     w = load_columns(W, cols, column_mask)
                     b = load_columns(B, cols, column_mask)
+                    x2 = load_rows(X2, x2_outer, x2_inner, row, inner_rows, cols, mask, ALIGN)
+                    gate = load_rows(MOD_GATE, gate_outer, gate_inner, row, inner_rows, cols, mask, ALIGN)
+                    gate2 = load_rows(MOD_GATE2, gate2_outer, gate2_inner, row, inner_rows, cols, mask, ALIGN)
+                    gain = load_rows(MOD_SCALE, scale_outer, scale_inner, row, inner_rows, cols, mask, ALIGN)
+                    shift = load_rows(MOD_SHIFT, shift_outer, shift_inner, row, inner_rows, cols, mask, ALIGN)
 
                     if BRANCH_EPS is not None:
                         squares = masked(rounded(x * x, BRANCH_ROUNDS, AT_SQUARE), mask)
@@ -164,6 +175,12 @@ def rms_norm_forward(
                         x = rounded_term(x, BRANCH_ROUNDS, AT_RESULT)
                     elif BRANCH_W is not None:
                         x *= widen(branch_w)
+                    elif MOD_GATE is not None:
+                        x *= widen(gate)
+                    if X2 is not None:
+                        other = rounded(
+                            rounded_term(widen(x2) * widen(gate2), ROUNDS, AT_BRANCH) + other, ROUNDS, AT_SUM
+                        )
                     h = rounded_term(x if FACTOR == 1 else x * FACTOR, ROUNDS, AT_BRANCH)
                     if GATE is not None:
                         activation, _ = activate_gate(other, GATE)
@@ -204,7 +221,12 @@ def rms_norm_forward(
                     y = rounded(y, ROUNDS, AT_NORMED)
                     if GATE is not None and not GATE_FIRST:
                         y *= activation
-                    y = rounded(y, ROUNDS, AT_RESULT)
+                    if Y2 is not None and PASS == WRITE_PASS:
+                        gain2 = load_rows(MOD_SCALE2, scale2_outer, scale2_inner, row, inner_rows, cols, mask, ALIGN)
+                        shift2 = load_rows(MOD_SHIFT2, shift2_outer, shift2_inner, row, inner_rows, cols, mask, ALIGN)
+                        y2 = modulate(y, MOD_SCALE2, gain2, MOD_SHIFT2, shift2, MOD_OFFSET, ROUNDS)
+                        store(Y2 + y_rows + cols, y2, mask, None if WHOLE else EVICT)
+                    y = rounded(modulate(y, MOD_SCALE, gain, MOD_SHIFT, shift, MOD_OFFSET, ROUNDS), ROUNDS, AT_RESULT)
                     if Y is not None and PASS == WRITE_PASS:
                         store(Y + y_rows + cols, y, mask, None if WHOLE else EVICT)
 

@@ -8,11 +8,12 @@ from vendorfuse.kernels.common.rounding import point, rounded, widen
 POINTS = (
     "branch", "sum", "activation", "input", "centre", "centred", "square", "mean", "variance", "root", "divisor",
     "scale", "weight", "gain", "weighted", "partial", "product", "normed", "result", "smoothed", "rotated",
+    "mod_gain", "mod_product",
 )  # fmt: skip
 (
     AT_BRANCH, AT_SUM, AT_ACTIVATION, AT_INPUT, AT_CENTRE, AT_CENTRED, AT_SQUARE, AT_MEAN, AT_VARIANCE, AT_ROOT,
     AT_DIVISOR, AT_SCALE, AT_WEIGHT, AT_GAIN, AT_WEIGHTED, AT_PARTIAL, AT_PRODUCT, AT_NORMED, AT_RESULT, AT_SMOOTHED,
-    AT_ROTATED,
+    AT_ROTATED, AT_MOD_GAIN, AT_MOD_PRODUCT,
 ) = map(point, range(len(POINTS)))  # fmt: skip
 
 

@@ -99,7 +99,7 @@ def _fits_prologue(norm: NormMatch) -> bool:
     config, args = norm.config, norm.args
     return (
         (config.dims, config.groups, config.divisor) == (1, 1, "rms")
-        and not (config.axes or config.gate or config.quant or config.scale_dtype)
+        and not (config.axes or config.gate or config.quant or config.modulation or config.scale_dtype)
         and all(view.is_reshape for view in norm.views)
         and (not args.residual or same_shape(args.x.shape, args.residual.shape))
         and not any(value.requires_grad for value in norm.results)

@@ -4,20 +4,23 @@
     after:   y, h = vendorfuse.rms_norm(x, residual)
 
 One of its terms may be a branch: scaled by a number or a weight, or with a norm of its own, as in Gemma.
+Or it has a modulation's gate, and then the residual may be another such sum, as in SD3.5.
 """
 
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from vendorfuse.compiler.ir.value import FLOATS, Value, constant, is_normal, same_shape, spans_columns
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, count, is_normal, same_shape, spans_columns
 from vendorfuse.compiler.ir.walk import downstream, uncast, walk_back
 from vendorfuse.compiler.patterns.match import roundings_at
+from vendorfuse.compiler.patterns.norm import modulation
 from vendorfuse.compiler.patterns.norm import rms as rms_norm
 from vendorfuse.compiler.patterns.norm.match import NormMatch, of_norms
 from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
-from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.config import Roundings, dtype_name
 from vendorfuse.lowering.layout import dim_order
+from vendorfuse.lowering.ops.norm.config import MODULATION_ARGS, ModulationConfig
 from vendorfuse.torch_compat.sizes import statically_known_true
 
 NAME = "add"
@@ -35,6 +38,10 @@ def extend(norm: NormMatch, earlier: Earlier) -> Iterator[NormMatch]:
         return
     if any(value in earlier for value in (*steps, read, added)):
         return  # it is the bias of a LayerNorm, which would lose its kernel
+    # A modulation's tensors are broadcast in the norm's shape.
+    keeps_shape = all(view.is_reshape and same_shape(view.shape, added.shape) for view in views + norm.views)
+    if norm.config.modulation and not (keeps_shape and {*steps, read, added}.isdisjoint(_modulating(norm))):
+        return
 
     # An fp32 sum that only the cast reads is a narrow sum. Otherwise the norm alone sees it rounded.
     total = read if added.users == [read] else added
@@ -51,7 +58,11 @@ def extend(norm: NormMatch, earlier: Earlier) -> Iterator[NormMatch]:
         candidates = [_with_terms(summed, first, second)]
         for term, residual in ((second, first), (first, second)):
             if term is not residual and same_shape(term.shape, added.shape):
-                candidates += _with_branch(summed, term, residual, earlier)
+                branches = [] if norm.config.modulation else list(_with_branch(summed, term, residual, earlier))
+                can_gate = keeps_shape and modulation.can_modulate(norm)
+                candidates += branches or (_with_gates(summed, term, residual, total, earlier) if can_gate else ())
+    elif norm.config.modulation:
+        return
     else:
         candidates = [_with_terms(summed, second, first, branch_factor=alpha)]
     for match in candidates:
@@ -120,6 +131,48 @@ def _tensor_and_weight(product: Value, norm: NormMatch) -> tuple[Value, Value] |
     )
     is_usable = all(v.dtype in FLOATS and v.tensor.device == product.tensor.device for v in (weight, x))
     return (x, weight) if fits and is_usable and same_shape(x.shape, product.shape) else None
+
+
+def _modulating(norm: NormMatch) -> list[Value]:
+    return [getattr(norm.args, name) for name in MODULATION_ARGS]
+
+
+def _with_gates(norm: NormMatch, term: Value, residual: Value, total: Value, earlier: Earlier) -> Iterator[NormMatch]:
+    if not (gated := _gated(term, earlier)):
+        return
+    x, gate, roundings = gated
+    if not norm.config.modulation:
+        if count(gate) == count(x):
+            return  # any product of two tensors
+        config = norm.config_with(modulation=ModulationConfig())
+        norm = dataclasses.replace(norm, patterns=(*norm.patterns, modulation.NAME), config=config)
+    one = _with_terms(norm, x, residual, more_roundings=roundings)
+    yield (one := dataclasses.replace(one, args=one.args._replace(mod_gate=gate)))
+
+    # The kernel rounds both adds alike.
+    is_own = _is_add(residual) and len(residual.users) == 1 and not residual.overwrites_visible
+    if (
+        is_own
+        and residual not in earlier
+        and residual.dtype == total.dtype
+        and constant(residual.args.get("alpha", 1)) == 1
+    ):
+        for term2, stream in (residual.operands[::-1], residual.operands):
+            gated = _gated(term2, earlier) if term2 is not stream and same_shape(term2.shape, total.shape) else None
+            if gated and gated[2] == roundings:
+                args = one.args._replace(residual=uncast(stream), x2=gated[0], mod_gate2=gated[1])
+                yield dataclasses.replace(one, args=args)
+                return
+
+
+def _gated(term: Value, earlier: Earlier) -> tuple[Value, Value, Roundings] | None:
+    """The branch and its gate, if the term is their product and is not in memory anyway."""
+    *_, product = steps = walk_back(term, lambda v: v.is_cast)
+    if product.op != "mul" or len(set(product.operands)) != 2 or any(len(v.users) > 1 or v in earlier for v in steps):
+        return None
+    gate, x = sorted(map(modulation.unexpanded, product.operands), key=lambda v: (count(v), len(v.shape)))
+    fits = same_shape(x.shape, product.shape) and all(modulation.is_for_rows(v, product) for v in (x, gate))
+    return (x, gate, roundings_at("branch", *steps)) if fits else None
 
 
 def _storing_the_sum(norm: NormMatch, total: Value) -> NormMatch:

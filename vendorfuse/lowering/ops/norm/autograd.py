@@ -11,7 +11,7 @@ from vendorfuse.lowering import gradients
 from vendorfuse.lowering.args import needs_gradient
 from vendorfuse.lowering.config import dtype_name, named_dtype
 from vendorfuse.lowering.layout import padded, present
-from vendorfuse.lowering.ops.norm import plan, reference
+from vendorfuse.lowering.ops.norm import modulation, plan, reference
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormBackwardArgs, NormBackwardConfig, NormConfig
 from vendorfuse.lowering.ops.norm.reference import Gradients
 from vendorfuse.lowering.tag import CompileTag
@@ -60,8 +60,9 @@ class _Function(torch.autograd.Function):
             needed = {name for name, is_needed in zip(_TENSORS, ctx.needs_input_grad) if is_needed}
             ctx.state = _Backward(config, tag, args.eps, {name: t.dtype for name, t in saved.items()}, needed)
             if config.save_statistics:
-                saved |= {name: t for name, t in stored.items() if name != "y"}
-                if saved.pop("residual", None) is not None and not (config.branch or "branch_weight" in saved):
+                saved |= {name: t for name, t in stored.items() if name not in ("y", "y2")}
+                has_branch = config.branch or saved.keys() & {"branch_weight", "mod_gate"}
+                if saved.pop("residual", None) is not None and not has_branch:
                     del saved["x"]
             ctx.names = list(saved)
             ctx.save_for_backward(*saved.values())
@@ -75,6 +76,8 @@ class _Function(torch.autograd.Function):
         saved, state = dict(zip(ctx.names, ctx.saved_tensors)), ctx.state
         if state.config.quant:  # it has no backward kernel
             found = reference.gradients_of(saved, state.eps, state.config, state.config.results, grads)
+        elif state.config.modulation:
+            found = modulation.backward(saved, state.eps, state.config, grads, state.needed)
         else:
             dys = present(grads[: state.config.consumers])
             if len(dys) > MAX_CONSUMERS:  # Inductor adds up the rest
@@ -86,10 +89,10 @@ class _Function(torch.autograd.Function):
 
 def _constants(needed: set[str], config: NormConfig) -> list[str]:
     """As in eager, a result has a gradient only if one of the arguments behind it has."""
-    behind = {"x", "residual", "branch_weight"}
+    behind = {"x", "residual", "branch_weight", "mod_gate", "x2", "mod_gate2"}
     constants = ["scale"] if behind & needed else ["scale", "sum"]  # a scale that has one is never returned
-    if config.quant and not (behind | {"gate", "weight", "bias"}) & needed:
-        constants.append("y")
+    if (config.quant or config.modulation) and not (behind | {"gate", "weight", "bias"}) & needed:
+        constants += [f"y{which}" for which in ("", "2") if not {f"mod_scale{which}", f"mod_shift{which}"} & needed]
     return constants
 
 

@@ -20,7 +20,29 @@ class NormArgs(NamedTuple):
     branch_weight: Float = None
     smooth: Float = None
     static_scale: Float = None
+    # A modulation's. Each has x's last dim, and broadcasts along the others.
+    mod_gate: Activation = None  # of x, before the add
+    x2: Activation = None  # a second branch, which joins the residual before x does
+    mod_gate2: Activation = None
+    mod_scale: Activation = None
+    mod_shift: Activation = None
+    mod_scale2: Activation = None  # for y2, a second result of the same norm
+    mod_shift2: Activation = None
     eps: Number = 0.0
+
+
+MODULATION_ARGS = ("mod_gate", "x2", "mod_gate2", "mod_scale", "mod_shift", "mod_scale2", "mod_shift2")
+
+
+@dataclass(frozen=True)
+class ModulationConfig(OpConfig):
+    """y * (mod_scale + offset) + mod_shift, with h = x * mod_gate + residual.
+
+    Its norm is an RMSNorm or a LayerNorm over one dim, with no other prologue or epilogue.
+    """
+
+    offset: float = 0.0
+    second_dtype: str | None = None  # y2 is returned, if this is set
 
 
 @dataclass(frozen=True)
@@ -51,6 +73,7 @@ class NormConfig(OpConfig):
     # The affine step and the epilogue.
     offset: float = 0.0
     quant: QuantConfig | None = None
+    modulation: ModulationConfig | None = None
 
     # The results.
     consumers: int = 1  # y is returned this many times, so that the backward kernel adds up their gradients
@@ -73,13 +96,18 @@ class NormConfig(OpConfig):
 
     @property
     def is_plain(self) -> bool:
-        return not (self.centred or self.gate or self.branch or self.quant or self.power != 2)
+        return not (self.centred or self.gate or self.branch or self.quant or self.modulation or self.power != 2)
 
     @property
     def results(self) -> list[str]:
         """What the op returns, by name."""
         first = self.quant.results if self.quant else ["y"] * self.consumers
-        return first + [name for name, dtype in (("scale", self.scale_dtype), ("sum", self.sum_dtype)) if dtype]
+        return first + [name for name, dtype in self.side_dtypes.items() if dtype]
+
+    @property
+    def side_dtypes(self) -> dict[str, str | None]:
+        second_dtype = self.modulation.second_dtype if self.modulation else None
+        return {"scale": self.scale_dtype, "y2": second_dtype, "sum": self.sum_dtype}
 
     @property
     def stored(self) -> list[str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from vendorfuse.lowering import layout
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.ops.norm import autograd, plan, reference, samples
-from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.lowering.ops.norm.config import MODULATION_ARGS, NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.quant import GROUP_SIZES
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.sharding import Split
@@ -19,7 +19,7 @@ from vendorfuse.lowering.targets.plans import Problem
 from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 MAX_COLUMN_BLOCKS = 65535  # the backward's second grid axis, on every device
-_FULL_SIZE = ("y", "sum", "quantized")
+_FULL_SIZE = ("y", "y2", "sum", "quantized")
 
 
 def _spread(tensor: Tensor, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
@@ -55,7 +55,11 @@ def _on_rows(run: Callable[..., list[Tensor]], args: NormArgs, config: NormConfi
         None if t is None else _spread(t.flatten(), (span,), torch.float32)
         for t in (args.weight, args.bias, args.branch_weight, args.smooth)
     ]
-    results = run(NormArgs._make([*rows, *columns, args.static_scale, args.eps]), config, *tag)
+    modulating = [
+        None if t is None else layout.permuted(t[(None,) * (x.dim() - t.dim())], rows_order)
+        for t in (getattr(args, name) for name in MODULATION_ARGS)
+    ]
+    results = run(NormArgs._make([*rows, *columns, args.static_scale, *modulating, args.eps]), config, *tag)
     return list(map(from_rows, config.results, results))
 
 
@@ -77,7 +81,9 @@ def _estimate(args: NormArgs, config: NormConfig, target: Target, trains: bool) 
     order = list(config.order or layout.dim_order(x))
     if any(config.rows_order(dims) != list(dims) for dims in (order, layout.dim_order(x))):
         return "the normalised axis is not innermost in memory"
-    rows = layout.as_rows(layout.permuted(x, order).flatten(-config.dims)) if len(order) == x.dim() else None
+    read = [x, *(t.expand(x.shape) for t in layout.present(getattr(args, name) for name in MODULATION_ARGS))]
+    is_ordered = len(order) == x.dim()
+    rows = layout.as_rows(*(layout.permuted(t, order).flatten(-config.dims) for t in read)) if is_ordered else None
     if rows is None:
         return "its rows need a copy: two strides do not describe them"
     problem = Problem.sized(rows.count * config.groups, rows.width // config.groups, x)
@@ -94,7 +100,7 @@ def _splits(args: NormArgs, config: NormConfig) -> Iterator[Split]:
         if gate is None or (
             dim < gate.dim() and all(statically_known_true(gate.shape[d] == x.shape[d]) for d in range(dim + 1))
         ):
-            yield Split(NormArgs(x=dim - rank, residual=dim - rank, gate=dim), dim)
+            yield Split(NormArgs(gate=dim, **dict.fromkeys(("x", "residual", *MODULATION_ARGS), dim - rank)), dim)
 
 
 NORM = register(

@@ -7,9 +7,25 @@ import torch
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import Rows, alignment, as_rows_or_copy, cdiv, contiguous, padded, present
+from vendorfuse.lowering.layout import (
+    Rows,
+    alignment,
+    as_rows_or_copy,
+    cdiv,
+    contiguous,
+    padded,
+    present,
+    same_shape,
+    with_dense_rows,
+)
 from vendorfuse.lowering.ops.norm import reference
-from vendorfuse.lowering.ops.norm.config import NormArgs, NormBackwardArgs, NormBackwardConfig, NormConfig
+from vendorfuse.lowering.ops.norm.config import (
+    MODULATION_ARGS,
+    NormArgs,
+    NormBackwardArgs,
+    NormBackwardConfig,
+    NormConfig,
+)
 from vendorfuse.lowering.ops.norm.quant import QuantConfig
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, launch, launch_tiles
@@ -17,15 +33,15 @@ from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import BackwardPlan, Problem
 from vendorfuse.torch_compat.sizes import Size, hint
 
-_OUTPUTS = ("y", "sum", "quantized", "quant_scale", "scale", "mean", "root", "branch_scale")  # in the kernel's order
+_OUTPUTS = ("y", "y2", "sum", "quantized", "quant_scale", "scale", "mean", "root", "branch_scale")  # as in the kernel
 
 
 def _allocate(name: str, x: Tensor, config: NormConfig) -> Tensor:
     """Contiguous. The quantized values are their bits, as int8."""
     if name == "quantized":
         return x.new_empty(x.shape, dtype=torch.int8)
-    if name in ("y", "sum"):
-        return x.new_empty(x.shape, dtype=named_dtype(config.dtype if name == "y" else config.sum_dtype, x.dtype))
+    if name in ("y", "y2", "sum"):
+        return x.new_empty(x.shape, dtype=named_dtype(config.side_dtypes.get(name, config.dtype), x.dtype))
     if name == "quant_scale" and (quant := config.quant):
         count = x.shape[-1] // quant.group if quant.group else 1
         shape = (count, *x.shape[:-1]) if quant.scales_by_column else (*x.shape[:-1], count)
@@ -57,19 +73,20 @@ def forward_launch(
     from vendorfuse.kernels.norm.steps import POINTS
 
     other = args.residual if args.gate is None else args.gate
-    rows, x, other, strides = _with_strides(args.x, other, target)
+    modulating = [with_dense_rows(getattr(args, name)) for name in MODULATION_ARGS]
+    rows, (x, other, *modulating), strides = _with_strides(target, args.x, other, *modulating)
     width = rows.width // config.groups
     quant, branch = config.quant, config.branch or NormConfig()
     traits = {"plain": config.is_plain, "strided": rows.is_strided, "quantises": bool(quant), "groups": config.groups}
     pieces = (hint(width),) if quant and quant.group else ()
-    problem = Problem.sized(rows.count * config.groups, width, x, other, pieces=pieces, **traits)
+    problem = Problem.sized(rows.count * config.groups, width, x, other, *modulating, pieces=pieces, **traits)
     tile, whole = target.norm_forward(problem), target.holds_whole(problem)
     statistics = [config.branch, config.centred, True, quant and quant.dynamic and not quant.group]
     passes = [bool(wanted) and not whole for wanted in statistics] + [True]
     columns = map(contiguous, (args.weight, args.bias, args.branch_weight, args.smooth))
     return launch_tiles(
         rms_norm_forward, cdiv(rows.count, tile.rows) * config.groups, tile,
-        x, other, *columns, args.static_scale, *map(outputs.get, _OUTPUTS),
+        x, other, *columns, args.static_scale, *modulating, *map(outputs.get, _OUTPUTS),
         rows.count, width, args.eps, *strides, y_stride, sum_stride, writes=list(outputs.values()),
         WIDTH=problem.width if problem.fixed_width else 0, GROUPS=config.groups,
         ALIGN=min(rows.align, alignment(width, y_stride or 0, sum_stride or 0)),
@@ -78,6 +95,7 @@ def forward_launch(
         OFFSET=config.offset, CENTRED=config.centred, DIVISOR=config.divisor, POWER=config.power,
         REFINES=config.refines_mean(named_dtype(config.dtype, x.dtype)),
         ROUNDS=pack_roundings(POINTS, config.roundings), GATE=config.gate, GATE_FIRST=config.gate_first,
+        MOD_OFFSET=config.modulation.offset if config.modulation else 0.0,
         FACTOR=config.branch_factor, BRANCH_EPS=config.branch_eps if config.branch else None,
         BRANCH_OFFSET=branch.offset, BRANCH_ROUNDS=pack_roundings(POINTS, branch.roundings),
         BYTE_RUN=target.byte_run, PDL=False, **_quant_constants(quant or QuantConfig("int8", ()), target),
@@ -96,16 +114,19 @@ def _quant_constants(quant: QuantConfig, target: Target) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _with_strides(
-    x: Tensor, other: Tensor | None, target: Target
-) -> tuple[Rows, Tensor, Tensor | None, tuple[Size | None, ...]]:
-    """The two as rows, and the kernels' arguments from `inner_rows` to the other's step."""
-    rows = as_rows_or_copy(*present([x, other]))
+def _with_strides(target: Target, x: Tensor, *others: Tensor | None) -> tuple[Rows, list[Any], list[Size | None]]:
+    """Their rows, the kernels' pointers, and the arguments from `inner_rows` on. Only the first two have a step."""
+    given = [x, *present(others)]
+    spread = [t if same_shape(t.shape, x.shape) else t.expand(x.shape) for t in given]
+    rows = as_rows_or_copy(*spread)
     if rows.is_strided and not target.norms_strided_rows:
         rows = as_rows_or_copy(*(tensor.contiguous() for tensor in rows.tensors))
-    if other is None:
-        return rows, rows.tensors[0], None, (rows.inner, *rows.strides[0], None, None, None)
-    return rows, rows.tensors[0], rows.tensors[1], (rows.inner, *rows.strides[0], *rows.strides[1])
+    # Inductor might store an expanded tensor in full.
+    pointers = (own if read is view else read for own, view, read in zip(given, spread, rows.tensors))
+    found = zip(pointers, rows.strides)
+    placed = [(None, (None, None, None)) if tensor is None else next(found) for tensor in (x, *others)]
+    strides = [stride for place, (_, own) in enumerate(placed) for stride in (own if place < 2 else own[:2])]
+    return rows, [tensor for tensor, _ in placed], [rows.inner, *strides]
 
 
 def _allocate_gradients(args: NormBackwardArgs, config: NormBackwardConfig) -> list[Tensor]:
@@ -122,7 +143,7 @@ def _backward_plan(args: NormBackwardArgs, config: NormBackwardConfig, results: 
     from vendorfuse.kernels.norm.backward import rms_norm_backward, rms_norm_dots
 
     norm, found = config.norm, {name: result for (name, _), result in zip(config.gradients, results)}
-    rows, h, gate, strides = _with_strides(args.x, args.gate, target)
+    rows, (h, gate), strides = _with_strides(target, args.x, args.gate)
     groups, width, dys = norm.groups, rows.width // norm.groups, (args.dy, args.dy2, args.dy3)
     traits = {"plain": not (norm.centred or norm.gate or norm.has_root), "strided": rows.is_strided}
     problem = Problem.sized(

@@ -28,15 +28,8 @@ def steps(args: NormArgs, config: NormConfig) -> dict[str, Tensor]:
     """The results and the statistics by name, over the last dim."""
     at = functools.partial(rounded, config.roundings)
     wide = torch.promote_types(args.x.dtype, torch.float32)
-    h = args.x.to(wide)
-    statistics = {}
-    if config.branch:
-        branch = steps(NormArgs(h, weight=args.branch_weight, eps=config.branch_eps), config.branch)
-        h, statistics["branch_scale"] = branch["y"], branch["scale"]
-    elif args.branch_weight is not None:
-        h = h * args.branch_weight.to(wide)
-    h = at("branch", h if config.branch_factor == 1 else h * config.branch_factor)
-    total = h if args.residual is None else at("sum", h + args.residual.to(wide))
+    statistics: dict[str, Tensor] = {}
+    total = summed(args, config, statistics)
     activation = at("activation", _GATES[config.gate](args.gate.to(wide))) if config.gate else 1
 
     h = at("input", total * activation if config.gate_first else total)
@@ -49,9 +42,15 @@ def steps(args: NormArgs, config: NormConfig) -> dict[str, Tensor]:
     scale = _scale(h, args.eps, config, statistics)
     y = _weighted(h, at("scale", scale), args.weight, config).flatten(-2)
     y = at("normed", y if args.bias is None else y + args.bias.to(wide))
+    results = {}
+    if modulation := config.modulation:
+        if modulation.second_dtype:
+            y2 = _modulated(y, args.mod_scale2, args.mod_shift2, modulation.offset, config)
+            results["y2"] = y2.to(getattr(torch, modulation.second_dtype))
+        y = _modulated(y, args.mod_scale, args.mod_shift, modulation.offset, config)
     y = at("result", y * activation if config.gate and not config.gate_first else y)
 
-    results = statistics | {
+    results |= statistics | {
         "wide_y": y,
         "y": y.to(named_dtype(config.dtype, args.x.dtype)),
         "scale": scale.squeeze(-1).to(named_dtype(config.scale_dtype, wide)),
@@ -63,6 +62,32 @@ def steps(args: NormArgs, config: NormConfig) -> dict[str, Tensor]:
             y = at("smoothed", y / smooth if config.quant.smooth_divides else y * smooth)
         results |= quantize(y, args.static_scale, config.quant)
     return results
+
+
+def summed(args: NormArgs, config: NormConfig, statistics: dict[str, Tensor]) -> Tensor:
+    """The residual with its branches, in at least fp32."""
+    at = functools.partial(rounded, config.roundings)
+    wide = torch.promote_types(args.x.dtype, torch.float32)
+    h = args.x.to(wide)
+    if config.branch:
+        branch = steps(NormArgs(h, weight=args.branch_weight, eps=config.branch_eps), config.branch)
+        h, statistics["branch_scale"] = branch["y"], branch["scale"]
+    for factor in present([None if config.branch else args.branch_weight, args.mod_gate]):
+        h = h * factor.to(wide)
+    h = at("branch", h if config.branch_factor == 1 else h * config.branch_factor)
+    if args.residual is None:
+        return h
+    residual = args.residual.to(wide)
+    if args.x2 is not None:
+        residual = at("sum", at("branch", args.x2.to(wide) * args.mod_gate2.to(wide)) + residual)
+    return at("sum", h + residual)
+
+
+def _modulated(y: Tensor, scale: Tensor | None, shift: Tensor | None, offset: float, config: NormConfig) -> Tensor:
+    at = functools.partial(rounded, config.roundings)
+    if scale is not None:
+        y = y * at("mod_gain", scale.to(y.dtype) + offset if offset else scale.to(y.dtype))
+    return y if shift is None else at("mod_product", y) + shift.to(y.dtype)
 
 
 def _scale(h: Tensor, eps: float, config: NormConfig, statistics: dict[str, Tensor]) -> Tensor:

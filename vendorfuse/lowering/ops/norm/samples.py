@@ -10,7 +10,7 @@ import torch
 
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.layout import present
-from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.lowering.ops.norm.config import MODULATION_ARGS, ModulationConfig, NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.quant import to_nearest
 from vendorfuse.lowering.samples import Example, Sample, TensorSpec, few_rows, with_shapes
 from vendorfuse.lowering.targets.base import Target
@@ -27,7 +27,7 @@ def rows_and_width(args: NormArgs, config: NormConfig) -> tuple[Size, Size]:
 
 
 def _shapes(rows: int, width: int) -> dict[str, tuple[int, ...]]:
-    matrices = dict.fromkeys(("x", "residual", "gate"), (rows, width))
+    matrices = dict.fromkeys(("x", "residual", "gate", "x2", "mod_gate2", "mod_shift"), (rows, width))
     return {name: matrices.get(name, (width,)) for name in NormArgs._fields} | {"static_scale": ()}
 
 
@@ -35,7 +35,7 @@ def for_self_check(args: NormArgs, config: NormConfig, target: Target) -> list[S
     """The width stays, as the kernel is built for it, unless it is so small that the gradient is all rounding."""
     width = min(max(hint(rows_and_width(args, config)[1]), 8 * config.groups), 2**15 * config.groups)
     sample = Sample(replace(config, dims=1, axes=None, order=None), with_shapes(args, _shapes(few_rows(width), width)))
-    return [sample.untrained() if config.quant else sample]
+    return [sample.untrained() if config.quant or config.modulation else sample]
 
 
 def _example(tensors: str, rows: int, width: int, dtype: torch.dtype, **options: Any) -> Sample:
@@ -44,9 +44,16 @@ def _example(tensors: str, rows: int, width: int, dtype: torch.dtype, **options:
     config = NormConfig(**options, sum_dtype=dtype_name(dtype) if "residual" in names else None)
     if dtype.itemsize == 2:
         points = {"partial": not config.offset, "sum": "residual" in names}
+        points |= dict.fromkeys(("branch", "normed", "mod_gain", "mod_product"), bool(config.modulation))
         config = replace(config, roundings=tuple((point, dtype_name(dtype)) for point in points if points[point]))
-    specs = {name: TensorSpec(shapes[name], dtype, trained=not config.quant) for name in names}
+    specs = {name: TensorSpec(shapes[name], dtype, trained=not (config.quant or config.modulation)) for name in names}
     return Sample(config, NormArgs(**specs, eps=1e-6))
+
+
+def _modulated_twice(rows: int, width: int, dtype: torch.dtype) -> Sample:
+    """As in SD3.5. Its backward has no kernel."""
+    modulation = ModulationConfig(1.0, dtype_name(dtype))
+    return _example(" ".join(("residual", *MODULATION_ARGS)), rows, width, dtype, centred=True, modulation=modulation)
 
 
 def examples(target: Target) -> Iterator[Example]:
@@ -61,6 +68,7 @@ def examples(target: Target) -> Iterator[Example]:
     yield example("add+layer_norm", "residual weight bias", centred=True, consumers=3)
     yield example("gate+rms_norm", "gate weight", gate="silu", gate_first=True, groups=2)
     yield example("layer_norm+gate", "gate weight bias", centred=True, gate="silu")
+    yield Example("add+layer_norm+modulation", _modulated_twice, width=3072)
     int8 = to_nearest(torch.int8, keep_unquantized=True)
     yield example("add+rms_norm+quant (int8)", "residual weight smooth", quant=int8)
     yield example("add+rms_norm+quant (fp8)", "residual weight", quant=to_nearest(target.fp8))
