@@ -8,7 +8,7 @@ from collections import Counter
 
 import torch
 
-from tests.generated import attention_blocks, expert_blocks, kind_blocks, quantized_blocks
+from tests.generated import attention_blocks, expert_blocks, kind_blocks, modulation_blocks, quantized_blocks
 from tests.generated.linear_blocks import gated_mlp, linear_add, mlp, nearly_a_layer, norm_linears
 from tests.generated.program_blocks import (
     ACTIVATIONS,
@@ -90,11 +90,21 @@ def _in_mixed_grad_modes(p):
     p.least.clear()  # a trained table is not taken
 
 
+def _with_modulation(p):
+    _write_blocks(p, [*BLOCKS, *[modulation_blocks.modulated_norm] * 80])
+
+
+def _on_a_transposed_stream(p):
+    p.output(modulation_blocks.transposed_stream(p, _shape(p)))
+
+
 KINDS = {
     "updates": _with_an_updated_output,
     "readers": _with_many_readers,
     "scales": _at_an_extreme_scale,
     "grad_modes": _in_mixed_grad_modes,
+    "modulation": _with_modulation,
+    "transposed": _on_a_transposed_stream,
     "attention": attention_blocks.attention,
     "experts": expert_blocks.mixture,
     "quantized": quantized_blocks.decode_layer,

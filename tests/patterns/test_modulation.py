@@ -266,3 +266,37 @@ def test_a_decode_linear_does_not_take_it_as_its_prologue():
     with vendorfuse.record() as report:
         check(fn, *tensors(), rand(WIDTH, WIDTH, dtype=BF16, scale=0.2), compiled=without_inductor(fn))
     assert ADDED in lowered(report)
+
+
+def explain(fn, rows=(2, 1)):
+    def layer(x, r, table, w):
+        *normed, h = fn(x, r, table)
+        return *(F.linear(y, w) for y in normed), h
+
+    return vendorfuse.explain(layer, "sm90")(*tensors(rows=rows), rand(WIDTH, WIDTH, dtype=BF16))
+
+
+def from_a_table(x, r, table):
+    """As PixArt and Wan add a learned table to the timestep's."""
+    return block(x, r, (table + column(table)).chunk(5, -1))
+
+
+@pytest.mark.usefixtures("unforced", "norms_only")
+@pytest.mark.parametrize("fn", [chunked(block), chunked(twice), chunked(in_fp32), from_a_table])
+def test_lowered_by_default(fn):
+    assert lowered(explain(fn)) == [ADDED]
+
+
+@pytest.mark.usefixtures("unforced", "norms_only")
+@pytest.mark.parametrize(
+    ("fn", "rows", "reason"),
+    [
+        (from_a_table, (2, 5), "`add` before it"),
+        (chunked(lambda x, r, m: block(x.sin(), r, m)), (2, 1), "`sin` before it"),
+        (chunked(lambda x, r, m: (block(x, r, m)[0].sin(), r)), (2, 1), "`sin` after it"),
+        (chunked(lambda x, r, m: ((ys := twice(x, r, m))[0], ys[1].sin(), r)), (2, 1), "`sin` after it"),
+    ],
+)
+def test_declined_where_inductor_would_fuse_more(fn, rows, reason):
+    (site,) = explain(fn, rows).sites
+    assert reason in site.reason

@@ -27,6 +27,11 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(next(ranked) if d in placed else d for d in range(tensor.dim()))
 
 
+def is_transposed(tensor: torch.Tensor) -> bool:
+    """Whether another dim than the last is innermost in memory."""
+    return dim_order(tensor)[-1:] != tuple(range(tensor.dim()))[-1:]
+
+
 def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
     a, b = tuple(a), tuple(b)
     return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b))

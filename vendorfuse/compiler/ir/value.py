@@ -88,6 +88,13 @@ class Value:
         return self.is_cast and self.dtype.itemsize == 2 and self.operands[0].dtype == torch.float32
 
     @property
+    def is_idle_copy(self) -> bool:
+        """It keeps the strides, as an inactive dropout does, and Inductor drops it."""
+        if self.op != "clone":
+            return False
+        return list(map(hint, self.tensor.stride())) == list(map(hint, self.operands[0].tensor.stride()))
+
+    @property
     def permutation(self) -> tuple[int, ...] | None:
         """The operand's dims in their new order, if this is a transpose."""
         if self.op not in ("transpose", "permute") or not (rank := len(self.shape)):

@@ -30,6 +30,10 @@ def uncast(value: Value) -> Value:
     return source_of(value, lambda v: v.is_exact_cast)
 
 
+def uncopied(value: Value) -> Value:
+    return source_of(value, lambda v: v.is_idle_copy and v.requires_grad == v.operands[0].requires_grad)
+
+
 def source_of(value: Value, passes: Callable[[Value], bool]) -> Value:
     """The end of the chain, or the nearest value to it that a Dynamo node stands for."""
     return next((earlier for earlier in reversed(walk_back(value, passes)) if earlier.fx_nodes), value)

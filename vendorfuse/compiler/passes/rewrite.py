@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 
 from vendorfuse.compiler.ir.value import Value, same_shape, signature
 from vendorfuse.compiler.ir.view import AtenView, callable_of, example, is_shape_query
+from vendorfuse.compiler.ir.walk import uncopied
 from vendorfuse.compiler.passes.state import GraphState
 from vendorfuse.compiler.select import placement
 from vendorfuse.compiler.select.choose import Decision
@@ -31,8 +32,10 @@ def insert_ops(state: GraphState) -> None:
     if not (state.edits and decisions):
         return
     examples: dict[Any, Any] = {}
+    as_written: dict[Value, Node] = {}
     # All ops first, latest results first: an op that reads an earlier match's result is rewired too.
-    replacements = [pair for decision in decisions for pair in _Insertion(graph, view, decision, examples).results()]
+    insertions = (_Insertion(graph, view, decision, examples, as_written) for decision in decisions)
+    replacements = [pair for insertion in insertions for pair in insertion.results()]
     for value, nodes in sorted(replacements, key=lambda pair: -pair[0].index):
         _redirect(value, nodes)
 
@@ -72,11 +75,14 @@ def _give_each_use_its_own(aliases: list[Node], replaced: set[Node]) -> None:
 
 
 class _Insertion:
-    def __init__(self, graph: Graph, view: AtenView, decision: Decision, examples: dict[Any, Any]) -> None:
+    def __init__(
+        self, graph: Graph, view: AtenView, decision: Decision, examples: dict[Any, Any], as_written: dict[Value, Node]
+    ) -> None:
         self.graph, self.view, self.match, self.target = graph, view, decision.match, decision.target
         self.position = placement.position(self.match)
         self.training = self.match.trains
         self.examples = examples  # of the graph's new nodes, by call. Only their sizes and strides are read
+        self.as_written = as_written  # results before they were copied to eager's strides. Nothing overwrites them
 
     def results(self) -> list[tuple[Value, list[Node]]]:
         """Insert the op, and return the nodes that now stand for each result."""
@@ -97,6 +103,9 @@ class _Insertion:
 
     def _input(self, value: Value) -> Node:
         """The value as it was, if the graph overwrites it before the op or its backward reads it."""
+        written = self.as_written.get(uncopied(value)) if self.match.untransposes else None
+        if written and written <= self.position:
+            return written
         node = value.fx_nodes[0]
         is_overwritten = any(self.training or write <= self.position for write in self.view.writes_after(value))
         if not is_overwritten or value in with_role(self.match.args, Role.WRITTEN):
@@ -116,7 +125,9 @@ class _Insertion:
         """With eager's shape and strides, and safe to overwrite. Inductor drops the copies that change nothing."""
         if not same_shape(example(node).shape, like.shape):
             node = self._call("reshape", node, tuple(map(self._size, placement.shape_sources(like, self.match))))
-        node = self._in_order(node, like)
+        written, node = node, self._in_order(node, like)
+        if node is not written:
+            self.as_written[like] = written
         return self._call("clone", node) if self.training and self.view.writes_after(like) else node
 
     def _size(self, source: int | tuple[Value, int] | None) -> int | Node:

@@ -38,6 +38,7 @@ class Match:
     priority: int = 0  # if it is faster, it displaces those of a lower one, even if they are larger
     adds_residual: bool = False  # an input with other users is in memory anyway
     loses_to_user_fusion: bool = True  # Inductor gains more by fusing the same work with a user of its result
+    untransposes: bool = False  # it reads an earlier op's result as that was written, not with eager's strides
     folds_cast: bool = False  # the op returns its result in the dtype to which its users cast it
 
     @property
@@ -67,6 +68,11 @@ class Match:
     @property
     def results(self) -> tuple[Value, ...]:
         return self.result, *self.side_results
+
+    @property
+    def main_results(self) -> tuple[Value, ...]:
+        """Those that Inductor would not store if it could fuse their users."""
+        return (self.result,)
 
     @property
     def assumptions(self) -> list[Any]:

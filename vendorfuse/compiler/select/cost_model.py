@@ -7,14 +7,19 @@ trip through memory, for a neighbour that Inductor would have fused, loses. When
 import math
 from collections.abc import Collection, Iterator
 
-from vendorfuse.compiler.ir.value import Value, feeds_matmul
-from vendorfuse.compiler.ir.walk import subgraph, walk_back
+from vendorfuse.compiler.ir.value import Value, count, feeds_matmul
+from vendorfuse.compiler.ir.walk import subgraph, uncopied, walk_back
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.lowering.args import QUANTIZED, Role, with_role
+from vendorfuse.lowering.layout import is_transposed
 from vendorfuse.torch_compat.dynamo import saves_only_matmuls
 from vendorfuse.torch_compat.inductor import fuses_into_matmuls
 from vendorfuse.torch_compat.sizes import depends_on_data, hint, statically_known_true
+
+# From here up, Inductor's norm of a transposed tensor takes over twice what its bytes need. On an H200: 30 us against
+# 10 at 12544x768, 34 against 15 at 4096x1536, and 96 against 15 at 12000x1280.
+MIN_TRANSPOSED_WIDTH, MIN_TRANSPOSED_COUNT = 768, 4096 * 1024
 
 _LOOKUPS = ("embedding", "index", "index_select", "gather")
 _FUSED_BY_INDUCTOR = (
@@ -31,6 +36,7 @@ def why_slower(match: Match, stored: Collection[Value], options: Options) -> str
     return (
         _why_weights_cost_more(match, options)
         or _why_computed_again(match)
+        or _why_transposing_costs_more(match, stored)
         or _why_fused_earlier(match, stored, options)
         or _why_fused_later(match)
     )
@@ -61,14 +67,38 @@ def _why_computed_again(match: Match) -> str | None:
     return None
 
 
+def _why_transposing_costs_more(match: Match, stored: Collection[Value]) -> str | None:
+    """A copy costs the first norm of a transposed stream one more pass over it. The norms after it gain."""
+    if not match.untransposes:
+        return None
+    sums = [value for value in match.side_results if is_transposed(value.tensor)]
+    readers = (user for value in sums for user in _real_users(value) if user not in match.interior)
+    if not all(map(_is_fusible, readers)):
+        return "its sum is needed in memory with eager's strides, which are transposed"
+    is_large = hint(match.result.shape[-1]) >= MIN_TRANSPOSED_WIDTH and count(match.result) >= MIN_TRANSPOSED_COUNT
+    if _copies_terms(match, stored) and not (sums and is_large):
+        return "the normalised axis is not innermost in memory, and a copy would not pay"
+    return None
+
+
+def _copies_terms(match: Match, stored: Collection[Value]) -> bool:
+    terms = with_role(match.args, Role.ACTIVATION)
+    return match.untransposes and any(is_transposed(term.tensor) and uncopied(term) not in stored for term in terms)
+
+
 def _why_fused_earlier(match: Match, stored: Collection[Value], options: Options) -> str | None:
-    activations = with_role(match.args, Role.ACTIVATION)
-    for source in map(_producer, activations):
+    activations = [] if _copies_terms(match, stored) else with_role(match.args, Role.ACTIVATION)
+    for value in activations:
+        source = _producer(value)
         # If the user has disabled the pattern for that op, the others are still wanted.
         if source in stored or source.op in options.disable or not _is_fusible(source):
             continue
-        is_large = hint(source.local.numel()) >= max(hint(value.local.numel()) for value in activations)
-        has_other_users = not match.interior.issuperset(_real_users(source))
+        size = min(hint(source.local.numel()), hint(value.local.numel()))
+        is_large = size >= max(hint(other.local.numel()) for other in activations)
+        # Of a source that is read in pieces, Inductor computes each piece where it is read.
+        piece = walk_back(value, lambda v: _is_free(v) and count(v) >= count(v.operands[0]))[-1]
+        readers = {*_real_users(piece), *(user for user in _real_users(source) if not _is_fusible(user))}
+        has_other_users = not match.interior.issuperset(readers)
         is_stored_anyway = has_other_users and (match.adds_residual or source.op in _LOOKUPS)
         if is_large and not is_stored_anyway:
             return f"Inductor would fuse it with the `{source.op}` before it"
@@ -76,10 +106,11 @@ def _why_fused_earlier(match: Match, stored: Collection[Value], options: Options
 
 
 def _why_fused_later(match: Match) -> str | None:
-    users = list(_real_users(match.result))
-    is_stored_anyway = any(feeds_matmul(user) and (match.folds_cast or not user.is_cast) for user in users)
-    if match.loses_to_user_fusion and not is_stored_anyway and (fusible := list(filter(_is_fusible, users))):
-        return f"Inductor would fuse it with the `{fusible[0].op}` after it"
+    for result in match.main_results if match.loses_to_user_fusion else ():
+        users = list(_real_users(result))
+        is_stored_anyway = any(feeds_matmul(user) and (match.folds_cast or not user.is_cast) for user in users)
+        if not is_stored_anyway and (fusible := list(filter(_is_fusible, users))):
+            return f"Inductor would fuse it with the `{fusible[0].op}` after it"
     return None
 
 
@@ -88,10 +119,7 @@ def _is_fusible(value: Value) -> bool:
 
 
 def _is_free(value: Value) -> bool:
-    """A view, or a copy that changes nothing and that Inductor drops."""
-    if value.op == "clone":
-        return list(map(hint, value.tensor.stride())) == list(map(hint, value.operands[0].tensor.stride()))
-    return value.is_view
+    return value.is_view or value.is_idle_copy
 
 
 def _producer(value: Value) -> Value:

@@ -59,6 +59,7 @@ class NormConfig(OpConfig):
     branch: "NormConfig | None" = None
     branch_eps: float = 0.0
     branch_factor: float = 1.0
+    untransposes: bool = False  # if a term is transposed, PyTorch's ops write the sum in `order` for the kernel
     gate: str | None = None  # the activation: "silu" or "sigmoid"
     gate_first: bool = False  # it multiplies x, not y
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from vendorfuse.lowering.ops.norm.config import MODULATION_ARGS, NormArgs, NormC
 from vendorfuse.lowering.ops.norm.quant import GROUP_SIZES
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.sharding import Split
+from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem
 from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
@@ -63,6 +65,22 @@ def _on_rows(run: Callable[..., list[Tensor]], args: NormArgs, config: NormConfi
     return list(map(from_rows, config.results, results))
 
 
+def _implementation(args: NormArgs, config: NormConfig, tag: CompileTag) -> list[Tensor]:
+    if not (config.untransposes and any(map(layout.is_transposed, layout.present([args.x, args.residual, args.x2])))):
+        return _on_rows(autograd.run, args, config, tag)
+    # Inductor transposes in tiles, and computes the terms on the way.
+    assert config.order
+    total = layout.in_order(reference.summed(args, config, {}).to(getattr(torch, config.exact_sum_dtype)), config.order)
+    alone = args._replace(x=total, residual=None, mod_gate=None, x2=None, mod_gate2=None)
+    roundings = tuple(rounding for rounding in config.roundings if rounding[0] != "branch")
+    results = _on_rows(
+        autograd.run, alone, replace(config, branch_factor=1.0, sum_dtype=None, roundings=roundings), tag
+    )
+    if not config.sum_dtype:
+        return results
+    return [*results, total.to(getattr(torch, config.sum_dtype))]
+
+
 def _why_unsupported(args: NormArgs, config: NormConfig, target: Target) -> str | None:
     group = config.quant.group if config.quant else 0
     if group not in (0, *GROUP_SIZES):
@@ -79,6 +97,7 @@ def _why_unsupported(args: NormArgs, config: NormConfig, target: Target) -> str 
 def _estimate(args: NormArgs, config: NormConfig, target: Target, trains: bool) -> float | str:
     x = max(layout.present([args.x, args.residual, args.gate]), key=lambda t: (t.dim(), hint(t.numel())))
     order = list(config.order or layout.dim_order(x))
+    x = layout.in_order(x, order) if config.untransposes and len(order) == x.dim() else x
     if any(config.rows_order(dims) != list(dims) for dims in (order, layout.dim_order(x))):
         return "the normalised axis is not innermost in memory"
     read = [x, *(t.expand(x.shape) for t in layout.present(getattr(args, name) for name in MODULATION_ARGS))]
@@ -110,7 +129,7 @@ NORM = register(
         args=NormArgs,
         config=NormConfig,
         reference=functools.partial(_on_rows, reference.results),
-        implementation=functools.partial(_on_rows, autograd.run),
+        implementation=_implementation,
         kernel_ops=(plan.FORWARD, plan.BACKWARD),
         has_backward=True,
         why_unsupported=_why_unsupported,
