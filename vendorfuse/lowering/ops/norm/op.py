@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,16 +11,17 @@ from torch import Tensor
 from vendorfuse.lowering import layout
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.ops.norm import autograd, plan, reference, samples
-from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
+from vendorfuse.lowering.ops.norm.config import MODULATION_ARGS, NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.quant import GROUP_SIZES
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.sharding import Split
+from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import Problem
 from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
 MAX_COLUMN_BLOCKS = 65535  # the backward's second grid axis, on every device
-_FULL_SIZE = ("y", "sum", "quantized")
+_FULL_SIZE = ("y", "y2", "sum", "quantized")
 
 
 def _spread(tensor: Tensor, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
@@ -55,8 +57,28 @@ def _on_rows(run: Callable[..., list[Tensor]], args: NormArgs, config: NormConfi
         None if t is None else _spread(t.flatten(), (span,), torch.float32)
         for t in (args.weight, args.bias, args.branch_weight, args.smooth)
     ]
-    results = run(NormArgs._make([*rows, *columns, args.static_scale, args.eps]), config, *tag)
+    modulating = [
+        None if t is None else layout.permuted(t[(None,) * (x.dim() - t.dim())], rows_order)
+        for t in (getattr(args, name) for name in MODULATION_ARGS)
+    ]
+    results = run(NormArgs._make([*rows, *columns, args.static_scale, *modulating, args.eps]), config, *tag)
     return list(map(from_rows, config.results, results))
+
+
+def _implementation(args: NormArgs, config: NormConfig, tag: CompileTag) -> list[Tensor]:
+    if not (config.untransposes and any(map(layout.is_transposed, layout.present([args.x, args.residual, args.x2])))):
+        return _on_rows(autograd.run, args, config, tag)
+    # Inductor transposes in tiles, and computes the terms on the way.
+    assert config.order
+    total = layout.in_order(reference.summed(args, config, {}).to(getattr(torch, config.exact_sum_dtype)), config.order)
+    alone = args._replace(x=total, residual=None, mod_gate=None, x2=None, mod_gate2=None)
+    roundings = tuple(rounding for rounding in config.roundings if rounding[0] != "branch")
+    results = _on_rows(
+        autograd.run, alone, replace(config, branch_factor=1.0, sum_dtype=None, roundings=roundings), tag
+    )
+    if not config.sum_dtype:
+        return results
+    return [*results, total.to(getattr(torch, config.sum_dtype))]
 
 
 def _why_unsupported(args: NormArgs, config: NormConfig, target: Target) -> str | None:
@@ -75,9 +97,12 @@ def _why_unsupported(args: NormArgs, config: NormConfig, target: Target) -> str 
 def _estimate(args: NormArgs, config: NormConfig, target: Target, trains: bool) -> float | str:
     x = max(layout.present([args.x, args.residual, args.gate]), key=lambda t: (t.dim(), hint(t.numel())))
     order = list(config.order or layout.dim_order(x))
+    x = layout.in_order(x, order) if config.untransposes and len(order) == x.dim() else x
     if any(config.rows_order(dims) != list(dims) for dims in (order, layout.dim_order(x))):
         return "the normalised axis is not innermost in memory"
-    rows = layout.as_rows(layout.permuted(x, order).flatten(-config.dims)) if len(order) == x.dim() else None
+    read = [x, *(t.expand(x.shape) for t in layout.present(getattr(args, name) for name in MODULATION_ARGS))]
+    is_ordered = len(order) == x.dim()
+    rows = layout.as_rows(*(layout.permuted(t, order).flatten(-config.dims) for t in read)) if is_ordered else None
     if rows is None:
         return "its rows need a copy: two strides do not describe them"
     problem = Problem.sized(rows.count * config.groups, rows.width // config.groups, x)
@@ -94,7 +119,7 @@ def _splits(args: NormArgs, config: NormConfig) -> Iterator[Split]:
         if gate is None or (
             dim < gate.dim() and all(statically_known_true(gate.shape[d] == x.shape[d]) for d in range(dim + 1))
         ):
-            yield Split(NormArgs(x=dim - rank, residual=dim - rank, gate=dim), dim)
+            yield Split(NormArgs(gate=dim, **dict.fromkeys(("x", "residual", *MODULATION_ARGS), dim - rank)), dim)
 
 
 NORM = register(
@@ -104,7 +129,7 @@ NORM = register(
         args=NormArgs,
         config=NormConfig,
         reference=functools.partial(_on_rows, reference.results),
-        implementation=functools.partial(_on_rows, autograd.run),
+        implementation=_implementation,
         kernel_ops=(plan.FORWARD, plan.BACKWARD),
         has_backward=True,
         why_unsupported=_why_unsupported,
