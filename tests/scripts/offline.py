@@ -12,7 +12,7 @@ import triton
 from torch._dynamo.backends.common import aot_autograd
 from triton.backends.compiler import GPUTarget
 
-from tests.patterns import test_norm_family, test_quant, test_rope
+from tests.patterns import test_norm_family, test_quant, test_rope, test_rope_streams
 from tests.support.formulas import add_rms_norm, quick_gelu
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.pipeline import fuse
@@ -21,7 +21,7 @@ from vendorfuse.torch_compat.patches.kernel_ir_cache import caching_kernel_ir
 
 INPUTS = {
     "X", "OTHER", "W", "B", "BRANCH_W", "SMOOTH", "STATIC_SCALE", "H", "G", "DY", "DY2", "DY3", "DSUM", "PARTS",
-    "PARTS2", "COS", "SIN", "X_TIES",
+    "PARTS2", "COS", "SIN", "X_TIES", "X2", "W2",
 }  # fmt: skip
 
 
@@ -109,6 +109,8 @@ def main():
         trace(test_norm_family.CASES[name][1], *rows_and_columns(2048, 512))
     trace(test_quant.after_add("groups"), *rows_and_columns(2048, 512), trained=0)
     trace(test_rope.partial, (2, 64, 512), (128,), (1, 64, 128), (1, 64, 128), trained=2)
+    streams = (1, 512, 24, 128), (1, 4096, 24, 128), (128,), (128,), (4608, 128, 2)
+    trace(test_rope_streams.double(test_rope_streams.diffusers), *streams)
     for target in ("gfx942", "ascend"):  # their grids are capped
         guards = trace(norm_and_gelu, *rows_and_columns(6, 256), dynamic=True, target=target)
         assert all(guard.is_Equality for guard in guards), guards

@@ -30,7 +30,7 @@ from vendorfuse.lowering.runtime.recording import launches_of
 ROOT = Path(__file__).parents[2]
 needs_hopper = pytest.mark.skipif(targets.detect(torch.device(DEVICE)).name != "sm90", reason="needs an sm90 card")
 _OURS = re.compile(
-    r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu|rope_pair"
+    r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu|rope_(?:pair|cat)"
     r"|attention_(?:decode|join|forward|backward|backward_keys)|experts_(?:decode|route)"
     r"|linear_(?:plain|hopper|cdna|decode|join|epilogue))(_\d+)?"
 )
@@ -150,7 +150,7 @@ def fusing(*patterns, backward=False):
     kernels = {site.kernel for site in report.sites} - {None, "sdpa"}  # that one is torch's
     assert kernels <= set(ran) and bool(ran) == bool(kernels), ran
     if backward:
-        assert all(ran[kernel.replace("forward", "backward")] for kernel in kernels), ran
+        assert all(ran[re.sub("forward|cat$", "backward", kernel)] for kernel in kernels), ran
         assert "quick_gelu" not in kernels or ran["quick_gelu"] >= 2, ran
     if trains_linears:
         assert passes and "linear" in kernels, f"no backward ran through a linear: {ran}"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView
-from vendorfuse.compiler.patterns import attention, experts, linear, quick_gelu, rope, rope_pair, vector_norm
+from vendorfuse.compiler.patterns import attention, experts, linear, quick_gelu, rope, rope_cat, rope_pair, vector_norm
 from vendorfuse.compiler.patterns.match import Match, Miss
 from vendorfuse.compiler.patterns.norm import gate, layer, normalize, quant, residual, rms
 from vendorfuse.compiler.patterns.pattern import Pattern
@@ -19,6 +19,7 @@ PATTERNS: list[Pattern] = [
     normalize.PATTERN,
     gate.AFTER,
     rope.PATTERN,
+    rope_cat.PATTERN,
     quant.PATTERN,
     gate.BEFORE,
     residual.PATTERN,

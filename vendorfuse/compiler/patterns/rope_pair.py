@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.pattern import Pattern
 from vendorfuse.compiler.patterns.rope import NAME
 from vendorfuse.compiler.patterns.rotation import is_same_view
+from vendorfuse.lowering.args import Role, with_role
 from vendorfuse.lowering.ops.gemv.config import FEW_ROWS
 from vendorfuse.lowering.ops.rope.config import RopeConfig
 from vendorfuse.lowering.ops.rope.pair import RopePairArgs, RopePairConfig
@@ -21,7 +23,7 @@ MAX_HEADS = 128 * FEW_ROWS  # up to here a launch costs more than its work
 
 def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match]:
     for q, k in itertools.pairwise(filter(_is_small_rope, others)):
-        if _shared(q) == _shared(k) and is_same_view(q.args.cos, k.args.cos) and is_same_view(q.args.sin, k.args.sin):
+        if _shared(q) == _shared(k) and all(map(is_same_view, _tables(q), _tables(k))):
             yield _joined(q, k)
 
 
@@ -34,11 +36,15 @@ def _joined(q: Match, k: Match) -> Match:
         args=RopePairArgs.of(q.args, k.args),
         side_results=(k.result,),
         merged_anchors=(k.anchor,),
-        input_aliases=(*q.input_aliases, *k.input_aliases, k.args.cos, k.args.sin),
+        input_aliases=(*q.input_aliases, *k.input_aliases, *_tables(k)),
         rounds_like_eager=q.rounds_like_eager and k.rounds_like_eager,
         assumed_sizes=q.assumed_sizes + k.assumed_sizes,
         priority=1,
     )
+
+
+def _tables(match: Match) -> list[Value]:
+    return with_role(match.args, Role.TABLE)
 
 
 def _is_small_rope(match: Match) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vendorfuse.compiler.ir.value import FLOATS, Value, constant, same_shape
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, same_shape, sizes
 from vendorfuse.compiler.ir.walk import downstream, subgraph, uncast
 from vendorfuse.compiler.patterns.match import roundings_at
 from vendorfuse.lowering.config import Roundings
@@ -33,6 +33,7 @@ class Rotation:
     interleaved: bool  # a pair is two neighbours. Otherwise its columns lie `half` apart
     cos: Value
     sin: Value  # the same value, if that is complex
+    matrices: bool = False  # the two are the columns of a 2x2 matrix for each pair, and end in [half, 2]
 
     @property
     def is_closed(self) -> bool:
@@ -55,6 +56,7 @@ class Rotation:
     @property
     def assumed_sizes(self) -> tuple[Any, ...]:
         numbers: list[Any] = [value.shape[-1] for value in (self.head, self.cos, self.sin)]
+        numbers += [table.shape[-2] for table in (self.cos, self.sin) if self.matrices]
         numbers += tree_leaves([value.args for value in self.region if not value.is_reshape])
         return tuple(number for number in numbers if isinstance(number, torch.SymInt) and not is_static(number))
 
@@ -74,6 +76,7 @@ class _Term(NamedTuple):
     column: int
     table: Value | None = None
     table_column: int = 0
+    of_matrix: bool = False  # the table's columns span its last two dims
 
 
 Columns = list[tuple[_Term, ...]]  # the terms that add up to each column of a value
@@ -91,7 +94,8 @@ def after(head: Value) -> Rotation | None:
         if not (columns := _columns(value, columns_of, leading=len(head.shape) - 1)):
             continue
         columns_of[value] = columns
-        if len(columns) == width and same_shape(value.shape, head.shape) and (found := _as_rotation(columns)):
+        is_whole = len(columns) == width and same_shape(value.shape, head.shape)
+        if is_whole and (found := _as_rotation(columns) or _as_matrices(columns)):
             region = downstream(head, subgraph([head], value, since=head.index)) - {head}
             return Rotation(head, value, frozenset(region), *found)
         for user in value.users:
@@ -132,7 +136,9 @@ def _columns(value: Value, columns_of: dict[Value, Columns], leading: int) -> Co
         if other is None:
             return _negated(given[0]) if constant(args["other"]) == -1 else None
         is_flat = all(len(v.shape) == leading + 1 for v in (value, *value.operands) if v is not other)
-        return _times(given[0], value, other, columns_of) if is_flat else None
+        if is_flat:
+            return _times(given[0], value, other, columns_of)
+        return _times_matrix_column(given[0], value, other, leading)
     if len(given) != len(value.operands):
         return None
     if value.is_cast or value.is_reshape or op in ("view_as_complex", "view_as_real"):
@@ -174,6 +180,19 @@ def _times(columns: Columns, product: Value, factor: Value, columns_of: dict[Val
     for re, im in zip(range(0, len(columns), 2), range(1, len(columns), 2)):
         result += [(times(re, re), times(im, im, sign=-1)), (times(re, im), times(im, re))]
     return result
+
+
+def _times_matrix_column(columns: Columns, product: Value, factor: Value, leading: int) -> Columns | None:
+    """[..., pairs, 1] * [..., pairs, 2]"""
+    (own,) = (operand for operand in product.operands if operand is not factor)
+    if not (factor.dtype in FLOATS and own.dtype in FLOATS and len(own.shape) == len(product.shape) == leading + 2):
+        return None
+    if sizes(own)[-2:] != (len(columns), 1) or sizes(factor)[-2:] != (len(columns), 2):
+        return None
+    if any(len(terms) > 1 or terms[0].table for terms in columns):
+        return None
+    table = uncast(factor)
+    return [(_Term(t.sign, t.column, table, 2 * i + row, True),) for i, (t,) in enumerate(columns) for row in (0, 1)]
 
 
 def _joined(given: Sequence[Columns], value: Value, leading: int) -> Columns | None:
@@ -218,8 +237,8 @@ def _negated(columns: Columns) -> Columns:
     return [tuple(term._replace(sign=-term.sign) for term in terms) for terms in columns]
 
 
-def _as_rotation(columns: Columns) -> tuple[int, bool, Value, Value] | None:
-    """(half, interleaved, cos, sin), if that is what the columns are."""
+def _as_rotation(columns: Columns) -> tuple[int, bool, Value, Value, bool] | None:
+    """(half, interleaved, cos, sin, matrices), if that is what the columns are."""
     half = sum(len(terms) == 2 for terms in columns) // 2
     tables = {term.column: term.table for term in columns[0]}
     partner = max(tables)
@@ -237,5 +256,21 @@ def _as_rotation(columns: Columns) -> tuple[int, bool, Value, Value] | None:
             at = pair if hint(cos.shape[-1]) == half else column
             at_cos, at_sin = (2 * pair, 2 * pair + 1) if is_complex else (at, at)
             expected[column] = {_Term(1, column, cos, at_cos), _Term(sign, other, sin, at_sin)}
-    is_equal = all(len(terms) == len(wanted) and set(terms) == wanted for terms, wanted in zip(columns, expected))
-    return (half, interleaved, cos, sin) if is_equal else None
+    return (half, interleaved, cos, sin, False) if _are_equal(columns, expected) else None
+
+
+def _as_matrices(columns: Columns) -> tuple[int, bool, Value, Value, bool] | None:
+    """Likewise, if each pair of neighbours is multiplied by a matrix."""
+    half = sum(len(terms) == 2 for terms in columns) // 2
+    tables = {term.column: term.table for term in columns[0]}
+    left, right = tables.get(0), tables.get(1)
+    if not (left and right and sizes(left)[-2:] == sizes(right)[-2:] == (half, 2)):
+        return None
+    expected = [{_Term(1, column)} for column in range(len(columns))]
+    for at in range(2 * half):
+        expected[at] = {_Term(1, at - at % 2, left, at, True), _Term(1, at - at % 2 + 1, right, at, True)}
+    return (half, True, left, right, True) if _are_equal(columns, expected) else None
+
+
+def _are_equal(columns: Columns, expected: Sequence[set[_Term]]) -> bool:
+    return all(len(terms) == len(wanted) and set(terms) == wanted for terms, wanted in zip(columns, expected))

@@ -109,6 +109,10 @@ class Target:
         block = power_of_two(problem.width)
         return Tile(max(1024 // block, 1), block // 2, 4)
 
+    def rope_repeats(self, problem: Problem) -> int:
+        """The most heads that a program turns, one after another, with one load of their tables."""
+        return 1
+
     def rope_backward(self, problem: Problem) -> BackwardPlan:
         return BackwardPlan(self.rope_forward(problem), 4 * self.cores)
 

@@ -148,8 +148,14 @@ class Nvidia(Target):
     def rope_forward(self, problem: Problem) -> Tile:
         """88% at 8x1024x16x128; at 1x128x16x128, 8 values a thread are a fifth faster."""
         block = power_of_two(problem.width)
+        if not problem.plain:  # it keeps its tables in registers for several heads. Not tuned
+            return Tile(1024 // block, block // 2, 4)
         elements, warps = (1024, 4) if problem.is_at_most(SMALL) and block <= 256 else (2048, 2)
         return Tile(elements // block, block // 2, warps)
+
+    def rope_repeats(self, problem: Problem) -> int:
+        """As many as leave each SM four programs. Not tuned."""
+        return min(max(problem.rows * problem.width // (4 * 1024 * self.cores), 1), 8)
 
     def rope_backward(self, problem: Problem) -> BackwardPlan:
         """With the forward, 92% at 8x1024x16x128 and 68% at 8x1024x4x256."""

@@ -38,7 +38,7 @@ def _is_private(match: AttentionMatch, source: Operand) -> bool:
 def _with_rotation(match: AttentionMatch, side: str, earlier: Earlier) -> AttentionMatch | None:
     sources = _sources(match, side)
     turn = rotation.before(sources[-1].value) if sources else None
-    if not (turn and turn.is_closed):
+    if not (turn and turn.is_closed) or turn.matrices:
         return None
     dims = sources[-1].dims
     heads = match.sizes.sources(Operand(turn.head, dims), own=turn.region)
@@ -58,6 +58,7 @@ def _with_rotation(match: AttentionMatch, side: str, earlier: Earlier) -> Attent
     return dataclasses.replace(
         match,
         patterns=_with_pattern(match, rope.NAME),
+        merged_anchors=(*match.merged_anchors, *(value for value in turn.region if value.op in rope.PATTERN.anchors)),
         input_aliases=(*match.input_aliases, *turn.table_aliases),
         rounds_like_eager=match.rounds_like_eager and turn.rounds_like_eager,
         assumed_sizes=(*match.assumed_sizes, *turn.assumed_sizes),

@@ -24,7 +24,7 @@ class RopePairArgs(NamedTuple):
     q: Float  # too small for a trip through memory to matter
     k: Float
     cos: Table
-    sin: Table
+    sin: Table = None
     q_weight: Float = None
     k_weight: Float = None
     eps: Number = 0.0
@@ -53,13 +53,17 @@ def _implementation(args: RopePairArgs, config: RopePairConfig, tag: CompileTag)
         return rope.walking_in(config.order or layout.dim_order(args.x), args)
 
     (q, q_order), (k, k_order) = (laid_out(*one) for one in _each(args, config))
-    both = plan.PairArgs(q.x, q.cos, q.sin, k.x, k.cos, k.sin, q.weight, k.weight, args.eps)
+    both = plan.PairArgs(q.x, k.x, q.cos, k.cos, q.sin, k.sin, q.weight, k.weight, args.eps)
     return list(map(layout.unpermuted, plan.PAIR(both, config.k, tag), (q_order, k_order)))
 
 
 def _why_unsupported(args: RopePairArgs, config: RopePairConfig, target: Target) -> str | None:
     reasons = (rope.why_unsupported(*one, target) for one in _each(args, config))
     return why_tiles_do_not_fit(args, config, target) or next(filter(None, reasons), None)
+
+
+def _estimate(args: RopePairArgs, config: RopePairConfig, target: Target, trains: bool) -> float | str:
+    return rope.why_tables_cost_more(*_each(args, config)[0]) or 2.0  # one launch for two
 
 
 def _self_check_samples(args: RopePairArgs, config: RopePairConfig, target: Target) -> list[Sample]:
@@ -86,7 +90,7 @@ ROPE_PAIR = register(
         implementation=_implementation,
         kernel_ops=(plan.PAIR,),
         why_unsupported=_why_unsupported,
-        estimate=lambda args, config, target, trains: 2.0,  # one launch for two
+        estimate=_estimate,
         autotuning=Autotuning(
             baseline=lambda args, config, tag: [call(*one, tag)[0] for one in _each(args, config)],
             on_proven_targets=False,

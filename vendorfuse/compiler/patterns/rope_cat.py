@@ -1,0 +1,63 @@
+"""The per-head norms of two streams of tokens, their concatenation, and the rotary embedding if one follows.
+
+before:  y = rotate(cat([rms_norm(text, w), rms_norm(image, w2)], 1), cos, sin)
+after:   y = vendorfuse.concatenated_rope(text, image, cos, sin, w, w2)
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.patterns import rope
+from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.norm.match import NormMatch, of_norms
+from vendorfuse.compiler.patterns.pattern import Earlier, Pattern
+from vendorfuse.lowering.config import dtype_name
+from vendorfuse.lowering.layout import dim_order
+from vendorfuse.lowering.ops.rope.config import RopeCatArgs, RopeCatConfig, RopeConfig
+from vendorfuse.torch_compat.sizes import is_static
+
+NAME = "cat"
+
+
+def _extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
+    """At the later of the two norms."""
+    own = rope.of_heads(norm)
+    if not own or [user.op for user in own.result.users] != ["cat"]:
+        return
+    (cat,) = own.result.users
+    streams = [own if part is own.result else _stream(part, earlier) for part in cat.operands]
+    first, second = streams if len(streams) == 2 else (None, None)
+    if not (first and second) or first is second or (first.config, first.args.eps) != (second.config, second.args.eps):
+        return
+    config, rank = own.config, len(cat.shape)
+    assert isinstance(config, RopeConfig)
+    if (dim := cat.args["dim"] % rank) == rank - 1:
+        return
+    joined = Match(
+        (*first.patterns, *second.patterns, NAME),
+        RopeCatConfig(replace(config, dtype=dtype_name(cat.dtype), order=dim_order(cat.tensor)), dim),
+        RopeCatArgs.of(first.args, second.args), first.anchor, cat,
+        merged_anchors=(second.anchor,),
+        input_aliases=(*first.input_aliases, *second.input_aliases),
+        rounds_like_eager=first.rounds_like_eager and second.rounds_like_eager,
+        assumed_sizes=(*first.assumed_sizes, *second.assumed_sizes, *(n for n in cat.shape[-1:] if not is_static(n))),
+    )  # fmt: skip
+    yield joined
+
+    heads, since_cat = rope.transposed(cat)
+    _, permutation = rope.transposed(cat, config.permutation)
+    if turned := rope.with_rotation(replace(joined, result=heads), replace(config, permutation=permutation)):
+        assert isinstance(turned.config, RopeConfig)
+        yield replace(turned, config=RopeCatConfig(turned.config, since_cat.index(dim) if since_cat else dim))
+
+
+def _stream(part: Value, earlier: Earlier) -> Match | None:
+    """The norm that ends in this part of a concatenation, if nothing else reads it."""
+    norm = next(filter(None, map(earlier.get, walk_back(part, lambda v: v.is_reshape or bool(v.permutation)))), None)
+    heads = rope.of_heads(norm) if isinstance(norm, NormMatch) and not norm.config.axes else None
+    return heads if heads and heads.result is part and len(part.users) == 1 else None
+
+
+PATTERN = Pattern(NAME, extend=of_norms(_extend))
