@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import vendorfuse
-from tests.patterns import test_norm_family, test_quant, test_rope
+from tests.patterns import test_norm_family, test_quant, test_rope, test_rope_streams
 from tests.support.compare import BF16, DEVICE, F16, F32, check, rand
 from tests.support.formulas import add_rms_norm, gemma_norm, quick_gelu
 from tests.support.observe import fusing, launches, lowered, recorded, run_python, sample, without_inductor
@@ -145,6 +145,13 @@ SPELLINGS = {
     "max norm": ("vector_norm", lambda x, *_: x.abs().amax((0, 2)), test_norm_family.arguments),
     "negative order": ("vector_norm", lambda x, *_: x.norm(-1.5, 1), test_norm_family.arguments),
 }
+
+
+@pytest.mark.parametrize(("turn",), sample(test_rope_streams.ROTATIONS[::-1], every=6))
+def test_no_false_alarm_for_two_streams(turn):
+    with fusing(test_rope_streams.CAT_ROPE):
+        without_inductor(test_rope_streams.double(turn))(*test_rope_streams.two_streams())
+    assert self_check.fault.cache_info().misses
 
 
 @pytest.mark.parametrize(("name", "dtype"), sample(SPELLINGS, [BF16, F16, F32], every=25))

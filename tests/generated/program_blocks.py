@@ -12,7 +12,7 @@ from tests.support.compare import F32
 ACTIVATIONS = ("linear+silu", "linear+gelu", "linear+gelu_tanh", "linear+relu", "linear+quick_gelu")
 LINEAR_PARTS = (*ACTIVATIONS, "linear+gate", "linear+down", "linear+add", "norm+linear")
 
-EXTENSIONS = ("add", "gate", "rope", "quant", *LINEAR_PARTS)  # these give way to a reader, and to the next match
+EXTENSIONS = ("add", "gate", "rope", "cat", "quant", *LINEAR_PARTS)  # these give way to a reader, and to the next match
 WIDTHS = (32, 64, 48, 37)
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 import torch
 
-from tests.generated import attention_blocks, expert_blocks, kind_blocks, quantized_blocks
+from tests.generated import attention_blocks, expert_blocks, kind_blocks, quantized_blocks, rope_blocks
 from tests.generated.linear_blocks import gated_mlp, linear_add, mlp, nearly_a_layer, norm_linears
 from tests.generated.program_blocks import (
     ACTIVATIONS,
@@ -98,6 +98,7 @@ KINDS = {
     "attention": attention_blocks.attention,
     "experts": expert_blocks.mixture,
     "quantized": quantized_blocks.decode_layer,
+    "streams": rope_blocks.heads_of_streams,
 }
 
 

@@ -156,6 +156,7 @@ def test_random_programs(run):
         ("readers", "references", (10, 13, 22)),
         ("scales", "references", (1, 8, 22, 31)),
         ("grad_modes", "references", (0, 7, 22)),
+        ("streams", "kernels", (0, 1)),
     ],
 )
 def test_each_kind(kind, route, seeds):

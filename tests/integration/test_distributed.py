@@ -69,6 +69,10 @@ def head_norm_and_rope(x, w, cos, sin):
     return rotate(rms_norm(x, w).transpose(1, 2), cos, sin)
 
 
+def joined_heads(text, image, w, w2):
+    return torch.cat([rms_norm(text, w), rms_norm(image, w2)], 1)
+
+
 def norm_add_norm(x, r, w):
     return add_rms_norm(gemma_norm(x, w), r, w)
 
@@ -94,6 +98,7 @@ FUSED = {
     "add, transpose": ("add+rms_norm", lambda x, r, w: rms_norm((x + r).transpose(0, 1), w), (X, X, W), (S1, S1, R)),
     "rope by head": ("rms_norm+rope", head_norm_and_rope, (HEADS, W, (4, 32), (4, 32)), (S2, R, R, R)),
     "rope by token": ("rms_norm+rope", head_norm_and_rope, (HEADS, W, (4, 32), (4, 32)), (S1, R, S0, S0)),
+    "streams by head": ("rms_norm+rms_norm+cat", joined_heads, (HEADS, HEADS, W, W), (S2, S2, R, R)),
     "quick_gelu by column": ("quick_gelu", quick_gelu, (X,), (S2,)),
     "vector norm": ("vector_norm", lambda x: torch.linalg.vector_norm(x, 2, 0), (X,), (S2,)),
 }

@@ -23,7 +23,7 @@ GPUS = ["sm80", "sm90", "sm100", "gfx90a", "gfx942", "gfx950"]
 FORKS = ["ascend", "metax", "kunlunxin"]
 KERNELS = {
     "rms_norm_forward", "rms_norm_dots", "rms_norm_backward", "sum_rows", "rope_forward", "rope_backward",
-    "quick_gelu", "vector_norm_forward", "vector_norm_backward",
+    "rope_cat", "quick_gelu", "vector_norm_forward", "vector_norm_backward",
 }  # fmt: skip
 ATTENTION = {"attention_decode", "attention_join"}
 FLASH_ATTENTION = {"attention_forward", "attention_backward", "attention_backward_keys"}  # on NVIDIA and AMD
@@ -34,6 +34,7 @@ SAMPLE = {
     "add+layer_norm": (256, 65536),
     "add+rms_norm+quant (fp8)": (4096, 4096),
     "rms_norm+rope": (65536, 128),
+    "rms_norm+rms_norm+cat+rope": (65536, 128),
     "quick_gelu": (4096, 4096),
     "vector_norm (p=2, dim=0,1)": (4096, 4096),
 }

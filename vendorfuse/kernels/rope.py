@@ -57,11 +57,11 @@ def _load_halves(
 ):
     if INTERLEAVED and SECOND:
         cols = tile_columns(0, 2 * BLOCK)
-        first, second = _even_and_odd(load(starts + cols, live & (cols < 2 * HALF)))
+        first, second = _even_and_odd(load(starts + cols, (cols < 2 * HALF) & live))
     else:
         cols = tile_columns(0, BLOCK)
-        first = load(starts + cols, live & (cols < HALF))
-        second = load(starts + cols + SECOND, live & (cols < HALF)) if SECOND else first
+        first = load(starts + cols, (cols < HALF) & live)
+        second = load(starts + cols + SECOND, (cols < HALF) & live) if SECOND else first
     return first, second
 
 
@@ -69,11 +69,11 @@ def _load_halves(
 def _store_halves(starts, first, second, live, HALF: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr):
     if INTERLEAVED:
         cols = tile_columns(0, 2 * BLOCK)
-        store(starts + cols, tl.interleave(first, second), live & (cols < 2 * HALF))
+        store(starts + cols, tl.interleave(first, second), (cols < 2 * HALF) & live)
     else:
         cols = tile_columns(0, BLOCK)
-        store(starts + cols, first, live & (cols < HALF))
-        store(starts + cols + HALF, second, live & (cols < HALF))
+        store(starts + cols, first, (cols < HALF) & live)
+        store(starts + cols + HALF, second, (cols < HALF) & live)
 
 
 @triton.jit
@@ -92,10 +92,10 @@ def _load_tables(
 def _load_weights(W, live, HALF: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr):
     if INTERLEAVED and W is not None:
         cols = tile_columns(0, 2 * BLOCK)
-        first, second = _even_and_odd(load_columns(W, cols, live & (cols < 2 * HALF)))
+        first, second = _even_and_odd(load_columns(W, cols, (cols < 2 * HALF) & live))
     else:
         cols = tile_columns(0, BLOCK)
-        first, second = load_columns(W, cols, live & (cols < HALF)), load_columns(W, cols + HALF, live & (cols < HALF))
+        first, second = load_columns(W, cols, (cols < HALF) & live), load_columns(W, cols + HALF, (cols < HALF) & live)
     return first, second
 
 
@@ -211,7 +211,7 @@ def rope_backward(
     for tile in tl.range(first, end, tl.num_programs(0) if PERSISTENT else 1, num_stages=STAGES):
         row = tile_rows(tile, ROWS)
         live = row < rows
-        mask = live & (cols < HALF)
+        mask = (cols < HALF) & live
         x_rows = X + _offsets(row, middle_rows, inner_rows, x_outer, x_middle, x_inner, ALIGN)
         dy_rows = DY + _offsets(row, middle_rows, inner_rows, dy_outer, dy_middle, dy_inner, ALIGN)
         if eps is not None:

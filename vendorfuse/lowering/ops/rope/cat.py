@@ -77,7 +77,8 @@ def _why_unsupported(args: RopeCatArgs, config: RopeCatConfig, target: Target) -
 
 
 def _estimate(args: RopeCatArgs, config: RopeCatConfig, target: Target, trains: bool) -> float | str:
-    return rope.estimate(max(args.streams, key=lambda stream: hint(stream.x.numel())), config.rope, target, trains)
+    smaller, larger = sorted(args.streams, key=lambda stream: hint(stream.x.numel()))
+    return rope.why_strided(smaller) or rope.estimate(larger, config.rope, target, trains)
 
 
 def _splits(args: RopeCatArgs, config: RopeCatConfig) -> Iterator[Split]:
@@ -110,6 +111,7 @@ def _example(rotates: bool, rows: int, width: int, dtype: torch.dtype) -> Sample
 def _examples(target: Target) -> Iterator[Example]:
     if target.masks_safely:
         yield Example("rms_norm+rms_norm+cat", functools.partial(_example, False), 64, MAX_HEAD_WIDTH)
+    if target.masks_safely and target.norms_strided_rows:
         yield Example("rms_norm+rms_norm+cat+rope", functools.partial(_example, True), 128, MAX_HEAD_WIDTH)
 
 

@@ -92,6 +92,8 @@ class _Function(torch.autograd.Function):
 
 def why_unsupported(args: RopeArgs, config: RopeConfig, target: Target) -> str | None:
     *leading, width = args.x.shape
+    if config.interleaved and not target.norms_strided_rows:
+        return f"interleaved pairs would overflow the buffer of a core of {target.name}"
     if guard_or_true(math.prod(leading) >= MAX_HEADS):
         return f"it may have {MAX_HEADS} heads or more"
     return target.why_too_many(math.prod(leading), held=width)
@@ -105,10 +107,12 @@ def why_tables_cost_more(args: RopeArgs, config: RopeConfig) -> str | None:
     return "its tables would have to be copied, for too few heads" if 4 * copied + LAUNCH_BYTES > saved else None
 
 
+def why_strided(args: RopeArgs) -> str | None:
+    return None if hint(args.x.stride(-1)) == 1 else "the normalised axis is not innermost in memory"
+
+
 def estimate(args: RopeArgs, config: RopeConfig, target: Target, trains: bool) -> float | str:
-    if hint(args.x.stride(-1)) != 1:
-        return "the normalised axis is not innermost in memory"
-    return why_tables_cost_more(args, config) or 1.0
+    return why_strided(args) or why_tables_cost_more(args, config) or 1.0
 
 
 def splits(args: RopeArgs, config: RopeConfig) -> Iterator[Split]:
@@ -129,8 +133,8 @@ def self_check_samples(args: RopeArgs, config: RopeConfig, target: Target) -> li
         columns = 2 * config.half if given.is_complex() or config.matrices else hint(given.shape[-1])
         return TensorSpec((tokens, 1, columns), given.dtype.to_real(), trained=False)
 
-    config = replace(config, order=None, permutation=None, matrices=False)
-    return [Sample(config, specs._replace(cos=table(args.cos), sin=table(args.sin)))]
+    specs = specs._replace(cos=table(args.cos), sin=table(args.sin))
+    return [Sample(replace(config, order=None, permutation=None, matrices=False), specs)]
 
 
 def example(rotated_share: float, rows: int, width: int, dtype: torch.dtype, interleaved: bool = False) -> Sample:
@@ -143,6 +147,17 @@ def example(rotated_share: float, rows: int, width: int, dtype: torch.dtype, int
 def _complex_example(rows: int, width: int, dtype: torch.dtype) -> Sample:
     full = example(0.5, rows, width, dtype, interleaved=True)
     return Sample(replace(full.config, normed=False), RopeArgs(full.args.x, full.args.cos))  # type: ignore[call-arg]
+
+
+def _examples(target: Target) -> Iterator[Example]:
+    samples: dict[str, Any] = {
+        "rms_norm+rope": functools.partial(example, 1.0),
+        "rms_norm+rope (partial)": functools.partial(example, 0.5),
+    }
+    if target.norms_strided_rows:
+        samples["rms_norm+rope (interleaved)"] = functools.partial(example, 1.0, interleaved=True)
+        samples["rope (complex, partial)"] = _complex_example
+    return (Example(name, sample, 128, MAX_HEAD_WIDTH) for name, sample in samples.items())
 
 
 ROPE = register(
@@ -159,13 +174,6 @@ ROPE = register(
         estimate=estimate,
         splits=splits,
         self_check_samples=self_check_samples,
-        examples=lambda target: [
-            Example("rms_norm+rope", functools.partial(example, 1.0), 128, MAX_HEAD_WIDTH),
-            Example("rms_norm+rope (partial)", functools.partial(example, 0.5), 128, MAX_HEAD_WIDTH),
-            Example(
-                "rms_norm+rope (interleaved)", functools.partial(example, 1.0, interleaved=True), 128, MAX_HEAD_WIDTH
-            ),
-            Example("rope (complex, partial)", _complex_example, 128, MAX_HEAD_WIDTH),
-        ],
+        examples=_examples,
     )
 )
