@@ -12,7 +12,8 @@ from tests.support.compare import F32
 ACTIVATIONS = ("linear+silu", "linear+gelu", "linear+gelu_tanh", "linear+relu", "linear+quick_gelu")
 LINEAR_PARTS = (*ACTIVATIONS, "linear+gate", "linear+down", "linear+add", "norm+linear")
 
-EXTENSIONS = ("add", "gate", "rope", "quant", "modulation", *LINEAR_PARTS)  # these give way to readers and matches
+# These give way to a reader, and to the next match.
+EXTENSIONS = ("add", "gate", "rope", "cat", "quant", "modulation", *LINEAR_PARTS)
 WIDTHS = (32, 64, 48, 37)
 
 

@@ -158,6 +158,7 @@ def test_random_programs(run):
         ("grad_modes", "references", (0, 7, 22)),
         ("modulation", "kernels", (0, 1, 2)),
         ("transposed", "kernels", (0, 1)),
+        ("streams", "kernels", (0, 1)),
     ],
 )
 def test_each_kind(kind, route, seeds):
