@@ -32,6 +32,7 @@ SIZES = [(64, 4096), (65536, 128), (8192, 1024), (4096, 2048), (4096, 4096), (40
 UNEVEN = [(4096, 5120), (70001, 2080), (2**20 + 1, 128)]  # in blocks that divide, with overhangs, in taller tiles
 SAMPLE = {
     "add+layer_norm": (256, 65536),
+    "add+layer_norm+modulation": (4096, 3072),
     "add+rms_norm+quant (fp8)": (4096, 4096),
     "rms_norm+rope": (65536, 128),
     "quick_gelu": (4096, 4096),

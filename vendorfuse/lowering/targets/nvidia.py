@@ -115,7 +115,7 @@ class Nvidia(Target):
         if self._rereads(problem):
             return Tile(1, 4096, 16)
         if not self.holds_whole(problem):
-            block = min(block, 8192)
+            block = min(block, 8192 if problem.loads <= 24 else 4096)  # or a modulation in fp32 spills
         rows = max(1024 // block, 1)
         # Masked lanes hold registers, so a block that is far from full gives each thread more of it.
         # So do the options: a gate at 262144x128 reaches 94% with 32 values a thread, against 90% with 16.
