@@ -9,6 +9,7 @@ from collections import Counter
 import torch
 
 from tests.generated import (
+    adapter_blocks,
     attention_blocks,
     expert_blocks,
     kind_blocks,
@@ -115,6 +116,7 @@ KINDS = {
     "attention": attention_blocks.attention,
     "experts": expert_blocks.mixture,
     "quantized": quantized_blocks.decode_layer,
+    "adapters": adapter_blocks.adapted_layer,
     "streams": rope_blocks.heads_of_streams,
 }
 

@@ -60,11 +60,12 @@ def parts(match):
         return match.patterns
     config, args = match.config, match.args
     is_gemv = match.op.name == "gemv"
+    up = config.activation and args.weight1 if match.op.name == "low_rank" else args.up or config.gate_half is not None
     return (
         *match.patterns,
         *[f"linear+{config.activation}"] * bool(config.activation),
-        *["linear+gate"] * (bool(args.up) or config.gate_half is not None),
-        *["linear+down"] * bool(not is_gemv and args.down),
+        *["linear+gate"] * bool(up),
+        *["linear+down"] * bool(getattr(args, "down", None)),
         *["linear+add"] * bool(args.addend if is_gemv else args.residual),
         *["norm+linear"] * (len(args.linears) if is_gemv and config.norm else 0),
     )
@@ -158,6 +159,7 @@ def test_random_programs(run):
         ("grad_modes", "references", (0, 7, 22)),
         ("modulation", "kernels", (0, 1, 2)),
         ("transposed", "kernels", (0, 1)),
+        ("adapters", "kernels", (0, 1, 2)),
         ("streams", "kernels", (0, 1)),
     ],
 )

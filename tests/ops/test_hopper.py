@@ -42,7 +42,7 @@ EPILOGUES = {
     "backward": ("aux", GemmConfig("gelu", backward=True)),
     "relu backward": ("aux", GemmConfig("relu", backward=True)),
     "gated backward": ("aux aux_up", GemmConfig("silu", backward=True)),
-    "after a margin": ("bias", GemmConfig("gelu_tanh", margin=24)),
+    "after a margin": ("bias before", GemmConfig("gelu_tanh")),
     "low rank": ("a2 b2", GemmConfig()),
     "low rank, gated, kept": ("b_up a2 b2 b2_up", GemmConfig("silu", save_preactivation=True)),
     "low rank, backward": ("aux a2 b2", GemmConfig("relu", backward=True)),
@@ -57,7 +57,7 @@ def tall(request):
 def operands(name, m, n, k, dtype=BF16, device="cpu", tall=False):
     tensors, epilogue = EPILOGUES[name]
     epilogue = dataclasses.replace(epilogue, block_m_256=tall)
-    shapes = GemmArgs((m, k), (n, k), (n, k), (n,), (n,), (m, n), (m, n), (m, 72), (n, 72), (n, 72))._asdict()
+    shapes = GemmArgs((m, k), (n, k), (n, k), (n,), (n,), (m, n), (m, n), (m, 72), (n, 72), (n, 72), (m, 24))._asdict()
     found = {key: torch.randn(shapes[key], device=device).to(dtype) for key in ("a", "b", *tensors.split())}
     found |= {key: found[key] * found[key].shape[1] ** -0.5 for key in found.keys() & {"a", "a2"}}
     by_column = {key: found[key].t().contiguous().t() for key in found.keys() & {"b", "b2"} if epilogue.backward}
@@ -67,7 +67,7 @@ def operands(name, m, n, k, dtype=BF16, device="cpu", tall=False):
 def assert_right(results, given, epilogue):
     wide = GemmArgs(*(None if t is None else t.double() for t in given))
     for got, *references in zip(results, reference.gemm(given, epilogue), reference.gemm(wide, epilogue), strict=True):
-        assert_matches("result", *(t[:, epilogue.margin :] for t in (got, *references)))
+        assert_matches("result", *(t[:, given.margin :] for t in (got, *references)))
 
 
 def gemm(epilogue, *tensors):
@@ -127,7 +127,7 @@ def test_the_model_finds_a_wrong_wait(model, tall):
 
 def recorded(name, *size, dtype=BF16, tall=False):
     given, epilogue = operands(name, *size, dtype, "meta", tall)
-    (launch,) = launches_of(functools.partial(gemm, epilogue), *given)
+    *_, launch = launches_of(functools.partial(gemm, epilogue), *given)
     return launch
 
 

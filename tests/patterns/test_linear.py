@@ -373,7 +373,8 @@ def concatenating(order=1, dim=-1):
 def test_an_activation_is_written_into_its_concatenation(inductor):
     args = rand(2, 40, 32, dtype=BF16), rand(48, 32, dtype=BF16, scale=0.2), rand(2, 40, 16, dtype=BF16)
     check_fused(concatenating(), "linear", *args, inductor=inductor)
-    assert vendorfuse.explain(concatenating(), "sm90")(*args).sites[0].launches[0].constants["MARGIN"] == 16
+    (site,) = vendorfuse.explain(concatenating(), "sm90")(*args).sites
+    assert [launch.kernel for launch in site.launches] == ["copy_columns", "linear_hopper"]
 
 
 @pytest.mark.parametrize(

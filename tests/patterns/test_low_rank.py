@@ -8,10 +8,12 @@ from torch.utils.checkpoint import checkpoint
 import vendorfuse
 from tests.support.compare import BF16, DEVICE, F16, F32, INF, check, rand, without_recompiling
 from tests.support.observe import check_fused, fusing, launches, lowered, rest_in_eager, sample, without_inductor
+from vendorfuse.benchmark.models import decoding
 from vendorfuse.lowering.ops.low_rank import product
 from vendorfuse.lowering.ops.low_rank.op import LOW_RANK
 from vendorfuse.lowering.runtime.dispatch import load_kernels
 from vendorfuse.lowering.tag import compile_tag
+from vendorfuse.torch_compat.tensors import tree_leaves
 
 M, K, N = 70, 160, 48
 PLAIN, ADDED = "linear+low_rank", "linear+add+low_rank"
@@ -343,6 +345,26 @@ def test_training_with_peft(dropout, options, checkpoints, sites):
     assert sum("low_rank" in name for name in lowered(report)) == sites, report
     assert bool(ran["low_rank_product"]) == bool(sites)
     assert (got - wanted).norm() < 0.03 * wanted.norm()
+
+
+@slow
+def test_a_decode_step_with_peft_leaves_no_product_behind():
+    left = []
+
+    def backend(gm, inputs):
+        forward = rest_in_eager(gm, inputs)
+        left.extend(node.name for node in gm.graph.nodes if node.target is F.linear)
+        return forward
+
+    model = tiny_lora().eval().get_base_model()
+    step = decoding.workload(model, torch.randint(50, (1, 4), device=DEVICE), capacity=8)
+    with torch.no_grad(), vendorfuse.record() as report:
+        got = torch.compile(step.model, backend=backend)(*step.args, **step.kwargs)
+        step.rewind()
+        torch.testing.assert_close(
+            tree_leaves(got)[0], tree_leaves(step.model(*step.args, **step.kwargs))[0], rtol=0.05, atol=0.05
+        )
+    assert sum("low_rank" in name for name in lowered(report)) == 4 and not left
 
 
 @slow

@@ -109,6 +109,17 @@ def test_after_two_streams(turn, dtype):
     check_fused(double(turn), CAT_ROPE, *two_streams(dtype=dtype), grad=(0, 1, 2, 3))
 
 
+@pytest.mark.parametrize(("merges", "order"), [(True, [0, 2, 1, 3]), (False, [0, 1, 2, 3])])
+def test_queries_lie_so_that_merging_the_heads_needs_no_copy(merges, order):
+    def fn(text, image, w, w2, keys):
+        y = torch.nn.functional.scaled_dot_product_attention(sd3(text, image, w, w2), keys, keys)
+        return y.transpose(1, 2).reshape(2, 80, -1) if merges else y
+
+    args = *two_streams(image=77)[:4], rand(2, HEADS, 9, 32, dtype=BF16)
+    check_fused(fn, CAT, *args, grad=(0, 1))
+    assert list(vendorfuse.explain(fn, "sm90")(*args).sites[0].variant["rope"]["order"]) == order
+
+
 @pytest.mark.parametrize(("width", "dtype"), sample([64, 5], [BF16, F32], every=2))
 def test_two_streams_without_a_rotation(width, dtype):
     check_fused(sd3, CAT, *two_streams(width=width, dtype=dtype), grad=(0, 1, 2, 3))

@@ -31,7 +31,7 @@ ROOT = Path(__file__).parents[2]
 needs_hopper = pytest.mark.skipif(targets.detect(torch.device(DEVICE)).name != "sm90", reason="needs an sm90 card")
 _OURS = re.compile(
     r"((?:rms_norm|vector_norm|rope)_(?:forward|backward)|rms_norm_dots|sum_rows|quick_gelu|rope_(?:pair|cat)"
-    r"|low_rank_product"
+    r"|low_rank_product|copy_columns"
     r"|attention_(?:decode|join|forward|backward|backward_keys)|experts_(?:decode|route)"
     r"|linear_(?:plain|hopper|cdna|decode|join|epilogue))(_\d+)?"
 )

@@ -125,7 +125,7 @@ class _Insertion:
         """With eager's shape and strides, and safe to overwrite. Inductor drops the copies that change nothing."""
         if not same_shape(example(node).shape, like.shape):
             node = self._call("reshape", node, tuple(map(self._size, placement.shape_sources(like, self.match))))
-        written, node = node, self._in_order(node, like)
+        written, node = node, node if self.match.keeps_own_strides else self._in_order(node, like)
         if node is not written:
             self.as_written[like] = written
         return self._call("clone", node) if self.training and self.view.writes_after(like) else node

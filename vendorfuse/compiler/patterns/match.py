@@ -30,6 +30,7 @@ class Match:
     merged_anchors: tuple[Value, ...] = ()  # those of other matches that this one includes
     input_aliases: tuple[Value, ...] = ()  # views that equal one of the inputs, and that the graph reads in its place
     restated: tuple[Value, ...] = ()  # made from its inputs outside it. The op makes them again
+    keeps_own_strides: bool = False  # nothing can tell whether its result has eager's
     rounds_like_eager: bool = True
     assumed_sizes: tuple[Any, ...] = ()
     conditions: tuple[Any, ...] = ()  # on dynamic sizes. They hold now, and Dynamo recompiles when one does not

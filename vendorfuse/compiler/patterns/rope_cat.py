@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vendorfuse.compiler.ir.value import Value
-from vendorfuse.compiler.ir.walk import walk_back
+from vendorfuse.compiler.ir.view import SDPA
+from vendorfuse.compiler.ir.walk import walk_back, walk_forward
 from vendorfuse.compiler.patterns import rope
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.norm.match import NormMatch, of_norms
@@ -19,6 +20,7 @@ from vendorfuse.lowering.ops.rope.config import RopeCatArgs, RopeCatConfig, Rope
 from vendorfuse.torch_compat.sizes import is_static
 
 NAME = "cat"
+TOKENS_FIRST = (0, 2, 1, 3)  # of [batch, heads, tokens, width]
 
 
 def _extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
@@ -35,11 +37,12 @@ def _extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
     assert isinstance(config, RopeConfig)
     if (dim := cat.args["dim"] % rank) == rank - 1:
         return
+    order = TOKENS_FIRST if _is_query_of_merged_heads(cat) else dim_order(cat.tensor)
     joined = Match(
         (*first.patterns, *second.patterns, NAME),
-        RopeCatConfig(replace(config, dtype=dtype_name(cat.dtype), order=dim_order(cat.tensor)), dim),
+        RopeCatConfig(replace(config, dtype=dtype_name(cat.dtype), order=order), dim),
         RopeCatArgs.of(first.args, second.args), first.anchor, cat,
-        merged_anchors=(second.anchor,),
+        merged_anchors=(second.anchor,), keeps_own_strides=order != dim_order(cat.tensor),
         input_aliases=(*first.input_aliases, *second.input_aliases),
         rounds_like_eager=first.rounds_like_eager and second.rounds_like_eager,
         assumed_sizes=(*first.assumed_sizes, *second.assumed_sizes, *(n for n in cat.shape[-1:] if not is_static(n))),
@@ -51,6 +54,15 @@ def _extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
     if turned := rope.with_rotation(replace(joined, result=heads), replace(config, permutation=permutation)):
         assert isinstance(turned.config, RopeConfig)
         yield replace(turned, config=RopeCatConfig(turned.config, since_cat.index(dim) if since_cat else dim))
+
+
+def _is_query_of_merged_heads(cat: Value) -> bool:
+    """Attention's result lies in memory as its queries do. With the tokens first, merging its heads needs no copy."""
+    if [user.op for user in cat.users] != [SDPA] or len(cat.shape) != 4 or cat.users[0].operands.count(cat) != 1:
+        return False
+    attention, *steps = walk_forward(cat.users[0], lambda v: v.permutation == TOKENS_FIRST or v.op == "clone")
+    is_copied = [step.op == "clone" for step in steps] == [False, True] and steps[1].tensor.is_contiguous()
+    return attention.args["query"] is cat and is_copied and steps[1].node.target in ("reshape", "contiguous", "flatten")
 
 
 def _stream(part: Value, earlier: Earlier) -> Match | None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from vendorfuse.kernels.common.rounding import widen
-from vendorfuse.kernels.common.rows import load, store, tile_of, tiles_per_program
+from vendorfuse.kernels.common.rows import load, store, tile_columns, tile_of, tile_rows, tiles_per_program
 from vendorfuse.kernels.compat import INTERPRETED
 from vendorfuse.kernels.linear.epilogue import as_stored, finish, tile_origin
 
@@ -112,3 +112,15 @@ def linear_epilogue(
         store(OUT + at, first, at < count)
         if OUT2 is not None:
             store(OUT2 + at, second, at < count)
+
+
+@triton.jit(do_not_specialize=["M"])
+def copy_columns(
+    X, OUT, M, N, out_row, START: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PERSISTENT: tl.constexpr
+):  # fmt: skip
+    """X, of M x N and contiguous, to the columns of OUT from START on."""
+    for turn in range(tiles_per_program(tl.cdiv(M, ROWS) * tl.cdiv(N, BLOCK), PERSISTENT)):
+        row = tile_rows(tile_of(turn) // tl.cdiv(N, BLOCK), ROWS)
+        col = tile_columns(tile_of(turn) % tl.cdiv(N, BLOCK) * BLOCK, BLOCK)
+        mask = (row < M) & (col < N)
+        tl.store(OUT + row * out_row + START + col, tl.load(X + row * N + col, mask), mask)

@@ -291,7 +291,8 @@ def linear_join(
         y = load(SUMS + at, at < count)
         for part in tl.static_range(1, PARTS):
             y += load(SUMS + part * count + at, at < count)
-        y = rounded_product(y, product_scale(SCALE, at % N, N, BLOCK_ROWS, FORMAT), BIAS, bias, FORMAT, Y.dtype.element_ty)
+        scale = product_scale(SCALE, at % N, N, BLOCK_ROWS, FORMAT)
+        y = rounded_product(y, scale, BIAS, bias, FORMAT, Y.dtype.element_ty)
         if ACTIVATION is not None:
             y, _ = finish(y, y, y, ACTIVATION, False, False)
         if ADDEND is not None:

@@ -5,11 +5,12 @@ from vendorfuse.lowering.targets.base import Target
 from vendorfuse.lowering.targets.plans import GemmPlan, Tile, power_of_two
 
 
-def product(target: Target, rows: int, depth: int, rank: int, narrow_bytes: int) -> GemmPlan:
-    """`narrow_bytes` are those of each element of the narrow matrix. The depth is cut until each core has a program."""
-    block, step = min(max(power_of_two(rank), 16), 64), 128 if narrow_bytes == 2 else 64
+def product(target: Target, rows: int, depth: int, rank: int, terms: int, itemsize: int) -> GemmPlan:
+    """Swept on an H200 at 8192 x 2048 and 8192 x 8192, with ranks of 16 and 48. The depth is cut to fill the card."""
+    block = min(max(power_of_two(rank), 16), 64)
     if not target.times_decode:
         return GemmPlan(Tile(32, min(block, 32), 4), 64)
-    stages = min(target.shared_bytes // (step * (64 * min(narrow_bytes, 4) + block * narrow_bytes)), 4)
-    parts = min(2 * target.cores // (cdiv(rows, 64) * cdiv(rank, block)), depth // (4 * step), 32)
-    return GemmPlan(Tile(64, block, 4, options=(("num_stages", max(stages, 1)),)), step, parts=max(parts, 1))
+    height, step, programs = (64, 256 // itemsize, target.cores) if terms == 1 else (128, 64, 2 * target.cores)
+    stages = min(max(target.shared_bytes // (step * itemsize * (height + terms * block)), 1), 4)
+    parts = min(programs // (cdiv(rows, height) * cdiv(rank, block)), depth // (4 * step), 32)
+    return GemmPlan(Tile(height, block, 4, options=(("num_stages", stages),)), step, parts=max(parts, 1))

@@ -53,7 +53,12 @@ def _write(sizes: Sizes, read: Operand) -> _Write | None:
     found = _indexed(sizes, update, read.dims) if update.op == "index_put" else _along_slots(sizes, update, read.dims)
     if found is None or found[0] is None or found[1] is None:
         return None
-    new, position = sizes.earliest(sizes.sources(found[0], cache.dtype)), sizes.earliest(sizes.sources(found[1]))
+    # What computes the values in more bits can round them for nothing, as a linear with an adapter does.
+    sources = sizes.sources(found[0], cache.dtype)
+    new = sizes.earliest(
+        s for s in sources if s.value.dtype == cache.dtype or not (read.has("e") and s.value.is_pointwise)
+    )
+    position = sizes.earliest(sizes.sources(found[1]))
     if not (new and position and set("".join(position.dims)) <= set("bt") and new.has("e" if read.has("e") else "d")):
         return None
     return _Write((update, read.value), Operand(cache, read.dims), new, position)

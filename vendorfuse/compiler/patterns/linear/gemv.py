@@ -31,6 +31,7 @@ from vendorfuse.torch_compat.inductor import allows_tf32
 from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
 MIN_VOCABULARY = 16384
+MIN_BARE_WEIGHTS = 2**23  # at one row. The BLAS streams those of SD3.5's modulations at 60% of an H200's bandwidth
 
 
 def takes(matmul: Matmul) -> bool:
@@ -92,10 +93,15 @@ def matches(layers: Sequence[LinearWithEpilogue], matmuls: Matmuls, norms: Seque
         if norm.args.residual and (branch := matmuls.behind(norm.args.x)) and takes(branch):
             branches[branch.anchor] = branch
     # Where a norm or a scale stands before the add, the linear is bare. Ours keeps the chain of dependent launches.
-    # So is an LM head with a scale before it, as T5's. A quantized or adapted weight gains by itself.
-    alone = (p for p in matmuls.by_result.values() if hint(p.width) >= MIN_VOCABULARY or p.quantized or p.adapter)
-    bare = branches | {p.anchor: p for p in alone if takes(p)}
+    bare = branches | {p.anchor: p for p in matmuls.by_result.values() if _gains_alone(p) and takes(p)}
     yield from (_match([LinearWithEpilogue(p, p.result)]) for p in bare.values())
+
+
+def _gains_alone(matmul: Matmul) -> bool:
+    """As an LM head with a scale before it does, such as T5's."""
+    width, depth = hint(matmul.width), hint(matmul.x.shape[-1])
+    is_large = width >= MIN_VOCABULARY or (matmul.rows == 1 and width * depth >= MIN_BARE_WEIGHTS)
+    return is_large or bool(matmul.quantized or matmul.adapter)
 
 
 def _can_join(layer: LinearWithEpilogue, lead: LinearWithEpilogue) -> bool:

@@ -11,7 +11,6 @@ from vendorfuse.lowering.args import needs_gradient
 from vendorfuse.lowering.ops.linear import blas, plan, reference
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig, LinearArgs, LinearConfig
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.torch_compat.sizes import hint
 from vendorfuse.torch_compat.tensors import without_autocast
 
 
@@ -35,13 +34,9 @@ def _gemm(args: GemmArgs, config: LinearConfig, tag: CompileTag, **options: Any)
 def _forward(args: LinearArgs, config: LinearConfig, tag: CompileTag, saves: bool) -> tuple[Tensor, _Hidden]:
     args = config.unpacked(args)
     x, weight, bias, hidden = args.x, args.weight, args.bias, _Hidden()
-    if args.before is not None:
-        first, margin = GemmArgs(x, weight, args.up, bias, args.up_bias), hint(args.before.shape[1])
-        (y,) = _gemm(first, config, tag, activation=config.activation, margin=margin)
-        y[:, :margin] = args.before
-        return y, hidden
     if config.activation:
-        first, stores = GemmArgs(x, weight, args.up, bias, args.up_bias), saves and config.needs_preactivation(args)
+        first = GemmArgs(x, weight, args.up, bias, args.up_bias, before=args.before)
+        stores = saves and config.needs_preactivation(args)
         hidden = _Hidden(*_gemm(first, config, tag, activation=config.activation, save_preactivation=stores))
         if saves and not stores:
             hidden = hidden._replace(product=hidden.activated)

@@ -10,12 +10,13 @@ from vendorfuse.torch_compat.sizes import hint
 
 SIDE, HALF, VECTOR = 128, 64, 8  # as in the kernel
 MAX_PITCH = 2**31 // (2 * SIDE) - VECTOR  # a buffer instruction reaches 2 GiB from a tile's corner
+OPERANDS = GemmArgs._fields.index("a2")  # the kernel takes those before it
 LEAVES_MARGIN = False
 GENERATIONS = {"gfx942": 3, "gfx950": 4}
 
 
 def why_unfit(args: GemmArgs) -> str | None:
-    a, b, b_up, bias, bias_up, *aux = args[:-3]
+    a, b, b_up, bias, bias_up, *aux = args[:OPERANDS]
     if args.a2 is not None:
         return "AMD's Gluon GEMM takes no low-rank term"
     weights = [w.t() if args.by_column else w for w in (b, b_up) if w is not None]
@@ -45,4 +46,4 @@ def launch(target: Target, args: GemmArgs, outputs: list[Any], config: GemmConfi
     }  # fmt: skip
     programs = cdiv(M, SIDE) * cdiv(N, SIDE if args.b_up is None else HALF)
     options = {"num_warps": 4, "waves_per_eu": 2}  # a CU's LDS holds two programs, so its registers must too
-    return Launch(linear_cdna, (programs,), (*args[:-3], *outputs, M, *vectors), constants, options)
+    return Launch(linear_cdna, (programs,), (*args[:OPERANDS], *outputs, M, *vectors), constants, options)

@@ -76,6 +76,12 @@ class GemmArgs(NamedTuple):
     a2: Float = None  # more steps along K: a2 @ b2.T is added to the product
     b2: Float = None  # it lies in memory as b does
     b2_up: Float = None
+    before: Float = None  # as in LinearArgs
+
+    @property
+    def margin(self) -> int:
+        """The result's column at which the product starts."""
+        return 0 if self.before is None else int(hint(self.before.shape[1]))
 
     @property
     def by_column(self) -> bool:
@@ -88,7 +94,6 @@ class GemmConfig(OpConfig):
     activation: str | None = None
     backward: bool = False
     save_preactivation: bool = False
-    margin: int = 0  # columns at the start of the result, which the caller will write
     scale2: float = 1.0  # of the product with a2
     tf32: bool = False
     blas_if_slower: bool = False  # at sizes where our GEMM is expected to lose, the BLAS and a pass take its place

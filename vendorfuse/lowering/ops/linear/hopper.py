@@ -68,7 +68,7 @@ def speed_up(target: Target, args: GemmArgs, config: GemmConfig) -> float:
 def launch(target: Target, args: GemmArgs, outputs: list[Any], config: GemmConfig) -> Launch:
     from vendorfuse.kernels.gluon.hopper import linear_hopper
 
-    a, b, b_up, bias, bias_up, aux, aux_up, a2, b2, b2_up = args
+    a, b, b_up, bias, bias_up, aux, aux_up, a2, b2, b2_up, _ = args
     (M, K), N = a.shape, b.shape[0]
     block = SIDE if b_up is None else HALF
 
@@ -88,7 +88,7 @@ def launch(target: Target, args: GemmArgs, outputs: list[Any], config: GemmConfi
     sharers = 2 if config.block_m_256 or _tall_tiles_pay(target, args) else 1
     constants = {
         "ACTIVATION": config.activation, "BACKWARD": config.backward, "BY_COLUMN": args.by_column,
-        "MARGIN": config.margin,
+        "MARGIN": args.margin,
         "K2": 0 if a2 is None else hint(a2.shape[1]), "BLOCK": block, "SHARERS": sharers, "BUFFERS": buffers,
         "STAGES": (target.shared_bytes // BUFFER_BYTES - buffers) // (sharers + 1),  # all that is left
     }  # fmt: skip

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ def gemm(args: GemmArgs, config: GemmConfig, tag: CompileTag) -> list[Tensor]:
     b, b_up = args.b, args.b_up
     if b_up is not None and not all(statically_known_true(x == y) for x, y in zip(b.stride(), b_up.stride())):
         b, b_up = b.contiguous(), b_up.contiguous()
-    dense = {name: contiguous(getattr(args, name)) for name in ("bias", "bias_up", "aux", "aux_up", "a2")}
+    dense = {name: contiguous(getattr(args, name)) for name in ("bias", "bias_up", "aux", "aux_up", "a2", "before")}
     args = args._replace(a=with_dense_rows(args.a), b=b, b_up=b_up, **dense)
     order = (1, 0) if args.by_column else (0, 1)
     b2, b2_up = (None if t is None else in_order(t, order) for t in (args.b2, args.b2_up))
@@ -37,23 +36,34 @@ def _allocate(args: GemmArgs, config: GemmConfig) -> list[Tensor]:
     count = 1 if args.aux_up is None else 2
     if config.save_preactivation:
         count += 1 if args.b_up is None else 2
-    return [args.a.new_empty((args.a.shape[0], config.margin + args.b.shape[0])) for _ in range(count)]
+    return [args.a.new_empty((args.a.shape[0], args.margin + args.b.shape[0])) for _ in range(count)]
 
 
 def gemm_plan(args: GemmArgs, config: GemmConfig, results: Sequence[Tensor], target: Target) -> Plan:
     is_blas = config.blas_if_slower and (config.scale2 != 1 or isinstance(gluon.estimate(target, args, config), str))
     is_gluon = not is_blas and target.gluon and not gluon.why_unfit(target, args) and config.scale2 == 1
     is_gluon = is_gluon and availability.runs_on_own_hardware(target, args.a.device)
-    if config.margin and not (is_gluon and gluon.of(target).LEAVES_MARGIN):
-        own = replace(config, margin=0)
-        (y,) = _allocate(args, own)
-        copy = TorchCall(lambda out, y: out[:, config.margin :].copy_(y), (results[0], y))
-        return [*gemm_plan(args, own, [y], target), copy]
+    if args.margin and not (is_gluon and gluon.of(target).LEAVES_MARGIN):
+        own = args._replace(before=None)
+        (y,) = _allocate(own, config)
+        copies = _copy(args.before, results[0], 0, target), _copy(y, results[0], args.margin, target)
+        return [*gemm_plan(own, config, [y], target), *copies]
     if is_gluon:
-        return [gluon.of(target).launch(target, args, padded(results, 3), config)]
+        first = [_copy(args.before, results[0], 0, target)] if args.margin else []
+        return [*first, gluon.of(target).launch(target, args, padded(results, 3), config)]
     if is_blas:
         return blas_plan(args, config, results, target)
     return [_plain_launch(target, args, padded(results, 3), config)]
+
+
+def _copy(columns: Tensor, out: Tensor, start: int, target: Target) -> Launch:
+    """Inductor would copy all of `out` to update a slice of it."""
+    from vendorfuse.kernels.linear.gemm import copy_columns
+
+    rows, width = columns.shape
+    tile = target.pointwise(Problem(2**20, min(hint(width), 1024), False, True, loads=out.itemsize))
+    tiles = cdiv(rows, tile.rows) * cdiv(width, tile.block)
+    return launch_tiles(copy_columns, tiles, tile, columns, out, rows, width, out.shape[1], START=start)
 
 
 def _plain_launch(target: Target, args: GemmArgs, outputs: list[Any], config: GemmConfig) -> Launch:
@@ -65,7 +75,7 @@ def _plain_launch(target: Target, args: GemmArgs, outputs: list[Any], config: Ge
     settings = target.matmul(GemmShape(hint(M), hint(N), hint(K), a.itemsize, is_gated))
     return launch_tiles(
         linear_plain, cdiv(M, settings.tile.rows) * cdiv(N, settings.tile.block), settings.tile,
-        *args, *outputs, M, N, K, a.stride(0), *b.stride(), *((0, 0) if args.b2 is None else args.b2.stride()),
+        *args[:-1], *outputs, M, N, K, a.stride(0), *b.stride(), *((0, 0) if args.b2 is None else args.b2.stride()),
         K2=0 if args.a2 is None else hint(args.a2.shape[1]), SCALE2=config.scale2,
         ACTIVATION=config.activation, BACKWARD=config.backward, DEPTH_BLOCK=settings.depth,
         TF32=config.tf32 and target.has_tf32 and a.dtype == torch.float32, RAGGED=hint(K) % settings.depth != 0,

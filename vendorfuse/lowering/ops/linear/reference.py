@@ -45,5 +45,6 @@ def gemm(args: GemmArgs, config: GemmConfig) -> list[Tensor]:
     if config.backward:
         return through_activation(product, args.aux, args.aux_up, config.activation)
     up = None if args.b_up is None else linear(args.b_up, args.bias_up, args.b2_up)
-    y = F.pad(activated(product, config.activation, up), (config.margin, 0))
+    y = activated(product, config.activation, up)
+    y = y if args.before is None else torch.cat([args.before, y], 1)
     return [y, *(present([product, up]) if config.save_preactivation else [])]

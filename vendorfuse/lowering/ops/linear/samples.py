@@ -50,8 +50,10 @@ def _example(tensors: str, activation: str, rows: int, width: int, dtype: torch.
     """With x, a square weight and the tensors named."""
     rows = min(rows, 2**24)
     shapes = {"x": (rows, width), "residual": (rows, width), "bias": (width,), "down_bias": (width,)}
+    shapes["before"] = rows, 24
     specs = {name: TensorSpec(shapes.get(name, (width, width)), dtype) for name in ("x", "weight", *tensors.split())}
-    return Sample(LinearConfig(activation=activation), LinearArgs(**specs))
+    sample = Sample(LinearConfig(activation=activation), LinearArgs(**specs))
+    return sample.untrained() if "before" in specs else sample
 
 
 def examples(target: Target) -> list[Example]:
@@ -60,5 +62,6 @@ def examples(target: Target) -> list[Example]:
             "linear+quick_gelu+linear", functools.partial(_example, "bias down down_bias", "quick_gelu"), 512, 1024
         ),
         Example("linear+linear+add (gated)", functools.partial(_example, "up down residual", "silu"), 512, 1024),
+        Example("linear (concatenated)", functools.partial(_example, "bias before", "gelu_tanh"), 512, 1024),
     ]
     return found if target.masks_safely else []

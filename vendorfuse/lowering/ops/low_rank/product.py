@@ -53,7 +53,7 @@ def narrow_product(x: Tensor, narrow: Tensor, scale: float, tag: CompileTag) -> 
 
 def _settings(args: _Args, target: Target) -> GemmPlan:
     terms, depth, rank = map(hint, args.narrow.shape)
-    return low_rank.product(target, hint(args.x.shape[0]), depth, rank, terms * args.x.itemsize)
+    return low_rank.product(target, hint(args.x.shape[0]), depth, rank, terms, args.x.itemsize)
 
 
 def _allocate(args: _Args, config: NarrowProductConfig) -> list[Tensor]:
