@@ -12,7 +12,7 @@ import triton
 from torch._dynamo.backends.common import aot_autograd
 from triton.backends.compiler import GPUTarget
 
-from tests.patterns import test_norm_family, test_quant, test_rope, test_rope_streams
+from tests.patterns import test_modulation, test_norm_family, test_quant, test_rope, test_rope_streams
 from tests.support.formulas import add_rms_norm, quick_gelu
 from vendorfuse.compiler.options import Options
 from vendorfuse.compiler.pipeline import fuse
@@ -21,7 +21,8 @@ from vendorfuse.torch_compat.patches.kernel_ir_cache import caching_kernel_ir
 
 INPUTS = {
     "X", "OTHER", "W", "B", "BRANCH_W", "SMOOTH", "STATIC_SCALE", "H", "G", "DY", "DY2", "DY3", "DSUM", "PARTS",
-    "PARTS2", "COS", "SIN", "X_TIES", "X2", "W2",
+    "PARTS2", "COS", "SIN", "X_TIES", "X2", "MOD_GATE", "MOD_GATE2", "MOD_SCALE", "MOD_SHIFT", "MOD_SCALE2",
+    "MOD_SHIFT2", "W2",
 }  # fmt: skip
 
 
@@ -100,6 +101,9 @@ def main():
     pretend_there_is_a_gpu()
     guards = trace(lambda x, w: norm_and_gelu(x, x.cumsum(0), w, w), (6, 256), (256,), dynamic=True)
     guards += trace(lambda x: x.norm(2, (0, 2)), (300, 2000, 50), dynamic=True)
+    for fn in (test_modulation.twice, test_modulation.two_branches):
+        shapes = (2, 6, 256), (2, 6, 256), *[(2, 1, 256)] * 5
+        guards += trace(lambda x, r, *m, fn=fn: fn(x, r, m), *shapes, dynamic=True, trained=0)
     guards = [guard for guard in guards if not (guard.is_Equality and guard.lhs.is_Symbol and guard.rhs.is_Symbol)]
     assert not guards, f"another size would recompile: {guards}"
 
