@@ -268,3 +268,17 @@ def test_torch_func_goes_to_inductor_with_a_reason():
     with fusing() as report:
         check(lambda x, r, w: torch.vmap(lambda row: rms_norm(row, w))(x), *arguments())
     assert "torch.func" in report.fallbacks[0]
+
+
+def test_an_update_of_an_input_stays_after_its_readers_on_the_cpu():
+    """Stock Inductor gets this wrong before torch 2.14."""
+
+    def fn(table, x, y):
+        gate = table.chunk(6, -1)[0]
+        total = y + gate * x
+        gate.mul_(1.5)
+        total = total + table.chunk(6, -1)[1] * y
+        return total, total - total.sum(-1, keepdim=True)
+
+    table, x, y = torch.randn(11, 288), torch.randn(3, 11, 48), torch.randn(3, 11, 48)
+    torch.testing.assert_close(build(fn)(table.clone(), x, y), fn(table, x, y), rtol=1e-4, atol=1e-4)

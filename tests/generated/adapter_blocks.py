@@ -18,7 +18,9 @@ def scheme(p):
         y, own = p.let(f"F.linear({x}, {w}{bias})"), p.let(f"{x}.to({a}.dtype)")
         own = p.let(f"{own} * ({own} > -1) / 0.9") if slip == "dropout" else own
         h = p.let(f"F.linear({own}, {a})", f"{own} @ {a}.T")
-        h = p.let(f"{h}.relu()") if slip == "relu" else h
+        if slip == "relu":
+            h = p.let(f"{h}.relu()")
+            p.most.update(["linear+relu"])
         term = p.let(f"F.linear({h}, {b}{f', {b}[:, 0]' if slip == 'bias' else ''})")
         if slip == "kept":
             p.output(p.pick(y, h, term))

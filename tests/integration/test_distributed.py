@@ -165,7 +165,7 @@ def test_every_rule_of_every_op():
     """Each split that an op's example offers gives the results and gradients of the whole call."""
     for example in fused_ops.examples(targets.named("sm90")):
         sample = example.sample(6, 64, BF16)
-        args = sample.tensors(lambda wanted: rand(*wanted.shape, dtype=wanted.dtype), backward=True)
+        args = self_check.arguments(sample, torch.device(DEVICE), backward=True)
         leaves = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
 
         def outcome(args, sample=sample, leaves=leaves):

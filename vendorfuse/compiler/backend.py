@@ -23,7 +23,7 @@ from vendorfuse.torch_compat.ahead_of_time import is_ahead_of_time, saveable
 from vendorfuse.torch_compat.attention_patterns import reviewing_attention
 from vendorfuse.torch_compat.dynamo import forget_specialised_floats, is_dynamo_signal, snapshot
 from vendorfuse.torch_compat.inductor import aot_eager, inductor_through, inductor_wrapper, mode_options, uncached
-from vendorfuse.torch_compat.patches import extern_call
+from vendorfuse.torch_compat.patches import extern_call, update_order
 from vendorfuse.torch_compat.patches.kernel_ir_cache import caching_kernel_ir
 from vendorfuse.torch_compat.patches.static_launch import launching_statically
 
@@ -68,7 +68,8 @@ class Backend:
                 untouched = not _fused_ops(gm)
                 if ours.strict != env.strict():  # the launches would go by the environment
                     _retag(gm, strict=ours.strict)
-                build = inductor if untouched else _with_patches(inductor, inputs, ours.strict)
+                needs_patches = not untouched or (update_order.IS_NEEDED and torch.device("cpu") in _devices(inputs))
+                build = _with_patches(inductor, inputs, ours.strict) if needs_patches else inductor
                 compiled = build(gm, inputs)
         except Exception as error:
             if ours.strict or untouched or is_dynamo_signal(error):
@@ -159,14 +160,15 @@ def _retag(gm: GraphModule, **fields: Any) -> None:
 
 
 def _with_patches(inductor: Callable[..., Any], inputs: Sequence[Any], strict: bool) -> Callable[..., Any]:
-    """For a graph with fused ops. Inductor builds a backward at its first use, long after the backend has returned."""
+    """Inductor builds a backward at its first use, long after the backend has returned."""
     if inductor is aot_eager:
         return inductor
     is_proven = any(targets.detect(device).proven for device in _devices(inputs))
 
     def each_graph(build: Callable[[], Any], gm: GraphModule, is_backward: bool) -> Any:
         extern_call.install()
-        with caching_kernel_ir(), launching_statically(kernel_names() if is_proven else ()):
+        ours = kernel_names() if is_proven else ()
+        with caching_kernel_ir(), launching_statically(ours), update_order.keeping_updates_in_order():
             return _build_backward(build, gm) if is_backward and not strict else build()
 
     return caching_kernel_ir()(inductor_through(inductor, each_graph))
