@@ -215,7 +215,7 @@ def test_a_failure_is_tied_to_an_ops_own_kernel_ops_and_not_to_their_names():
     fallback._failed[dataclasses.replace(GEMM, name="rms_norm_of_another_op")] = "injected"
     assert not faulty()
     fallback._failed[ACCUMULATE] = "injected"
-    assert faulty() == {"linear"}
+    assert faulty() == {"linear", "low_rank"}
 
 
 def test_a_graph_that_has_already_changed_its_inputs_is_not_run_again():
