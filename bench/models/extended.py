@@ -9,44 +9,13 @@ from torch import nn
 
 from bench.models import suite
 from vendorfuse.benchmark.models import Request
-from vendorfuse.benchmark.models.builtin import DIFFUSION
-from vendorfuse.benchmark.models.workload import QUANTIZATIONS
-from vendorfuse.names import spelled_as
 
-QUANTIZED, EXPERTS, LORA = "llama-3.1-8b", "qwen3-30b-a3b", "llama-3.2-1b"
-MODELS = ("llama-3.2-1b", "qwen3-0.6b")  # for the other rows
-DECODE_BATCHES = (1, 8, 16)
+MODELS = ("llama-3.2-1b", "qwen3-0.6b")
 LAYERS = 4
 BASELINES = ("max-autotune", "coordinate-descent", "liger+inductor")
 
 
 def jobs(models: Sequence[str], phases: Sequence[str], settings: Request) -> Iterator[suite.Job]:
-    """With no `models`, every row."""
-    yield from _other_settings(models or MODELS, phases, settings)
-    for job in _other_workloads(phases, settings):
-        if not models or spelled_as(models, job.request.model) in models:
-            yield job
-
-
-def _other_workloads(phases: Sequence[str], settings: Request) -> Iterator[suite.Job]:
-    """Quantised weights, experts, LoRA and diffusion."""
-
-    def rows(model: str, phase: str, label: str, batch: int, **changes: object) -> Iterator[suite.Job]:
-        if phase in phases:
-            found = suite.jobs([model], [phase], replace(settings, batch=settings.batch or batch, **changes))
-            yield from (replace(job, label=label, also=("coordinate-descent",) * (phase == "decode")) for job in found)
-
-    for batch in [settings.batch] if settings.batch else DECODE_BATCHES:
-        for kind in () if settings.autocast else QUANTIZATIONS:
-            yield from rows(QUANTIZED, "decode", kind, batch, quantize=kind)
-        for implementation in ("batched_mm", "grouped_mm"):
-            yield from rows(EXPERTS, "decode", implementation, batch, experts=implementation)
-    yield from (replace(job, also=("liger",)) for job in rows(LORA, "train", "lora", 8, lora_rank=16))
-    for model in DIFFUSION:
-        yield from rows(model, "prefill", "", 1)
-
-
-def _other_settings(models: Sequence[str], phases: Sequence[str], settings: Request) -> Iterator[suite.Job]:
     def rows(label: str, phases: Sequence[str], **changes: object) -> Iterator[suite.Job]:
         found = suite.jobs(models, phases, replace(settings, **changes))
         return (replace(job, label=label) for job in found if job.request.phase != "decode" or job.request.batch == 1)

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
-from bench.models import caches, extended, suite, tables, workers
+from bench.models import caches, extended, rows, suite, tables, workers
 from vendorfuse.benchmark.contenders import check_installed, compilers
 from vendorfuse.benchmark.errors import UsageError, as_usage_error
 from vendorfuse.benchmark.models import Request
-from vendorfuse.benchmark.models.builtin import BUILT_IN
+from vendorfuse.benchmark.models.workload import PHASES
 from vendorfuse.benchmark.trial import Method, default_device, environment
 from vendorfuse.cli import arguments
 
@@ -81,7 +81,7 @@ def measure(jobs: Sequence[suite.Job], method: Method, results: Results, max_wor
         for job, outcome in workers.run(wave, method, folder):
             if not isinstance(outcome, workers.Failure):
                 row = _with_compiles(outcome, job, folder, failures[job.name])
-                results.add("rows", job, row | {"compiled_beside": len(wave) - 1})
+                results.add("rows", job, row | {"compiled_beside": len(wave) - 1, "group": job.group})
             elif not outcome.out_of_memory:
                 results.add("failed", job, outcome.reason)
             elif len(wave) == 1:
@@ -108,8 +108,11 @@ def _with_compiles(row: dict[str, Any], job: suite.Job, folder: str, failures: F
 
 
 def _jobs(args: argparse.Namespace, settings: Request, also: tuple[str, ...]) -> list[suite.Job]:
-    rows, models = (extended.jobs, ()) if args.extended else (suite.jobs, BUILT_IN)
-    jobs = list(rows(list(dict.fromkeys(args.models or models)), list(dict.fromkeys(args.phases)), settings))
+    models, phases = list(dict.fromkeys(args.models or ())), list(dict.fromkeys(args.phases or suite.PHASES))
+    if args.extended:
+        jobs = list(extended.jobs(models or extended.MODELS, phases, settings))
+    else:
+        jobs = list(suite.jobs(models, phases, settings) if models else rows.jobs(args.phases or PHASES, settings))
     if not jobs:
         raise UsageError("none of these models has any of these phases")
     jobs = _named(jobs, args.rows, "--rows")
@@ -129,11 +132,11 @@ def _named(jobs: list[suite.Job], patterns: Sequence[str], flag: str) -> list[su
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("models.json"), help="default: %(default)s")
-    parser.add_argument("--models", nargs="+", help="built-in names, Hub ids or folders")
+    parser.add_argument("--models", nargs="+", help="in place of the suite's: built-in names, Hub ids or folders")
     parser.add_argument(
         "--extended", "--corners", action="store_true", help="other sizes, settings and baselines, at cut depth"
     )
-    parser.add_argument("--phases", nargs="+", choices=suite.PHASES, default=suite.PHASES)
+    parser.add_argument("--phases", nargs="+", choices=PHASES)
     parser.add_argument("--rows", nargs="+", default=["*"], metavar="ROW", help="only these: '*/train/*/autocast'")
     parser.add_argument("--layers", type=arguments.positive, help="cut each model to this depth")
     parser.add_argument("--batch", type=arguments.positive, help="in place of each row's own")
@@ -162,9 +165,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     sizes = {name: getattr(args, name) for name in ("batch", "seq", "dtype", "layers", "dynamic", "autocast")}
     try:
         method = arguments.method(args)
-        jobs = _jobs(args, Request("", **sizes), method.also)
         if device.type == "cpu" and not args.models:
             raise UsageError("the suite needs a GPU, and torch sees none; --models names those to run on the CPU")
+        jobs = _jobs(args, Request("", **sizes), method.also)
         ours = {name: value for name, value in sorted(os.environ.items()) if name.startswith("VENDORFUSE_")}
         results = Results(args.json, environment(device) | sizes | dataclasses.asdict(method) | {"variables": ours})
         measure(jobs, method, results, args.jobs, memory)

@@ -1,4 +1,4 @@
-"""The rows of the model suite, and which of them can share a card."""
+"""A model's rows in the suite, and which rows can share a card."""
 
 import itertools
 import math
@@ -29,11 +29,17 @@ class Job:
     layers: int = 1
     also: tuple[str, ...] = ()  # its extra columns
     label: str = ""  # tells it from other rows of its model, phase and batch
+    group: str = ""  # its line in the summary, if that is not its phase
+    cache: float = 0
 
     @property
     def effort(self) -> float:
         """Of a compile, only to tell the longer from the shorter."""
-        return self.layers * {"train": 2.5, "prefill": 1.2, "decode": 1}[self.request.phase]
+        return (
+            self.layers
+            * {"train": 2.5, "prefill": 1.2}.get(self.request.phase, 1)
+            * (4 if self.request.lora_rank else 1)
+        )
 
     @property
     def name(self) -> str:
@@ -42,11 +48,11 @@ class Job:
 
     @property
     def gradients(self) -> float:
-        return self.weights if self.request.phase == "train" else 0
+        return self.weights if self.request.phase == "train" and not self.request.lora_rank else 0
 
     @property
     def idle_bytes(self) -> float:
-        return PROCESS_BYTES + self.weights
+        return PROCESS_BYTES + self.weights + self.cache
 
     @property
     def building_bytes(self) -> float:
@@ -60,7 +66,7 @@ class Job:
     @property
     def measuring_bytes(self) -> float:
         """The reference has weights, gradients and eager's activations in fp32."""
-        return self.idle_bytes + 4 * self.activations + 2 * (self.weights + self.gradients)
+        return self.idle_bytes + 4 * self.activations + 2 * (self.weights + self.gradients) + 3 * self.cache
 
 
 def jobs(names: Iterable[str], phases: Iterable[str], settings: Request) -> Iterator[Job]:
@@ -81,6 +87,7 @@ def jobs(names: Iterable[str], phases: Iterable[str], settings: Request) -> Iter
         batches = {
             "prefill": [usual],
             "decode": DECODE_BATCHES if reads_text and model.can_generate() else [],
+            "generate": [1] if reads_text and model.can_generate() else [],
             "train": [TRAIN_BATCHES.get(name, TRAIN_TOKEN_BATCH) if reads_text else usual],
         }
         for phase in phases:
@@ -93,7 +100,9 @@ def jobs(names: Iterable[str], phases: Iterable[str], settings: Request) -> Iter
                     seq=settings.seq if reads_text else None,
                     layers=layers,
                 )
-                yield Job(request, weights=weights, activations=_activations(config, request), layers=_layers(config))
+                yield Job(
+                    request, weights, _activations(config, request), _layers(config), cache=_cache(config, request)
+                )
 
 
 def _denoising(request: Request) -> Job:
@@ -112,6 +121,15 @@ def _activations(config: object, request: Request) -> float:
     if request.phase != "train":
         return request.batch * length * 44 * sizes["hidden_size"]
     return request.batch * length * (44 * sizes["hidden_size"] * _layers(config) + 6 * sizes["vocab_size"])
+
+
+def _cache(config: object, request: Request) -> float:
+    if not request.has_cache:
+        return 0
+    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 0)
+    return (
+        request.batch * request.cache_sizes()[2] * _layers(config) * heads * (getattr(config, "head_dim", 0) or 128) * 4
+    )
 
 
 def _layers(config: object) -> int:

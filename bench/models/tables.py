@@ -8,10 +8,11 @@ from typing import Any
 
 from tabulate import tabulate
 
+from bench.models.rows import GROUPS
 from bench.models.suite import DEPTHS
 from vendorfuse.benchmark import render as rendering
 from vendorfuse.benchmark.errors import UsageError, as_usage_error
-from vendorfuse.benchmark.models.workload import PHASES
+from vendorfuse.benchmark.models.workload import PHASES, PROMPT_TOKENS, SPARE_POSITIONS
 from vendorfuse.benchmark.profiling import KINDS
 from vendorfuse.benchmark.render import TIMINGS, Row
 from vendorfuse.benchmark.timing import speedup as speedup_over
@@ -32,14 +33,25 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def in_order(results: dict[str, Any]) -> list[Row]:
+    groups = [name for name, _ in GROUPS]
+
     def place(row: Row) -> tuple[Any, ...]:
-        return PHASES.index(row["phase"]), row["batch"] * (row["phase"] == "decode"), row["model"]
+        group = groups.index(row["group"]) if row.get("group") in groups else -1
+        return (
+            group,
+            PHASES.index(row["phase"]),
+            row["batch"] * (row["phase"] == "decode"),
+            row["model"],
+            row["seq"] or 0,
+        )
 
     return sorted(results["rows"].values(), key=place)
 
 
 def title(row: Row) -> str:
     depth = [f"{row['layers']} layers"] if row["model"] in DEPTHS else []  # it is cut in a run at full depth too
+    is_long = row["phase"] == "decode" and (row.get("capacity") or 0) > PROMPT_TOKENS + SPARE_POSITIONS
+    depth += [f"{row['seq']} tokens in {row['capacity']} slots"] if is_long else []
     return ", ".join([rendering.title(row), *depth, *(flag for flag in ("dynamic", "autocast") if row.get(flag))])
 
 
@@ -76,7 +88,7 @@ def derived(row: Row) -> dict[str, Any]:
         "spread_percent": {
             name: {how: rendering.spread_percent(own[how]) for how in own} for name, own in times.items()
         },
-        "speedup_over_liger": least_speedup("liger+inductor"),
+        "speedup_over_liger": least_speedup("liger", "liger+inductor"),
     }
     if any(name in times for name in _TUNED_MODES):
         figures["speedup_over_best_mode"] = least_speedup("inductor", *_TUNED_MODES)
@@ -122,7 +134,8 @@ def summary(rows: list[Row], timings: list[str]) -> str:
     """A wrong result has no speed."""
     groups = defaultdict(list)
     for row in filter(lambda row: row["correct"], rows):
-        groups[f"decode, batch {row['batch']}" if row["phase"] == "decode" else row["phase"]].append(row["speedup"])
+        by_phase = f"decode, batch {row['batch']}" if row["phase"] == "decode" else row["phase"]
+        groups[row.get("group") or by_phase].append(row["speedup"])
 
     def cell(speedups: list[float]) -> str:
         return f"{statistics.geometric_mean(speedups):.3f}x ({min(speedups):.3f}x)" if speedups else ""
@@ -165,7 +178,7 @@ def _baselines(rows: list[Row], timings: list[str]) -> str:
         ]
 
     lines = [cells for cells in (line(row) for row in rows if row["correct"]) if any(cells[1:])]
-    headers = "", "Inductor's best mode", "Liger plus Inductor", "cold compile, ours / max-autotune's"
+    headers = "", "Inductor's best mode", "Liger", "cold compile, ours / max-autotune's"
     return _table(lines, *headers) if lines else ""
 
 

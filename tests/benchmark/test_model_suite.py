@@ -11,13 +11,13 @@ import torch
 
 import vendorfuse
 from bench import report
-from bench.models import caches, extended, run, suite, tables, weight_traffic, workers
+from bench.models import caches, rows, run, suite, tables, weight_traffic, workers
 from bench.models.chart import chart
 from tests.support.models import MODELS
 from tests.support.observe import ROOT
 from vendorfuse.benchmark.models import Request, load
 from vendorfuse.benchmark.models.builtin import BUILT_IN
-from vendorfuse.benchmark.models.workload import QUANTIZATIONS
+from vendorfuse.benchmark.models.workload import PHASES
 from vendorfuse.benchmark.trial import Method
 
 H100, H200 = 85e9, 150e9
@@ -78,17 +78,14 @@ def test_the_mixture_of_experts_is_cut_to_fit_and_its_title_says_so(jobs):
 
 
 @pytest.mark.slow
-def test_the_extended_rows_have_quantised_weights_experts_lora_and_diffusion():
-    settings = Request("", dtype="bfloat16", layers=extended.LAYERS)
-    found = {job.name: job for job in extended.jobs([], suite.PHASES, settings)}
-    assert len({tables.title(row(job.request)) for job in found.values() if job.request.phase == "decode"}) == 27
-    for kind, batch in itertools.product(QUANTIZATIONS, (1, 8, 16)):
-        job = found[f"llama-3.1-8b/decode/{batch}/{kind}"]
-        assert (job.request.quantize, job.request.layers, job.also) == (kind, 4, ("coordinate-descent",))
-    assert found["qwen3-30b-a3b/decode/16/batched_mm"].request.experts == "batched_mm"
-    assert found["llama-3.2-1b/train/8/lora"].request.lora_rank == 16
-    assert found["flux.1-dev/prefill/1"].weights > found["sd3.5-medium/prefill/1"].weights > 1e9
-    assert all(job.measuring_bytes < H100 for job in found.values())
+def test_the_suite_has_each_job_with_its_peers_and_fits_an_h200():
+    found = list(rows.jobs(PHASES, Request("", dtype="bfloat16")))
+    titles = {tables.title(row(job.request)) for job in found}
+    assert len(titles) == len({job.name for job in found}) == sum(map(len, rows.GROUPS.values()))
+    assert {job.request.batch for job in found if job.request.phase == "decode"} == {1, 8, 32}
+    assert all(sum(peer in job.also for job in found) >= 2 for peer in ("coordinate-descent", "liger"))
+    assert all(job.measuring_bytes < H200 for job in found)
+    assert [job.request.model for job in found if job.request.layers] == ["qwen3-30b-a3b"]
 
 
 @pytest.mark.parametrize("memory", [H100, H200])

@@ -11,8 +11,9 @@ import torch
 
 from tests.support.compare import BF16, DEVICE, build, needs_gpu, rand, without_recompiling
 from tests.support.formulas import norm_and_quick_gelu as layer
-from tests.support.observe import fusing, run_python, without_inductor
+from tests.support.observe import fusing, launches, run_python, without_inductor
 from vendorfuse import ops
+from vendorfuse.benchmark.models import Request, load
 
 WIDTH = 256
 
@@ -57,12 +58,50 @@ def test_a_second_run_gives_the_same_bits_and_takes_no_more_memory(compile, step
         train(compiled, 2, most_rows)
     compiled = without_recompiling(compiled)
 
-    first, before = train(compiled, steps, most_rows), memory()  # every form of every kernel is now built
-    second, after = train(compiled, steps, most_rows), memory()
+    assert_repeats(lambda: train(compiled, steps, most_rows), steps)
+
+
+def assert_repeats(run, steps):
+    first, before = run(), memory()  # every form of every kernel is now built
+    second, after = run(), memory()
     assert first == second
     allowed = {"objects": steps + 100, "tensors": 0, "host": 2**23, "device": 0, "reserved": 0}
     grown = {name: after[name] - before[name] for name in before}
     assert all(grown[name] <= allowed[name] for name in grown), grown
+
+
+@needs_gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("model", "settings", "kernel"),
+    [
+        ("llama-3.2-1b", {"quantize": "int4-packed", "lora_rank": 8}, "linear_decode"),
+        ("qwen3-30b-a3b", {"experts": "batched_mm"}, "experts_decode"),
+    ],
+)
+def test_ten_thousand_decode_steps_repeat_their_bits(model, settings, kernel, unforced):
+    """Each reads the token that the last one chose, and the cache fills."""
+    steps = 10_000
+    workload = load(Request(model, "decode", layers=2, capacity=steps + 200, **settings), torch.device(DEVICE))
+    compiled, token = torch.compile(workload.model, backend="vendorfuse"), workload.kwargs["input_ids"]
+
+    @torch.no_grad()
+    def generate(steps):
+        workload.rewind()
+        token.fill_(1)
+        digest = torch.zeros((), dtype=torch.int64, device=DEVICE)
+        for step in range(steps):
+            logits = compiled(**workload.kwargs).logits
+            token.copy_((logits.argmax(-1) + step) % logits.shape[-1])
+            digest = digest * 31 + logits.view(torch.int16).sum()
+        assert logits.isfinite().all()
+        return digest.item()
+
+    with launches() as ran:
+        generate(2)
+    assert ran[kernel] and ran["attention_decode"]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_repeats(lambda: generate(steps), steps)
 
 
 @needs_gpu
