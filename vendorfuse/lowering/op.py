@@ -37,7 +37,7 @@ class Autotuning:
     as_compiled: Implementation | None = None  # its own work, if Inductor would leave out some of the op's
     on_proven_targets: bool = True  # whether a timing is trusted there more than the estimate
     for_any_size: Callable[[Any], Any] = lambda config: config  # its config if only the estimate has chosen it
-    on_any_card: bool = False  # with `for_any_size` it may win without a proven GEMM, so by default the card is asked
+    with_any_blas: bool = False  # `for_any_size`, it may win without a proven GEMM. Cards that time decode then time it
     search: Search | None = None
 
 

@@ -34,6 +34,10 @@ def _search(match: Match, target: Target) -> Search | None:
     return match.op.autotuning.search if match.op.autotuning and target.times_decode else None
 
 
+def _may_win_unproven(match: Match, target: Target) -> bool:
+    return bool(match.op.autotuning and match.op.autotuning.with_any_blas and target.times_decode)
+
+
 def _may_prefetch(match: Match) -> bool:
     """As far as its own arguments tell. Its neighbours are not chosen yet."""
     weights = with_role(match.args, Role.WEIGHT, Role.PREFETCHED)
@@ -97,7 +101,12 @@ class Estimator:
     def as_chosen(self, match: Match, target: Target) -> Match:
         was_timed = self._is_timed(match, target) and all(map(is_static, match.result.shape))
         autotuning = match.op.autotuning
-        if autotuning is None or self._options.force or was_timed or not (target.proven or autotuning.on_any_card):
+        if (
+            autotuning is None
+            or self._options.force
+            or was_timed
+            or not (target.proven or _may_win_unproven(match, target))
+        ):
             return match
         return replace(match, config=autotuning.for_any_size(match.config))
 
@@ -132,7 +141,7 @@ class Estimator:
     def _estimated(self, match: Match, target: Target) -> float | str:
         if match.op.autotuning and not target.proven and is_deterministic(self._options.inductor):
             return f"its kernel has not been timed on {target.name}, and deterministic algorithms rule out a timing"
-        if match.op.autotuning and not (target.proven or (match.op.autotuning.on_any_card and self._may_time())):
+        if match.op.autotuning and not (target.proven or (_may_win_unproven(match, target) and self._may_time())):
             return f"its kernel has not been timed on {target.name}; max-autotune measures it on the card"
         if match.op.autotuning and (problem := availability.triton_problem()):
             return problem

@@ -84,7 +84,7 @@ LOW_RANK = register(
         why_unsupported=_why_unsupported,
         estimate=_estimate,
         autotuning=Autotuning(
-            _baseline, for_any_size=lambda config: replace(config, blas_if_slower=True), on_any_card=True
+            _baseline, for_any_size=lambda config: replace(config, blas_if_slower=True), with_any_blas=True
         ),
         splits=_splits,
         self_check_samples=samples.for_self_check,
