@@ -91,6 +91,28 @@ def test_adapters_that_share_an_input_read_it_once(fn, dtypes):
     assert ran["low_rank_product"] == 2 + 2 * count  # x forward and backward, and two products of each gradient
 
 
+@pytest.mark.parametrize("used", [(1,), pytest.param((0, 2), marks=slow)])
+def test_a_result_without_a_gradient_gives_its_weights_none(used):
+    """An optimizer would decay them if it were zero."""
+
+    def fn(*args):
+        return tuple(y if i in used else y.detach() for i, y in enumerate(three(*args)))
+
+    args, compiled = (rand(M, K, dtype=BF16), *weights(), *weights(), *weights()), without_inductor(fn)
+    with fusing(PLAIN):
+        check(fn, *args, grad=True, compiled=compiled)
+    ys = compiled(*(t.requires_grad_() for t in args))
+    sum(ys[i].sum() for i in used).backward()
+    assert [t.grad is not None for t in args[1:]] == [i in used for i in range(3) for _ in range(3)]
+
+
+@pytest.mark.parametrize("infinite", ["x", "b"])
+def test_an_infinity_meets_a_float32_adapter_that_fits_in_bfloat16(infinite):
+    x, (w, a, b) = torch.eye(M, K, dtype=BF16, device=DEVICE), weights(rank=1)
+    (x if infinite == "x" else b)[1, 0] = INF
+    check_fused(as_peft, PLAIN, x, w, a.float(), b.float())
+
+
 def test_the_residual_add():
     check_fused(with_residual, ADDED, rand(M, K, dtype=BF16), rand(M, N, dtype=BF16), *weights(BF16, F32))
 

@@ -37,6 +37,11 @@ def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
+def _finite(high: Tensor) -> Tensor:
+    """To multiply a low term by, which may be zero."""
+    return torch.where(high.isfinite(), high, 0)
+
+
 def _with_low_rank(
     args: GemmArgs, hs: Sequence[Tensor], bs: Sequence[Tensor], scale: float, config: LowRankConfig, tag: CompileTag,
     **options: Any,
@@ -45,8 +50,8 @@ def _with_low_rank(
     if args.a.dtype == torch.bfloat16:  # which has the range for it, and then the Gluon GEMM can take the term
         hs, scale = [h * scale for h in hs], 1.0
     if hs[0].dtype != args.a.dtype:  # (high + low) * (high + low), but for the product of the two lows
-        hs = [torch.cat([high, low, high], 1) for high, low in (as_bfloat16(h, 2) for h in hs)]
-        bs = [torch.cat([high, high, low], 1) for high, low in (as_bfloat16(b, 2) for b in bs)]
+        hs = [torch.cat([high, low, _finite(high)], 1) for high, low in (as_bfloat16(h, 2) for h in hs)]
+        bs = [torch.cat([high, _finite(high), low], 1) for high, low in (as_bfloat16(b, 2) for b in bs)]
     ranks = [b.shape[1] for b in bs]
     padding = -sum(ranks) % RANK_ALIGNMENT
     h = F.pad(_joined(hs, 1), (0, padding))
@@ -80,10 +85,13 @@ class _Function(torch.autograd.Function):
         ys = _forward(args, hs, config, tag, saves=True)
         count = 1 if config.activation else len(ys)
         ctx.save_for_backward(*args._replace(residual=None), *hs, *ys[count:])
+        ctx.set_materialize_grads(False)
         return tuple(ys[:count])
 
     @staticmethod
-    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *dys: Any) -> tuple[Tensor | None, ...]:
+        if all(dy is None for dy in dys):
+            return (None,) * len(ctx.needs_input_grad)
         (needed, config, tag), saved = ctx.state, list(ctx.saved_tensors)
         args, kept = LowRankArgs(*saved[: len(needed)]), saved[len(needed) :]
         hs, products = kept[: len(args.linears)], kept[len(args.linears) :]
@@ -99,10 +107,10 @@ class _Function(torch.autograd.Function):
 
 
 def _backward(
-    dys: Sequence[Tensor], args: LowRankArgs, needed: LowRankArgs, hs: list[Tensor], config: LowRankConfig,
+    dys: Sequence[Any], args: LowRankArgs, needed: LowRankArgs, hs: list[Tensor], config: LowRankConfig,
     tag: CompileTag,
 ) -> LowRankArgs:  # fmt: skip
-    """The gradients of all but the residual, given each linear's."""
+    """The gradients of all but the residual, given each linear's. One that has none gives its weights none."""
     found = [
         AdaptedLinear(
             weight=dy.t() @ args.x if needs.weight else None,
@@ -111,9 +119,12 @@ def _backward(
             h=narrow_product(dy, linear.b, config.scale, tag),
             b=narrow_product(dy.t(), h, config.scale, tag) if needs.b else None,
         )
+        if dy is not None
+        else AdaptedLinear(None, None, None, None, None)
         for dy, linear, needs, h in zip(dys, args.linears, needed.linears, hs)
     ]
-    own = {i: linear.a for i, linear in enumerate(args.linears) if linear.h is None}
+    used = {i: linear for i, linear in enumerate(args.linears) if dys[i] is not None}
+    own = {i: linear.a for i, linear in used.items() if linear.h is None}
     dh = _joined([found[i].h for i in own], 1) if own else None
     if dh is not None and any(needed.linears[i].a for i in own):
         for i, da in zip(own, narrow_product(args.x.t(), dh, 1.0, tag).t().split(list(map(len, own.values())))):
@@ -121,11 +132,12 @@ def _backward(
 
     dx, up_x = None, dys[1] @ args.weight1 if needed.up_x else None
     if needed.x:
+        (dy, weight), *others = ((dys[i], linear.weight) for i, linear in used.items())
         if dh is None:
-            dx = dys[0] @ args.weight0
+            dx = dy @ weight
         else:
             a = _joined(list(own.values()), 0)
-            (dx,) = _with_low_rank(GemmArgs(dys[0], args.weight0.t()), [dh], [a.t()], 1.0, config, tag)
-        for dy, linear in zip(dys[1:], args.linears[1:]) if args.up_x is None else ():
-            dx = blas.accumulated(dx, dy, linear.weight, tag)
+            (dx,) = _with_low_rank(GemmArgs(dy, weight.t()), [dh], [a.t()], 1.0, config, tag)
+        for dy, weight in others if args.up_x is None else ():
+            dx = blas.accumulated(dx, dy, weight, tag)
     return LowRankArgs(dx, **by_name(found), up_x=up_x)
