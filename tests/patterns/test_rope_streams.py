@@ -120,6 +120,21 @@ def test_queries_lie_so_that_merging_the_heads_needs_no_copy(merges, order):
     assert list(vendorfuse.explain(fn, "sm90")(*args).sites[0].variant["rope"]["order"]) == order
 
 
+@pytest.mark.parametrize("where", ["in the graph", "after it", "nowhere"])
+def test_merged_heads_that_are_updated_in_place_stay_a_copy(where):
+    """Attention's backward reads its result."""
+
+    def merged(text, image, w, w2, keys):
+        y = F.scaled_dot_product_attention(sd3(text, image, w, w2), keys, keys)
+        y = y.transpose(1, 2).reshape(2, 12, -1)[:, 1:]
+        return y if where == "after it" else (y.mul_(2) if where == "in the graph" else y) + 1
+
+    args = *two_streams(text=3, image=9)[:4], rand(2, HEADS, 9, 32, dtype=BF16)
+    with fusing(CAT, backward=True) as report:
+        without_inductor(merged)(*(t.requires_grad_() for t in args)).mul_(2).sum().backward()
+    assert (list(report.sites[0].variant["rope"]["order"]) == [0, 2, 1, 3]) == (where == "nowhere")
+
+
 @pytest.mark.parametrize(("width", "dtype"), sample([64, 5], [BF16, F32], every=2))
 def test_two_streams_without_a_rotation(width, dtype):
     check_fused(sd3, CAT, *two_streams(width=width, dtype=dtype), grad=(0, 1, 2, 3))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vendorfuse.compiler.ir.value import Value
-from vendorfuse.compiler.ir.view import SDPA
+from vendorfuse.compiler.ir.view import SDPA, AtenView, storages
 from vendorfuse.compiler.ir.walk import walk_back, walk_forward
 from vendorfuse.compiler.patterns import rope
 from vendorfuse.compiler.patterns.match import Match
@@ -21,6 +21,17 @@ from vendorfuse.torch_compat.sizes import is_static
 
 NAME = "cat"
 TOKENS_FIRST = (0, 2, 1, 3)  # of [batch, heads, tokens, width]
+
+
+class _CatMatch(Match):
+    def with_consumers(self, view: AtenView) -> Match:
+        """Attention's result lies in memory as its queries do. With the tokens first, its heads merge with no copy."""
+        assert isinstance(self.config, RopeCatConfig)
+        merged = _merged_heads(self.result) if self.patterns[-1] == NAME else None
+        if not merged or (merged.requires_grad and _may_be_updated(merged, view)):  # attention saves its result
+            return self
+        config = replace(self.config, rope=replace(self.config.rope, order=TOKENS_FIRST))
+        return replace(self, config=config, keeps_own_strides=True)
 
 
 def _extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
@@ -37,13 +48,11 @@ def _extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
     assert isinstance(config, RopeConfig)
     if (dim := cat.args["dim"] % rank) == rank - 1:
         return
-    order = TOKENS_FIRST if _is_query_of_merged_heads(cat) else dim_order(cat.tensor)
-    joined = Match(
+    joined = _CatMatch(
         (*first.patterns, *second.patterns, NAME),
-        RopeCatConfig(replace(config, dtype=dtype_name(cat.dtype), order=order), dim),
+        RopeCatConfig(replace(config, dtype=dtype_name(cat.dtype), order=dim_order(cat.tensor)), dim),
         RopeCatArgs.of(first.args, second.args), first.anchor, cat,
-        merged_anchors=(second.anchor,), keeps_own_strides=order != dim_order(cat.tensor),
-        input_aliases=(*first.input_aliases, *second.input_aliases),
+        merged_anchors=(second.anchor,), input_aliases=(*first.input_aliases, *second.input_aliases),
         rounds_like_eager=first.rounds_like_eager and second.rounds_like_eager,
         assumed_sizes=(*first.assumed_sizes, *second.assumed_sizes, *(n for n in cat.shape[-1:] if not is_static(n))),
     )  # fmt: skip
@@ -56,13 +65,22 @@ def _extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
         yield replace(turned, config=RopeCatConfig(turned.config, since_cat.index(dim) if since_cat else dim))
 
 
-def _is_query_of_merged_heads(cat: Value) -> bool:
-    """Attention's result lies in memory as its queries do. With the tokens first, merging its heads needs no copy."""
+def _merged_heads(cat: Value) -> Value | None:
+    """The copy that merges the heads of an attention, if these are its queries and nothing else."""
     if [user.op for user in cat.users] != [SDPA] or len(cat.shape) != 4 or cat.users[0].operands.count(cat) != 1:
-        return False
+        return None
     attention, *steps = walk_forward(cat.users[0], lambda v: v.permutation == TOKENS_FIRST or v.op == "clone")
     is_copied = [step.op == "clone" for step in steps] == [False, True] and steps[1].tensor.is_contiguous()
-    return attention.args["query"] is cat and is_copied and steps[1].node.target in ("reshape", "contiguous", "flatten")
+    if attention.args["query"] is cat and is_copied and steps[1].node.target in ("reshape", "contiguous", "flatten"):
+        return next((step for step in walk_forward(steps[1], lambda v: v.is_reshape) if step.fx_nodes), None)
+    return None
+
+
+def _may_be_updated(value: Value, view: AtenView) -> bool:
+    """In place: by the graph, or by its caller."""
+    (output,) = value.node.graph.find_nodes(op="output")
+    returned = {storage for node in output.all_input_nodes for storage in storages(node)}
+    return bool(view.writes_after(value) or returned.intersection(storages(value.fx_nodes[0])))
 
 
 def _stream(part: Value, earlier: Earlier) -> Match | None:
