@@ -77,6 +77,15 @@ def norm_add_norm(x, r, w):
     return add_rms_norm(gemma_norm(x, w), r, w)
 
 
+def adapted(x, w, a, b):
+    return F.linear(x, w) + F.linear(F.linear(x, a), b) * 2
+
+
+def modulated(x, r, gate, scale, shift):
+    total = r + gate * x
+    return F.layer_norm(total, W) * (1 + scale) + shift, total
+
+
 def added_in_place(x, r, w):
     total = x * 2
     alias = total.view(total.shape)
@@ -99,6 +108,8 @@ FUSED = {
     "rope by head": ("rms_norm+rope", head_norm_and_rope, (HEADS, W, (4, 32), (4, 32)), (S2, R, R, R)),
     "rope by token": ("rms_norm+rope", head_norm_and_rope, (HEADS, W, (4, 32), (4, 32)), (S1, R, S0, S0)),
     "streams by head": ("rms_norm+rms_norm+cat", joined_heads, (HEADS, HEADS, W, W), (S2, S2, R, R)),
+    "adapter": ("linear+low_rank", adapted, ((2, 20, 32), (16, 32), (4, 32), (16, 4)), (S0, R, R, R)),
+    "modulation by token": ("add+layer_norm+modulation", modulated, (X, X, *[(2, 1, 32)] * 3), (S1, S1, R, R, R)),
     "quick_gelu by column": ("quick_gelu", quick_gelu, (X,), (S2,)),
     "vector norm": ("vector_norm", lambda x: torch.linalg.vector_norm(x, 2, 0), (X,), (S2,)),
 }
@@ -113,7 +124,7 @@ DECLINED = {
 @on_two_ranks
 def test_placements_that_fuse(name):
     patterns, fn, shapes, placements = FUSED[name]
-    with fusing(patterns, backward=True):
+    with fusing(patterns, backward="modulation" not in patterns):  # whose backward is no kernel of ours
         check_placed(fn, tensors(*shapes), placements, grad=(0, 1) if "rope" in patterns else True)
 
 
