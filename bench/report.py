@@ -42,6 +42,8 @@ def pages(root: Path) -> dict[Path, str]:
     bodies["operators"] = "Single operators", operator_tables.render(operators)
     bodies["coverage"] = "Coverage and compile cost", _coverage(folder)
     bodies["attention"] = "Attention", "\n\n".join(_section(folder / f"attention-{name}.json") for name in ATTENTION)
+    cut = (_section(folder / f"cut-{name}.json") for name in ("decode", "models"))
+    bodies["cut"] = "Quantised weights, experts, adapters and diffusion, at cut depth", "\n\n".join(cut)
     bodies["decode"] = "Decode steps at other widths", decode_tables.render(_read(folder / "decode.json"))
     texts = {folder / f"{name}.md": f"# {title}\n\n{NOTICE}\n\n{body}\n" for name, (title, body) in bodies.items()}
 
