@@ -8,7 +8,6 @@ from urllib.parse import quote
 from bench.models.suite import Job
 from vendorfuse.benchmark.errors import UsageError, as_usage_error
 
-Seconds = list[float | None]  # cold, then warm
 _MARK = "made-by-bench.models"
 
 
@@ -31,21 +30,25 @@ def folder_of(folder: str, job: Job) -> Path:
     return Path(folder, "rows", quote(job.name, safe="")[-200:])
 
 
-def times(folder: str, job: Job, name: str) -> Seconds:
+def is_filled(folder: str, job: Job, name: str) -> bool:
+    return (folder_of(folder, job) / f"{name}.json").exists()
+
+
+def cold_time(folder: str, job: Job, name: str) -> float | None:
     try:
-        return list(json.loads((folder_of(folder, job) / f"{name}.json").read_text()))
+        return json.loads((folder_of(folder, job) / f"{name}.json").read_text())
     except (OSError, ValueError):
-        return []
+        return None
 
 
 def record_time(folder: str, job: Job, name: str, seconds: float | None) -> None:
     folder_of(folder, job).mkdir(parents=True, exist_ok=True)
-    (folder_of(folder, job) / f"{name}.json").write_text(json.dumps([*times(folder, job, name), seconds]))
+    (folder_of(folder, job) / f"{name}.json").write_text(json.dumps(seconds))
 
 
 def was_interrupted(folder: str, job: Job, name: str) -> bool:
     """By a compile that was interrupted. The next goes on from there, so its time is not a cold one."""
-    return (folder_of(folder, job) / name).exists() and not times(folder, job, name)
+    return (folder_of(folder, job) / name).exists() and not is_filled(folder, job, name)
 
 
 def remove(folder: str, job: Job) -> None:

@@ -98,10 +98,11 @@ def _without_failed_columns(job: suite.Job, failures: Failures) -> suite.Job:
 
 
 def _with_compiles(row: dict[str, Any], job: suite.Job, folder: str, failures: Failures) -> dict[str, Any]:
-    """The times of the compiles that ran beforehand, in place of the row's own."""
+    """The cold compiles ran beforehand, so the row's own are warm."""
     for name in row["contenders"].keys() & compilers(job.also):
-        cold, warm, *_ = *caches.times(folder, job, name), None, None
-        row["contenders"][name] |= {"compile_s": cold, "warm_compile_s": warm}
+        found = row["contenders"][name]
+        warm = found["compile_s"] if caches.is_filled(folder, job, name) else None
+        found |= {"compile_s": caches.cold_time(folder, job, name), "warm_compile_s": warm}
     reasons = {name: failure.reason for name, failure in failures.items() if name not in row["contenders"]}
     row["notes"] += [why if why.startswith(name) else f"{name} is left out: {why}" for name, why in reasons.items()]
     return row

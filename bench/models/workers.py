@@ -34,15 +34,11 @@ class Failure:
 def precompile(
     jobs: Sequence[Job], method: Method, folder: str, max_workers: int, memory: float
 ) -> Iterator[tuple[Job, str, Failure]]:
-    """Each compiler of each row, cold and then warm, in a process of its own. As many run at once as fit.
+    """Each compiler of each row, from empty caches, in a process of its own. As many run at once as fit.
 
     Their seconds are noted in the caches. Yields those that fail.
     """
-
-    def is_due(job: Job, name: str) -> bool:
-        return len(caches.times(folder, job, name)) < (1 if name in job.also else 2)
-
-    waiting = [(job, name) for job in jobs for name in compilers(job.also) if is_due(job, name)]
+    waiting = [(job, name) for job in jobs for name in compilers(job.also) if not caches.is_filled(folder, job, name)]
     waiting.sort(key=lambda task: -task[0].effort * (2 if task[1] in task[0].also else 1))
     resumed = {task for task in waiting if caches.was_interrupted(folder, *task)}
     running: dict[Any, tuple[Job, str, _Worker]] = {}
@@ -60,9 +56,6 @@ def precompile(
                 yield job, name, outcome
             else:
                 caches.record_time(folder, job, name, None if (job, name) in resumed else outcome)
-                resumed.discard((job, name))
-                if is_due(job, name):
-                    waiting.append((job, name))
 
 
 def run(wave: Sequence[Job], method: Method, folder: str) -> Iterator[tuple[Job, dict[str, Any] | Failure]]:

@@ -37,7 +37,7 @@ def argv(tmp_path):
 def row(request, speedup=1.0, fault=None):
     def found(ms):
         times = {"median": ms, "min": 0.99 * ms, "max": 1.01 * ms}
-        return {"time_ms": {"plain": times}, "peak_bytes": 2e9, "compile_s": 9, "error": 0.01, "fault": None}
+        return {"time_ms": {"plain": times}, "peak_bytes": 2e9, "compile_s": 7, "error": 0.01, "fault": None}
 
     return vars(request) | {
         "contenders": {"inductor": found(2.0), "vendorfuse": found(2.0 / speedup) | {"fault": fault}},
@@ -50,8 +50,8 @@ def stand_in(monkeypatch, outcome):
     waves = []
 
     def precompile(jobs, method, folder, *_):
-        for job, name, seconds in itertools.product(jobs, ("vendorfuse", "inductor"), (30.0, 7.0)):
-            caches.record_time(folder, job, name, seconds)
+        for job, name in itertools.product(jobs, ("vendorfuse", "inductor")):
+            caches.record_time(folder, job, name, 30.0)
         return ()
 
     def run_wave(wave, *_):
@@ -198,8 +198,8 @@ def test_compiles_keep_within_the_cores_and_the_memory(jobs, tmp_path, monkeypat
 
     monkeypatch.setattr(workers, "_Worker", Worker)
     monkeypatch.setattr("multiprocessing.connection.wait", lambda pipes: pipes)
-    assert not list(workers.precompile(jobs, Method(), tmp_path, 15, H200)) and len(loads) == 4 * len(jobs)
-    assert all(caches.times(tmp_path, job, name) == [1, 1] for job in jobs for name in ("vendorfuse", "inductor"))
+    assert not list(workers.precompile(jobs, Method(), tmp_path, 15, H200)) and len(loads) == 2 * len(jobs)
+    assert all(caches.cold_time(tmp_path, job, name) == 1 for job in jobs for name in ("vendorfuse", "inductor"))
     assert max(count for count, _ in loads) == 15 and 0.8 * H200 < max(used for _, used in loads) < H200
 
 
@@ -229,7 +229,7 @@ def test_compiles_outlast_an_interruption_but_not_their_file(keeps_file, argv, m
     assert run.main(argv) == 0 and not Path(f"{path}.caches").exists()
     (found,) = json.loads(path.read_text())["rows"].values()
     times = {name: (own["compile_s"], own["warm_compile_s"]) for name, own in found["contenders"].items()}
-    resumed, anew = {"vendorfuse": (1, 3), "inductor": (None, 5)}, {"vendorfuse": (3, 5), "inductor": (4, 6)}
+    resumed, anew = {"vendorfuse": (1, 7), "inductor": (None, 7)}, {"vendorfuse": (3, 7), "inductor": (4, 7)}
     assert times == (resumed if keeps_file else anew)
 
 
@@ -299,8 +299,7 @@ def test_real_workers_compile_together_time_in_turn_and_outlive_a_failure(tmp_pa
     dead, *rows = (outcome for _, outcome in outcomes)
     assert dead == workers.Failure("its process ended with status -6")
     assert [(row["dtype"], row["correct"]) for row in rows] == [("float32", True), ("bfloat16", True)]
-    cold, warm = caches.times(tmp_path, jobs[1], "inductor")
-    assert cold > 0 and warm > 0
+    assert caches.cold_time(tmp_path, jobs[1], "inductor") > 0
     (filled,) = tmp_path.glob("rows/*small*/inductor/fxgraph")
     assert len(list(filled.glob("*/*/*"))) == 2  # one for each dtype: the cold compile's was found again
     steps = [line.rpartition(": ")[2].split()[0] for line in capfd.readouterr().err.splitlines() if ":small/" in line]

@@ -35,7 +35,7 @@ NOT_RUN = {
     "make test-compilers": LONG,
     "make test-targets": LONG,
     "pip install .": INSTALLS,
-    'pip install ".[bench]"': INSTALLS,
+    'pip install ".[bench]" liger-kernel': INSTALLS,
     'pip install ".[transformers]"': INSTALLS,
 }
 RUN_BY_CI_ITSELF = set((ROOT / ".ci/run").read_text().splitlines())
