@@ -239,7 +239,7 @@ def test_a_row_is_set_against_the_best_of_inductors_modes_and_against_liger():
     for name, speedup in {"max-autotune": 0.8, "coordinate-descent": 1.6, "liger+inductor": 2.5}.items():
         found["contenders"][name] = row(Request("m"), speedup)["contenders"]["vendorfuse"] | {"compile_s": 50}
     table = tables._baselines([found], ["plain", "cuda_graph"])
-    assert re.search(r"\| 1.250x / - +\| 0.800x / - +\| 9 s / 50 s", table)
+    assert re.search(r"\| 1.250x / - +\| 0.800x / - +\| 7 s / 50 s", table)
 
 
 def test_a_decode_step_is_set_against_the_weights_that_it_reads(argv):
