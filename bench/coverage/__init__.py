@@ -1,1 +1,1 @@
-"""How many of transformers' architectures have their patterns found."""
+"""How many of transformers' architectures have their norms and their attention lowered."""

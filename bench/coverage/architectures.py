@@ -1,11 +1,8 @@
 """Tiny copies of transformers' architectures, with inputs, made from their default configs alone."""
 
-import contextlib
-import functools
 import importlib
 import inspect
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,16 +10,18 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.activations import QuickGELUActivation
+from torch.utils._pytree import tree_leaves
+from transformers.pytorch_utils import Conv1D
 
+from bench.coverage.census import Census, kind_of_module
 from vendorfuse.benchmark.errors import one_line
 
 MAX_PARAMETERS = 6e7
-TOKENS = 4
+TOKENS = 24  # more than a step of decoding has
+PADDING = 7
 DTYPE = torch.bfloat16
 
 _MODELS = Path(transformers.__file__).parent / "models"
-_MENTION = re.compile(r"RMSNorm|quick_gelu|QuickGELU|pow\(2\)\.mean")
 _DEPTH = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|(\w+_)?depth|(en|de)coder_layers")
 _LIMITS = {
     r"\w*vocab_size\w*": 128,
@@ -30,7 +29,7 @@ _LIMITS = {
     r"(num|n|moe_num)_(local_|routed_)?experts": 8,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|moe_top_k|top_k_experts": 2,
     r"n_group|topk_group|n_shared_experts": 1,
-    r"(mamba_)?chunk_size": 4,
+    r"(mamba_)?chunk_size": 12,
 }
 _WIDTH = r"\w*hidden_(size|dim)|d_model|\w*embed_dim|n_embd|\w*_lora_rank|lru_width|mamba_d_ssm|num_filters"
 _WIDTH += "|embedding_dim|projection_dim"
@@ -42,9 +41,7 @@ class UnusableError(Exception):
 
 
 def families() -> list[str]:
-    """The folders whose source might hold such a module."""
-    sources = [*_MODELS.glob("*/modeling_*.py"), *_MODELS.glob("*/configuration_*.py")]
-    return sorted({path.parent.name for path in sources if _MENTION.search(path.read_text("utf-8"))})
+    return sorted({path.parent.name for path in _MODELS.glob("*/modeling_*.py")})
 
 
 def of_family(family: str) -> list[type]:
@@ -59,20 +56,8 @@ def of_family(family: str) -> list[type]:
     return list(chosen.values())
 
 
-@functools.cache
-def pattern_of(cls: type) -> str | None:
-    """By name and by source, not by the matcher's means. T5 calls its RMSNorm a LayerNorm."""
-    if issubclass(cls, QuickGELUActivation):
-        return "quick_gelu"
-    if "RMSNorm" in cls.__name__ or issubclass(cls, nn.RMSNorm):
-        return "rms_norm"
-    source = inspect.getsource(cls) if cls.__name__.endswith("Norm") else ""
-    is_rms = "rsqrt" in source and re.search(r"pow\(2\)\.mean", source) and not re.search(r"- ?mean", source)
-    return "rms_norm" if is_rms else None
-
-
-def tiny_copy(architecture: type) -> tuple[nn.Module, dict[str, Any], Counter[type]] | None:
-    """The model, its inputs, and the calls of each class of such modules. None if it has no such module of its own."""
+def tiny_copy(architecture: type) -> tuple[nn.Module, dict[str, Any], Census] | None:
+    """The model, its inputs and its calls. None if it has no norm or attention, or only in models that it wraps."""
     errors = []
     for depth, narrowing in ((1, 16), (2, 8), (4, 4), (2, 1), (None, 16)):
         try:
@@ -80,14 +65,14 @@ def tiny_copy(architecture: type) -> tuple[nn.Module, dict[str, Any], Counter[ty
             _shrink(config, depth, narrowing)
             with torch.device("meta"):
                 outline = architecture._from_config(config, dtype=DTYPE)
-            if not any(pattern_of(type(module)) for module in _own_modules(outline, type(config))):
+            if not any(kind_of_module(type(module)) for module in _own_modules(outline, type(config))):
                 return None
             if sum(weight.numel() for weight in outline.parameters()) > MAX_PARAMETERS:
                 raise UnusableError("it stays too large")
             model = _built(architecture, config)
             for inputs in _guessed_inputs(model):
                 try:
-                    return model, inputs, _calls(model, inputs)
+                    return model, inputs, _census(model, inputs)
                 except Exception as error:
                     errors.append(one_line(error)[:200])
         except Exception as error:
@@ -103,7 +88,7 @@ def _own_modules(module: nn.Module, config_class: type) -> Iterator[nn.Module]:
 
 
 def _shrink(config: Any, depth: int | None, narrowing: int) -> None:
-    """Widths and counts of heads fall by one factor, so a head keeps its width."""
+    """Widths and counts of heads fall by one factor, so a head keeps its width. Two heads stay, to be mixed up."""
     fields = dict(vars(config))
     layers, heads = (fields.get(config.attribute_map.get(n, n)) for n in ("num_hidden_layers", "num_attention_heads"))
     by_layer = {name: v for name, v in fields.items() if isinstance(v, (list, tuple)) and len(v) == layers}
@@ -111,7 +96,11 @@ def _shrink(config: Any, depth: int | None, narrowing: int) -> None:
     if depth and by_layer:  # a layer of each kind
         kinds = list(zip(*(map(str, v) for v in by_layer.values() if isinstance(v[0], str))))
         kept = sorted({*kept[:layers], *map(kinds.index, kinds)})
-    factor = max(n for n in range(1, narrowing + 1) if heads % n == 0) if isinstance(heads, int) else narrowing
+    factor = narrowing
+    if isinstance(heads, int):
+        factor = max(n for n in range(1, narrowing + 1) if n == 1 or (heads % n == 0 and heads > n))
+    elif isinstance(heads, (list, tuple)):
+        factor = 1
 
     for name, value in fields.items():
         limit = next((limit for names, limit in _LIMITS.items() if re.fullmatch(names, name)), None)
@@ -123,6 +112,8 @@ def _shrink(config: Any, depth: int | None, narrowing: int) -> None:
             value = fields["hidden_size"] // heads
         elif isinstance(value, transformers.PreTrainedConfig):
             _shrink(value, depth, narrowing)
+        elif depth and name == "depths" and isinstance(value, (list, tuple)):  # a second block may shift its windows
+            value = [min(n, 2) for i, n in enumerate(value) if i in kept or name not in by_layer]
         elif depth and name in by_layer:
             value = [value[i] for i in kept]
         elif type(value) is not int or value <= 0:
@@ -143,9 +134,14 @@ def _shrink(config: Any, depth: int | None, narrowing: int) -> None:
 def _built(architecture: type, config: Any) -> nn.Module:
     torch.manual_seed(0)
     model = architecture._from_config(config, dtype=DTYPE).eval()
+    # As they are initialised, a gain of one would hide a dropped weight, and scores near zero a wrong scale.
     for module in model.modules():
-        for weight in module.parameters(recurse=False) if pattern_of(type(module)) else ():
-            nn.init.uniform_(weight, 0.5, 1.5)  # a gain of one would hide a weight that was dropped
+        for weight in (weight.data for weight in module.parameters(recurse=False) if weight.is_floating_point()):
+            if isinstance(module, (nn.Linear, Conv1D)) and weight.ndim == 2:
+                bound = (3 / max(weight.shape[isinstance(module, nn.Linear)], 1)) ** 0.5
+                weight.uniform_(-bound, bound)
+            elif weight.numel() and not weight.min() < weight.max():  # all alike, or never initialised
+                weight.nan_to_num_().add_(torch.rand_like(weight) - 0.5)
     return model
 
 
@@ -159,9 +155,14 @@ def _guessed_inputs(model: Any) -> Iterator[dict[str, Any]]:
     def floats(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=DTYPE)
 
-    tokens, first = torch.arange(3, 3 + TOKENS)[None], next(iter(takes))
-    extras = {"decoder_input_ids": tokens, "use_cache": False, "bbox": torch.zeros(1, TOKENS, 4)}
-    extras = {name: value for name, value in extras.items() if name in takes}
+    def taken(**inputs: Any) -> dict[str, Any]:
+        return {name: value for name, value in inputs.items() if name in takes}
+
+    # Two prompts, the shorter padded on the left.
+    tokens, first = torch.arange(3, 3 + 2 * TOKENS).view(2, TOKENS), next(iter(takes))
+    mask = (torch.arange(TOKENS) >= torch.tensor([[0], [PADDING]])).long()
+    text = taken(attention_mask=mask, decoder_input_ids=tokens, use_cache=False, bbox=mask.new_zeros(2, TOKENS, 4))
+    extras = text if first == "input_ids" else taken(decoder_input_ids=tokens[:1], use_cache=False)
     channels, frames = setting("num_channels", "in_channels", default=3), setting("num_frames", default=1)
     guesses = []
     if grid := next((name for name in takes if name.endswith("grid_thw") and first != "input_ids"), None):
@@ -178,31 +179,26 @@ def _guessed_inputs(model: Any) -> Iterator[dict[str, Any]]:
     elif first == "flattened_patches":  # each starts with its row and column
         guesses = [floats(1, TOKENS, 2 + setting("patch_embed_hidden_size")).abs()]
     elif first == "input_values":
-        guesses = [floats(1, 4000), floats(1, 1, 4000)]
+        guesses = [floats(1, 8000), floats(1, 1, 8000)]
     elif first == "input_features":
-        features = floats(1, 32, setting("num_mel_bins", "input_feat_size", "feature_size", default=80))
-        guesses = [features, features.mT]
+        bins = setting("num_mel_bins", "input_feat_size", "feature_size", "feature_projection_input_dim", default=80)
+        features = floats(1, 128, bins)
+        guesses = [features, features.mT, floats(1, bins, 2 * setting("max_source_positions", default=64))]
     elif first == "past_values":
-        guesses = [floats(1, 4 * setting("patch_length", default=32))]
+        series = floats(1, setting("context_length", default=512), setting("num_input_channels", default=1))
+        guesses = [floats(1, TOKENS * setting("patch_length", default=32)), series]
     yield from (extras | {first: guess} for guess in guesses)
     if width := setting("hidden_size", "d_model"):
-        yield extras | {"inputs_embeds" if "inputs_embeds" in takes else first: floats(1, TOKENS, width)}
+        if "inputs_embeds" in takes:
+            yield text | {"inputs_embeds": floats(2, TOKENS, width)}
+        else:
+            yield extras | {first: floats(1, TOKENS, width)}
     raise UnusableError(f"cannot make up its {first}")
 
 
-def _calls(model: nn.Module, inputs: dict[str, Any]) -> Counter[type]:
-    calls: Counter[type] = Counter()
-
-    def count(module: nn.Module, args: Any, result: Any) -> None:
-        calls[type(module)] += not torch.is_tensor(result) or result.numel() > 0  # a branch may get no token
-
-    with contextlib.ExitStack() as hooks, torch.no_grad():
-        for module in model.modules():
-            is_wrapper = any(pattern_of(type(child)) for child in module.children())
-            if pattern_of(type(module)) and not is_wrapper:
-                calls[type(module)] = 0
-                hooks.enter_context(module.register_forward_hook(count))
-        model(**inputs)
-    if not calls.total():
-        raise UnusableError("these inputs reach none of its modules")
-    return calls
+def _census(model: nn.Module, inputs: dict[str, Any]) -> Census:
+    census = Census()
+    output = census.of(model, inputs)
+    if any(torch.is_tensor(leaf) and leaf.isnan().any() for leaf in tree_leaves(output)[:1]):
+        raise UnusableError("its output has NaNs, which would hide a wrong rewrite")
+    return census

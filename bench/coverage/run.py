@@ -1,97 +1,68 @@
-"""How many of transformers' architectures have every RMSNorm and QuickGELU found.
+"""How many of transformers' architectures have all their norms and all their attention lowered.
 
-    python -m bench.coverage results.json [--again] [name ...]
+    python -m bench.coverage results.json [--again] [--publish summary.json] [name ...]
 
-Hooks count the calls of those modules in a tiny copy of each. The copy then runs through the pass, with the fused ops'
-PyTorch definitions and no Inductor, so neither a GPU nor a download is needed. A second run resumes the first.
+An eager run counts the calls in a tiny copy of each. The copy then runs through the pass, with the fused ops' PyTorch
+references and no Inductor, so neither a GPU nor a download is needed. A second run resumes the first.
 """
 
 import argparse
-import copy
+import contextlib
 import json
+import signal
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
-from torch.fx import GraphModule, Interpreter, Node
 
-from bench.coverage import architectures
+from bench.coverage import architectures, census
+from bench.coverage.backend import CountingBackend
+from bench.coverage.summary import summary
 from vendorfuse.benchmark.errors import one_line
-from vendorfuse.compiler.options import Options
-from vendorfuse.compiler.pipeline import fuse
-from vendorfuse.lowering.runtime import availability, dispatch
+from vendorfuse.lowering.runtime import dispatch
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 TOLERANCE = 0.05  # of a bf16 tensor's length, after a few layers
 FLOAT32_TOLERANCE = 1e-4
-_ANCHORS = {"rms_norm": ("mean", "sum", "norm", "rms_norm"), "quick_gelu": ("sigmoid",)}
 
 
-class _Values(Interpreter):
-    """Keeps each float tensor that a graph computes, as it was then."""
-
-    def of(self, inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
-        self.kept: dict[str, torch.Tensor] = {}
-        with torch.random.fork_rng([]), torch.set_grad_enabled(torch.is_grad_enabled()):
-            self.run(*(value.clone() if torch.is_tensor(value) else value for value in inputs))
-        return self.kept
-
-    def run_node(self, node: Node) -> Any:
-        value = super().run_node(node)
-        if torch.is_tensor(value) and value.is_floating_point():
-            self.kept[node.name] = value.double().nan_to_num(0, 0, 0)
-        return value
+class _OutOfTime(BaseException):
+    """No handler of errors on the way may take it for one."""
 
 
-class CountingBackend:
-    """A backend that counts a graph's sites each time it runs, as after a graph break one graph serves many modules."""
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Of the CPU's time, so that a busy machine changes no outcome."""
 
-    def __init__(self, tolerance: float = TOLERANCE) -> None:
-        self.tolerance = tolerance
-        self.found: Counter[str] = Counter()
-        self.left: set[str] = set()  # modules whose arithmetic is still there: a norm elsewhere must not make up for it
-        self.wrong: list[str] = []  # values that the rewrite changed
-        self.notes: set[str] = set()
+    def stop(*_: Any) -> None:
+        raise _OutOfTime
 
-    def __call__(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        original = GraphModule(gm, copy.deepcopy(gm.graph))
-        with mock.patch.object(availability, "why_not_runnable", return_value=None):  # no kernel will be launched
-            report = fuse(gm, Options(target="sm90", force=True))
-        patterns = [pattern for site in report.sites if site.kernel for pattern in site.patterns]
-        self.notes.update(report.fallbacks, (each.reason for each in report.sites + report.near_misses if each.reason))
-        self.left.update(_still_computed(gm))
-
-        def run(*args: Any) -> Any:
-            self.found.update(patterns)
-            if patterns:
-                before, after = _Values(original).of(args), _Values(gm).of(args)
-                shared = (name for name in before if name in after)
-                self.wrong += [n for n in shared if (after[n] - before[n]).norm() > self.tolerance * before[n].norm()]
-            return gm.forward(*args)
-
-        return run
+    earlier = signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, seconds, 5)  # again, if a finaliser swallows it
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, earlier)
 
 
-def _still_computed(gm: GraphModule) -> Iterator[str]:
-    """The modules whose reduction or sigmoid the result needs. An in-place op may keep a dead one in the graph."""
-    needed = set()
-    for node in reversed(gm.graph.nodes):
-        if node.op == "output" or needed.intersection(node.users):
-            needed.add(node)
-            name = getattr(node.target, "__name__", node.target)
-            for _, module in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
-                if name in _ANCHORS.get(architectures.pattern_of(module), ()) and node.meta["example_value"].numel():
-                    yield module.__name__
-
-
-def measure(architecture: type) -> dict[str, Any]:
+def measure(architecture: type, seconds: float) -> dict[str, Any]:
     """In bf16 one rounding can change a choice of experts. Only a wrong formula also shows in fp32."""
-    row = _measure(architecture, widened=False)
-    return _measure(architecture, widened=True) | {"moved_in_bf16": row["wrong"]} if row.get("wrong") else row
+    try:
+        with _time_limit(seconds):
+            row = _measure(architecture, widened=False)
+    except _OutOfTime:
+        return {"outcome": "out of time"}
+    if row["outcome"] == "wrong" and row["largest_change"] > TOLERANCE and not row["raised"]:
+        with contextlib.suppress(_OutOfTime), _time_limit(seconds):
+            wide = _measure(architecture, widened=True)
+            if wide["outcome"] in ("found", "missed") and wide["lowered"] == row["lowered"]:
+                outcome = "missed" if row["misses"] else "found"
+                return row | {"outcome": outcome, "notes": row["misses"], "moved_in_bf16": row["notes"]}
+    return row
 
 
 def _measure(architecture: type, widened: bool) -> dict[str, Any]:
@@ -99,10 +70,9 @@ def _measure(architecture: type, widened: bool) -> dict[str, Any]:
         copied = architectures.tiny_copy(architecture)
     except architectures.UnusableError as error:
         return {"outcome": "does not run", "notes": [str(error)]}
-    if copied is None:
+    if copied is None or not copied[2].calls:
         return {"outcome": "has none"}
-    model, inputs, by_class = copied
-    calls = Counter(map(architectures.pattern_of, by_class.elements()))
+    model, inputs, counted = copied
 
     if widened:
         model.float()
@@ -114,26 +84,43 @@ def _measure(architecture: type, widened: bool) -> dict[str, Any]:
         with torch.no_grad(), dispatch.kernels_switched_off(), torch._dynamo.config.patch(recompile_limit=64):
             torch.compile(model, backend=backend, dynamic=False)(**inputs)
     except Exception as error:
-        is_ours = isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
-        return {"outcome": "wrong" if is_ours else "does not trace", "notes": [one_line(error)]}
-    found = {pattern: backend.found[pattern] for pattern in calls}
-    is_complete = not backend.left and all(found[pattern] >= count for pattern, count in calls.items())
+        if not backend.faults and not backend.moved:
+            return {"outcome": "does not trace", "notes": [one_line(error)]}
+    misses, wrong = _misses(counted.calls, backend), backend.faults + backend.moved
+    classes = {type(module) for module in model.modules()}
     return {
-        "outcome": "wrong" if backend.wrong else "found" if is_complete else "missed",
-        "calls": calls,
-        "found": found,
-        "left": sorted(backend.left),
-        "wrong": backend.wrong,
-        "notes": sorted(backend.notes),
-        "never_called": [cls.__name__ for cls, count in by_class.items() if not count],
+        "outcome": "wrong" if wrong else "missed" if misses else "found",
+        "notes": wrong or misses,
+        "misses": misses,
+        "places": sorted(set(backend.left.values())),
+        "inputs": list(inputs),
+        "calls": counted.calls,
+        "lowered": backend.lowered,
+        "plain_sdpa": backend.plain,
+        "largest_change": backend.largest_change,
+        "raised": bool(backend.faults),
+        "never_called": sorted(cls.__name__ for cls in classes - counted.entered if census.kind_of_module(cls)),
     }
 
 
-def summary(rows: dict[str, dict[str, Any]]) -> str:
-    counts = Counter(row["outcome"] for row in rows.values())
-    lines = [f"{name}: {row}" for name, row in rows.items() if row["outcome"] in ("missed", "wrong")]
-    traced = counts["found"] + counts["missed"] + counts["wrong"]
-    return "\n".join([*lines, f"{counts['found']} of {traced} that trace are fully found: {dict(counts)}"])
+def _misses(calls: Counter[str], backend: CountingBackend) -> list[str]:
+    misses = set(backend.left)
+    short = calls - backend.lowered - Counter(attention=backend.plain)
+    for kind in short.keys() - {kind for kind, _ in misses}:
+        misses.add((kind, backend.reasons.get(kind, "Dynamo breaks the graph in it, or leaves it to eager")))
+    return [f"{kind}: {reason}" for kind, reason in sorted(misses)]
+
+
+def _measured(family: str, rows: dict[str, Any], again: bool, seconds: float) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        found = architectures.of_family(family)
+    except ImportError as error:
+        yield family, {"outcome": "does not run", "notes": [one_line(error)]}
+        return
+    for architecture in found:
+        name = architecture.__name__
+        if name not in rows or (again and rows[name]["outcome"] not in ("found", "has none")):
+            yield name, measure(architecture, seconds)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -145,9 +132,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("results", type=Path, help="a JSON file, written after each architecture")
     parser.add_argument("names", nargs="*", help="folders of transformers.models, such as llama; all by default")
     parser.add_argument("--again", action="store_true", help="repeat those that were not fully found")
+    parser.add_argument("--seconds", type=float, default=30, help="of the CPU's time for each architecture")
+    parser.add_argument("--publish", type=Path, help="where to write the counts and the misses of a whole run")
     args = parser.parse_intermixed_args(argv)
     if unknown := set(args.names).difference(architectures.families()):
         parser.error(f"transformers has no {', '.join(sorted(unknown))}")
+    if args.publish and args.names:
+        parser.error("--publish is for a whole run, so it takes no names")
 
     header = {"schema_version": SCHEMA_VERSION, "torch": torch.__version__, "transformers": transformers.__version__}
     earlier = json.loads(args.results.read_text()) if args.results.exists() else header
@@ -155,14 +146,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"{args.results} is from other versions than {header}")
     rows = earlier.get("architectures", {})
     for family in args.names or architectures.families():
-        for architecture in architectures.of_family(family):
-            name = architecture.__name__
-            if name not in rows or (args.again and rows[name]["outcome"] not in ("found", "has none")):
-                rows[name] = {"family": family, **measure(architecture)}
-                print(f"{name}: {rows[name]['outcome']}", flush=True)
-                draft = args.results.with_suffix(".tmp")
-                counts = Counter(row["outcome"] for row in rows.values())
-                draft.write_text(json.dumps(header | {"counts": counts, "architectures": rows}, indent=1))
-                draft.replace(args.results)
-    print(summary(rows))
+        for name, row in _measured(family, rows, args.again, args.seconds):
+            rows[name] = {"family": family, **row}
+            print(f"{name}: {row['outcome']}", *row.get("notes", ()), sep=". ", flush=True)
+            draft = args.results.with_suffix(".tmp")
+            draft.write_text(json.dumps(header | {"architectures": rows}))
+            draft.replace(args.results)
+    published = header | summary(rows)
+    print(*(f"{count:5} {label}" for label, count in published["counts"].items()), sep="\n")
+    if args.publish:
+        args.publish.write_text(json.dumps(published, indent=1) + "\n")
     return any(row["outcome"] == "wrong" for row in rows.values())

@@ -1,30 +1,99 @@
-"""The coverage script tells a found module from a missed one and from a wrong rewrite."""
+"""The coverage script tells a lowered call from a missed one and from a wrong rewrite."""
 
 import json
 
 import pytest
+import torch
+import transformers
 
-from bench.coverage import run
+from bench.coverage import architectures, backend, run
 from vendorfuse.compiler import patterns
-from vendorfuse.compiler.patterns.norm import rms
-from vendorfuse.lowering.ops.norm import reference
+from vendorfuse.compiler.patterns import attention
+from vendorfuse.compiler.patterns.norm import layer, rms
+from vendorfuse.lowering.ops.flash_attention import reference as flash
+from vendorfuse.lowering.ops.norm import reference as norm
 
 pytestmark = pytest.mark.slow
 
 
-def test_outcomes_and_resuming(tmp_path, monkeypatch):
-    def llama(*flags):
-        status = run.main([str(path), "llama", *flags])
-        return status, json.loads(path.read_text())["architectures"]["LlamaModel"]
+def measure(name, seconds=120):
+    return run.measure(getattr(transformers, name), seconds)
 
-    path = tmp_path / "coverage.json"
+
+def remove(patch, pattern):
+    patch.setattr(patterns, "PATTERNS", [other for other in patterns.PATTERNS if other is not pattern])
+
+
+def test_resuming_and_publishing(tmp_path, monkeypatch):
+    def llama(*flags):
+        status = run.main([str(path), "--publish", str(published), *flags])
+        return status, json.loads(published.read_text())
+
+    path, published = tmp_path / "rows.json", tmp_path / "coverage.json"
+    monkeypatch.setattr(architectures, "families", lambda: ["llama"])
     with monkeypatch.context() as patch:
-        patch.setattr(patterns, "PATTERNS", [pattern for pattern in patterns.PATTERNS if pattern is not rms.PATTERN])
-        assert llama()[1]["outcome"] == "missed"
-    assert llama()[1]["left"] == ["LlamaRMSNorm"]  # the earlier result
+        remove(patch, rms.PATTERN)
+        assert llama()[1]["counts"]["missed"] == 1
+    status, earlier = llama()
+    assert not status and earlier["reasons"] == {"norm: no pattern recognises it": ["LlamaModel"]}
+    assert (earlier["counts"]["with norms: all lowered"], earlier["counts"]["with attention: all lowered"]) == (0, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(reference, "_weighted", lambda h, scale, weight, config: h * scale)
-        status, row = llama("--again")
-        assert status and row["outcome"] == "wrong"
-    status, row = llama("--again")
-    assert not status and row["outcome"] == "found" and row["calls"] == row["found"] == {"rms_norm": 3}
+        patch.setattr(norm, "_weighted", lambda h, scale, weight, config: h * scale)
+        status, results = llama("--again")
+        assert status and results["architectures"]["LlamaModel"]["outcome"] == "wrong"
+    status, results = llama("--again")
+    assert not status and results["counts"]["all lowered"] == 1 and not results["architectures"]
+
+
+def test_a_part_is_not_published(tmp_path):
+    with pytest.raises(SystemExit):
+        run.main([str(tmp_path / "rows.json"), "llama", "--publish", str(tmp_path / "coverage.json")])
+
+
+def test_sdpa_without_a_mask_is_counted_apart():
+    row = measure("CLIPVisionModel")
+    assert row["outcome"] == "found" and row["calls"] == {"norm": 4, "attention": 1, "quick_gelu": 1}
+    assert "attention" not in row["lowered"] and row["plain_sdpa"] == 1
+
+
+@pytest.mark.parametrize("name", ["BertModel", "MPNetModel"], ids=["sdpa", "written out"])
+@pytest.mark.parametrize(("kind", "pattern"), [("norm", layer.PATTERN), ("attention", attention.PATTERN)])
+def test_a_miss_names_its_kind(monkeypatch, name, kind, pattern):
+    remove(monkeypatch, pattern)
+    row = measure(name)
+    assert row["outcome"] == "missed" and row["notes"] == [f"{kind}: no pattern recognises it"]
+
+
+@pytest.mark.parametrize("name", ["BertModel", "LlamaModel"])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda scores, args, config: scores(args, config) * 0.8,
+        lambda scores, args, config: scores(args._replace(mask=torch.ones_like(args.mask)), config),
+    ],
+    ids=["scale", "mask"],
+)
+def test_wrong_attention_shows(monkeypatch, name, spoil):
+    scores = flash._scores
+    monkeypatch.setattr(flash, "_scores", lambda args, config: spoil(scores, args, config))
+    assert measure(name)["outcome"] == "wrong"
+
+
+def test_a_wrong_output_shows(monkeypatch):
+    """No node that both graphs share reads it."""
+    monkeypatch.setattr(norm, "_weighted", lambda h, scale, weight, config: h * scale)
+    counting = backend.CountingBackend(run.TOLERANCE)
+    with torch.no_grad(), run.dispatch.kernels_switched_off():
+        compiled = torch.compile(lambda x, w: torch.nn.functional.rms_norm(x, w.shape, w), backend=counting)
+        compiled(torch.randn(4, 64), torch.randn(64))
+    assert counting.moved[0].startswith("`output 0` moved")
+
+
+def test_an_error_of_the_pass_is_wrong(monkeypatch):
+    monkeypatch.setattr(backend, "fuse", lambda gm, options: 1 / 0)
+    row = measure("LlamaModel")
+    assert row["outcome"] == "wrong" and "ZeroDivisionError" in row["notes"][0]
+
+
+def test_time_is_limited():
+    assert measure("LlamaModel", seconds=0.01) == {"outcome": "out of time"}
