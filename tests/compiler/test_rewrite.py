@@ -257,6 +257,15 @@ def test_nothing_is_fused(fn):
         check(fn, *arguments(torch.float32), grad=fn is statistics_without_grad)
 
 
+def test_a_call_that_reshapes_only_its_own_result_in_place():
+    def fn(x, r, w):
+        y = rms_norm(x, w)
+        return y, F.adaptive_avg_pool1d(y.transpose(1, 2), 1)
+
+    with fusing("rms_norm", backward=True):
+        check(fn, *arguments(), grad=True)
+
+
 def test_two_norms_share_one_add():
     def fn(x, r, w):
         total = x + r

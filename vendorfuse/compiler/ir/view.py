@@ -292,8 +292,10 @@ class AtenView:
             for path, tensor in named_inner_tensors(value.subclass).items()
         ]
         values = dict(zip(map(id, given), (*inputs, *inner)))
-        if any(torch.Tag.inplace_view in op.tags for op, _, _ in recorder.calls):
-            self.pinned.update(_storages([value.as_traced for value in inputs]))
+        if reshaped := [tensor for op, _, tensor in recorder.calls if torch.Tag.inplace_view in op.tags]:
+            # A call may also reshape a tensor of its own, as an adaptive pool does its result.
+            if not set(_storages(reshaped)).isdisjoint(_storages(given)):
+                self.pinned.update(_storages([value.as_traced for value in inputs]))
             return False
         stand_ins = _storages([value.tensor for value in inputs if value.subclass is not None])
         if stand_ins and any(schema(op).is_mutable and _storages(to)[0] in stand_ins for op, _, to in recorder.calls):
