@@ -120,6 +120,23 @@ def test_a_mask_that_depends_on_data(name, data):
     assert variant(report).get("mask_is_runs", False) == (MASKS[name] in RUNS)
 
 
+@pytest.mark.parametrize(
+    ("length", "tokens_first", "dynamic"),
+    [(LENGTH, False, False), (LENGTH, True, False), (LENGTH, False, True), (1, False, False), (3, True, True)],
+)
+def test_heads_that_are_joined_to_the_batch_except_for_the_mask(length, tokens_first, dynamic):
+    def fn(q, k, v, x):
+        scores = torch.bmm(q, k.mT).view(len(x), -1, q.shape[1], k.shape[1])
+        scores = scores.masked_fill(x[:, None, None] == 0, LOWEST).flatten(0, 1)
+        y = torch.bmm(scores.softmax(-1), v)
+        return y.transpose(0, 1).contiguous() if tokens_first else y
+
+    q, k, v = (each.flatten(0, 1) for each in heads(tokens=length, counts=(3, 3)))
+    compiled, trains = torch.compile(fn, backend=rest_in_eager, dynamic=dynamic), length == LENGTH
+    with fusing("attention", backward=trains):
+        check(fn, q / 4, k, v, tokens(), grad=trains, compiled=compiled)
+
+
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_is_taken_for_runs_only_if_they_give_it_back(name):
     """Whatever the data. So each of the others is right to be read."""

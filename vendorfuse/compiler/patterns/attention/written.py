@@ -21,6 +21,7 @@ from vendorfuse.lowering.ops.attention.config import Masking
 from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
 MAX_STEPS = 24  # between the first product and the softmax
+_TERMS = ("add", "masked_fill", "where")
 _CARRY = ("cat", "masked_fill", "_to_copy", "clone", "_softmax")  # pass scores on, as views and pointwise ops do
 
 
@@ -54,7 +55,8 @@ def read(softmax: Value, phase: Phase) -> AttentionMatch | None:
         return None
     scores = _without_sinks(softmax)
     _read_steps(scores)
-    sizes, leading, heads = leading_dims(shape[:-2], shape[-2], scores.masked.shape[-1], phase)
+    shape = scores.masked.shape
+    sizes, leading, heads = leading_dims(shape[:-2], shape[-2], shape[-1], phase)
     for group in group_sizes(heads) if "hg" in leading else [sizes.of["g"]]:
         sizes.of |= {"h": heads // group, "g": group}
         if match := _with_group(softmax, scores, sizes, sizes.dims(*leading, "t", "s")):
@@ -97,11 +99,18 @@ def _without_sinks(softmax: Value) -> _Scores:
         if is_top and reduced_dims(top) == last:
             value = _widened(source)
     if value.op != "cat":
-        return _Scores(value)
+        return _Scores(_by_head(value))
     is_sink = [statically_known_true(operand.shape[-1] == 1) for operand in value.operands]
     if sorted(is_sink) != [False, True] or (value.args["dim"] % len(value.shape),) != last:
         raise UnsupportedError("its scores are joined from several parts")
     return _Scores(value.operands[is_sink.index(False)], value.operands[is_sink.index(True)], sinks_first=is_sink[0])
+
+
+def _by_head(scores: Value) -> Value:
+    """A model that joins its batch and its heads for `bmm` takes them apart for the mask, and joins them again."""
+    source = walk_back(scores, lambda v: v.is_reshape)[-1]
+    is_joined = (len(scores.shape), len(source.shape)) == (3, 4) and same_shape(scores.shape[1:], source.shape[2:])
+    return source if is_joined and source.op in _TERMS else scores
 
 
 def _read_steps(scores: _Scores) -> None:
@@ -111,7 +120,7 @@ def _read_steps(scores: _Scores) -> None:
             scores.scale, source = scores.scale * factor, value.operands[0]
         elif value.op == "tanh" and scores.cap is None:
             scores.cap, scores.scale, source = scores.scale, 1.0, value.operands[0]
-        elif value.op in ("add", "masked_fill", "where") and scores.cap is None:
+        elif value.op in _TERMS and scores.cap is None:
             source, term = _term(value)
             if term.fill is None and scores.scale != 1:
                 raise UnsupportedError("its scores are scaled after a tensor is added to them")
@@ -188,8 +197,9 @@ def _with_group(softmax: Value, scores: _Scores, sizes: Sizes, dims: Dims) -> At
 
 def _weights(softmax: Value, scores: _Scores, sizes: Sizes, dims: Dims) -> tuple[Operand | None, Value | None]:
     """As the second product takes them, and that product."""
-    value, has_sinks = softmax, scores.sinks is not None
-    weights: Operand | None = Operand(value, dims)
+    has_sinks = scores.sinks is not None
+    own = dims if len(dims) == len(softmax.shape) else sizes.reshaped(dims, softmax.shape)
+    weights = None if own is None else Operand(softmax, own)
     while weights:
         if len(weights.value.users) != 1:
             raise UnsupportedError("its weights are used elsewhere too")
