@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,8 +32,9 @@ _LIMITS = {
     r"n_group|topk_group|n_shared_experts": 1,
     r"(mamba_)?chunk_size": 12,
 }
+_UNSET = {"vocabulary_map": {"<image>": 1}, "vocab_size": 128}  # by some defaults
 _WIDTH = r"\w*hidden_(size|dim)|d_model|\w*embed_dim|n_embd|\w*_lora_rank|lru_width|mamba_d_ssm|num_filters"
-_WIDTH += "|embedding_dim|projection_dim"
+_WIDTH += "|embedding_dim|projection_dim|emb_dim|dim"
 _HEADS = r"(\w+_)?(num|n)_(\w+_)?heads?|\w+_attention_heads|(mamba_)?n_groups"
 
 
@@ -106,8 +108,8 @@ def _shrink(config: Any, depth: int | None, narrowing: int) -> None:
         limit = next((limit for names, limit in _LIMITS.items() if re.fullmatch(names, name)), None)
         if value is None and re.search("moe_|expert|_group$", name):  # which some defaults leave open
             value = limit
-        elif value is None and name == "vocabulary_map":
-            value = {"<image>": 1}
+        elif value is None and name in _UNSET:
+            value = _UNSET[name]
         elif value is None and name == "head_dim" and isinstance(heads, int) and "hidden_size" in fields:
             value = fields["hidden_size"] // heads
         elif isinstance(value, transformers.PreTrainedConfig):
@@ -141,7 +143,8 @@ def _built(architecture: type, config: Any) -> nn.Module:
                 bound = (3 / max(weight.shape[isinstance(module, nn.Linear)], 1)) ** 0.5
                 weight.uniform_(-bound, bound)
             elif weight.numel() and not weight.min() < weight.max():  # all alike, or never initialised
-                weight.nan_to_num_().add_(torch.rand_like(weight) - 0.5)
+                weight.nan_to_num_()
+                weight += (torch.rand_like(weight) - 0.5) * weight.where(weight != 0, 1)
     return model
 
 
@@ -179,7 +182,8 @@ def _guessed_inputs(model: Any) -> Iterator[dict[str, Any]]:
     elif first == "flattened_patches":  # each starts with its row and column
         guesses = [floats(1, TOKENS, 2 + setting("patch_embed_hidden_size")).abs()]
     elif first == "input_values":
-        guesses = [floats(1, 8000), floats(1, 1, 8000)]
+        spectrogram = floats(1, setting("max_length", default=1), setting("num_mel_bins", default=1))
+        guesses = [floats(1, 8000), floats(1, 1, 8000), spectrogram]
     elif first == "input_features":
         bins = setting("num_mel_bins", "input_feat_size", "feature_size", "feature_projection_input_dim", default=80)
         features = floats(1, 128, bins)
@@ -188,6 +192,9 @@ def _guessed_inputs(model: Any) -> Iterator[dict[str, Any]]:
         series = floats(1, setting("context_length", default=512), setting("num_input_channels", default=1))
         guesses = [floats(1, TOKENS * setting("patch_length", default=32)), series]
     yield from (extras | {first: guess} for guess in guesses)
+    if first == "input_features":  # some need a mask of its frames
+        for guess, name in itertools.product(guesses, (name for name in takes if name.endswith("_mask"))):
+            yield from (extras | {first: guess, name: mask.new_ones(1, count)} for count in guess.shape[1:])
     if width := setting("hidden_size", "d_model"):
         if "inputs_embeds" in takes:
             yield text | {"inputs_embeds": floats(2, TOKENS, width)}

@@ -113,7 +113,7 @@ def _change(before: torch.Tensor, after: torch.Tensor) -> float:
         return float("inf")
     if torch.equal(before, after):
         return 0.0
-    old, new = (value.double().where(value.abs() < 1e9, 0) for value in (before, after))
+    old, new = (value.where(value.abs() < 1e9, 0) for value in (before.double(), after.double()))
     return float((new - old).norm() / old.norm().clamp(min=1e-30))
 
 
