@@ -192,6 +192,8 @@ def _guessed_inputs(model: Any) -> Iterator[dict[str, Any]]:
         series = floats(1, setting("context_length", default=512), setting("num_input_channels", default=1))
         guesses = [floats(1, TOKENS * setting("patch_length", default=32)), series]
     yield from (extras | {first: guess} for guess in guesses)
+    if "bbox" in extras:  # some take their boxes as floats
+        yield extras | {first: tokens, "bbox": extras["bbox"].to(DTYPE)}
     if first == "input_features":  # some need a mask of its frames
         for guess, name in itertools.product(guesses, (name for name in takes if name.endswith("_mask"))):
             yield from (extras | {first: guess, name: mask.new_ones(1, count)} for count in guess.shape[1:])

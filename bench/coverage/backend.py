@@ -72,9 +72,10 @@ class CountingBackend:
         return plain
 
     def _compare(self, original: GraphModule, gm: GraphModule, args: Sequence[Any]) -> None:
-        before = _Values(original).of(args)
+        choices: dict[str, torch.Tensor] = {}
+        before = _Values(original).of(args, choices)
         try:
-            after = _Values(gm).of(args)
+            after = _Values(gm).of(args, choices)
         except Exception as error:
             self.faults.append(f"the rewritten graph raised {one_line(error)}")
             return
@@ -86,7 +87,9 @@ class CountingBackend:
 class _Values(Interpreter):
     """Keeps each float tensor that a graph computes, as it was then, and its inputs and outputs at the end."""
 
-    def of(self, inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
+    def of(self, inputs: Sequence[Any], choices: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Each `topk` repeats its earlier choice, since one rounding can decide a tie."""
+        self.choices = choices
         self.kept: dict[str, torch.Tensor] = {}
         inputs = [value.clone() if torch.is_tensor(value) else value for value in inputs]
         with torch.random.fork_rng([]), torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -98,6 +101,11 @@ class _Values(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         value = super().run_node(node)
+        if node.target in (torch.topk, "topk"):
+            (scores, *args), kwargs = self.fetch_args_kwargs_from_env(node)
+            chosen = self.choices.setdefault(node.name, value.indices).clone()
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", -1)
+            value = torch.return_types.topk((scores.gather(dim, chosen), chosen))
         if _is_float(value) and node.op != "placeholder":
             self.kept[node.name] = value.clone()
         return value

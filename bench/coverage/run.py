@@ -50,7 +50,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
 
 def measure(architecture: type, seconds: float) -> dict[str, Any]:
-    """In bf16 one rounding can change a choice of experts. Only a wrong formula also shows in fp32."""
+    """In bf16 a model may magnify one rounding. Only a wrong formula also shows in fp32."""
     try:
         with _time_limit(seconds):
             row = _measure(architecture, widened=False)

@@ -89,6 +89,19 @@ def test_a_wrong_output_shows(monkeypatch):
     assert counting.moved[0].startswith("`output 0` moved")
 
 
+@pytest.mark.parametrize(("error", "is_wrong"), [(1e-6, False), (0.5, True)])
+def test_a_tie_may_fall_either_way(monkeypatch, error, is_wrong):
+    def fn(x, w):
+        scores, chosen = torch.nn.functional.rms_norm(x, w.shape, w).topk(2)
+        return scores, chosen.float()
+
+    monkeypatch.setattr(norm, "_weighted", lambda h, scale, weight, config: h * scale + error * torch.arange(64))
+    counting = backend.CountingBackend(run.FLOAT32_TOLERANCE)
+    with torch.no_grad(), run.dispatch.kernels_switched_off():
+        torch.compile(fn, backend=counting)(torch.ones(4, 64), torch.ones(64))
+    assert counting.lowered and not counting.faults and bool(counting.moved) == is_wrong
+
+
 def test_an_error_of_the_pass_is_wrong(monkeypatch):
     monkeypatch.setattr(backend, "fuse", lambda gm, options: 1 / 0)
     row = measure("LlamaModel")
