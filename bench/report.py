@@ -96,10 +96,11 @@ def _losses(model_runs: list[dict[str, Any]], operators: dict[str, Any]) -> str:
 
 def _coverage(folder: Path) -> str:
     results = _read(folder / "coverage.json")
-    missed = [
-        f"- `{name}`: {row['outcome']}. {' '.join(row['notes'])}"
+    missed = [f"- {reason}: {', '.join(f'`{name}`' for name in names)}" for reason, names in results["reasons"].items()]
+    missed += [
+        f"- **Wrong**: `{name}`. {' '.join(row['notes'])}"
         for name, row in results["architectures"].items()
-        if row["outcome"] in ("missed", "wrong")
+        if row["outcome"] == "wrong"
     ]
     parts = [
         "## Architectures in transformers",
