@@ -128,9 +128,9 @@ def test_gpu_sample(name):
 def test_gpu_sample_of_linears(name):
     launches = launches_at(name, lambda _, example: re.search("linear|q and k", example.name) and (4096, 4096), BF16)
     gemm = f"linear_{targets.named(name).gluon or 'plain'}"
-    wanted = {gemm, "linear_decode", "linear_join", "rope_pair"}
-    norm_apart = {"rms_norm_forward"} if name.startswith("sm") else set()
-    assert {launch.kernel for launch in launches.values()} == wanted | norm_apart
+    wanted = {gemm, "linear_decode", "linear_join", "rope_pair", "low_rank_product", "copy_columns", "rms_norm_forward"}
+    with_adapters = {"linear_plain"} if gemm == "linear_cdna" else set()
+    assert {launch.kernel for launch in launches.values()} == wanted | with_adapters
     assert_no_faults(gpu_faults(name, launches))
 
 
@@ -213,6 +213,7 @@ def in_turn(index, _):
 def test_ascend_sample():
     launches = launches_at("ascend", in_turn, BF16)
     others = {"linear_plain", "linear_decode", "linear_join", "rope_pair", "experts_decode", "experts_route"}
+    others |= {"low_rank_product", "copy_columns", "rope_cat"}
     assert {launch.kernel for launch in launches.values()} == KERNELS | ATTENTION | others
     assert_no_faults(errors("ascend", launches))
 

@@ -20,7 +20,7 @@ def zeros(
         acc = tl.zeros([SPLITS, BLOCK, ROWS], tl.float32)
     elif ROWS > 1:
         acc = tl.zeros([BLOCK, ROWS], tl.float32)
-    elif (VECTOR >= DEPTH_BLOCK) | BY_COLUMN | (CODES is None):
+    elif CODES is None or (VECTOR >= DEPTH_BLOCK or BY_COLUMN):
         acc = tl.zeros([BLOCK, DEPTH_BLOCK], tl.float32)
     else:
         acc = tl.zeros([BLOCK, DEPTH_BLOCK // VECTOR], tl.float32)

@@ -28,9 +28,11 @@ def load_weights(
 ):  # fmt: skip
     """Floats are rounded here if autocast would have, so that no copy is made. An element holds PACKED weights."""
     span = tl.arange(0, DEPTH_BLOCK // PACKED // SPLITS)
-    if (VECTOR < DEPTH_BLOCK) & (ROWS == 1) & (not BY_COLUMN) & (W.dtype.element_ty.primitive_bitwidth == 8):
-        # With wider loads, threads would trade the codes through shared memory to meet their columns of the input.
-        span = tl.multiple_of(tl.max_contiguous(span, VECTOR // PACKED), VECTOR // PACKED)
+    IS_BYTES: tl.constexpr = W.dtype.element_ty.is_int()
+    if IS_BYTES and ROWS == 1:
+        if VECTOR < DEPTH_BLOCK and not BY_COLUMN:
+            # With wider loads, threads would trade the codes through shared memory to meet their columns of the input.
+            span = tl.multiple_of(tl.max_contiguous(span, VECTOR // PACKED), VECTOR // PACKED)
     k, col = (start // PACKED + span)[None, :], cols.to(tl.int64)[:, None]
     if SPLITS > 1:
         k, col = k[None, :, :] + DEPTH_BLOCK // SPLITS * tl.arange(0, SPLITS)[:, None, None], col[None, :, :]

@@ -50,7 +50,7 @@ def _example(tensors: str, activation: str, rows: int, width: int, dtype: torch.
     """With x, a square weight and the tensors named."""
     rows = min(rows, 2**24)
     shapes = {"x": (rows, width), "residual": (rows, width), "bias": (width,), "down_bias": (width,)}
-    shapes["before"] = rows, 24
+    shapes["before"] = rows, 48
     specs = {name: TensorSpec(shapes.get(name, (width, width)), dtype) for name in ("x", "weight", *tensors.split())}
     sample = Sample(LinearConfig(activation=activation), LinearArgs(**specs))
     return sample.untrained() if "before" in specs else sample
