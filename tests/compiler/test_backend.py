@@ -270,6 +270,7 @@ def test_torch_func_goes_to_inductor_with_a_reason():
     assert "torch.func" in report.fallbacks[0]
 
 
+@pytest.mark.smoke
 def test_an_update_of_an_input_stays_after_its_readers_on_the_cpu():
     """Stock Inductor gets this wrong before torch 2.14."""
 
