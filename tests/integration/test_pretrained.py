@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vendorfuse
-from tests.support.compare import DEVICE
+from tests.support.compare import DEVICE, needs_gpu
 from tests.support.observe import launches, lowered
 
 hf = pytest.importorskip("transformers")
@@ -57,6 +57,7 @@ def losses(model, batch, compiles, steps=5):
         yield loss.item()
 
 
+@needs_gpu  # the interpreter takes over 40 minutes
 def test_a_fine_tunes_loss_follows_eagers(model, batch, record_property):
     eager = list(losses(copy.deepcopy(model), batch, compiles=False))
     with launches() as ran:
