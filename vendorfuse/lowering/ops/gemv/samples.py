@@ -52,9 +52,9 @@ def _resized(args: GemvArgs, config: GemvConfig, rows: int, max_width: int = 2**
     """With weights that lie in memory as the call's do."""
     given = {name: weight for name in WEIGHTS if (weight := getattr(args, name)) is not None}
     widths = {name: min(hint(weight.shape[name in config.transposed]), max_width) for name, weight in given.items()}
-    by_column = config.unpacked(args).by_column
-    shapes = _shapes(rows, hint(args.x.shape[-1]), widths, by_column, config.unpacked(args).rank)
-    sample = Sample(replace(config, transposed=tuple(given) if by_column else ()), with_shapes(args, shapes))
+    unpacked = config.unpacked(args)
+    shapes = _shapes(rows, hint(args.x.shape[-1]), widths, unpacked.by_column, unpacked.rank)
+    sample = Sample(replace(config, transposed=tuple(given) if unpacked.by_column else ()), with_shapes(args, shapes))
     return (_quantized(sample, args.weight0.dtype) if config.quantization else sample).untrained()
 
 
