@@ -163,5 +163,5 @@ def attention(p):
         y = by_sdpa(p, q, k, v, mask) if is_sdpa else written_out(p, q, k, v, mask, is_nearly)
     p.output(p.let(f"{y}.transpose(1, 2).flatten(2)", f"{y}.transpose(1, 2).contiguous()", f"{y} * 1"))
     may_cast_mask = p.autocast and p.dtype == F32
-    if is_nearly or (is_sdpa and (not mask or may_cast_mask)) or p.dynamic or p.reads != start[0]:
+    if is_nearly or (is_sdpa and (not mask or may_cast_mask)) or p.dynamic or p.mark()[:2] != start[:2]:
         p.least.clear()  # to leave it to Inductor is right

@@ -181,14 +181,17 @@ class Program:
         return functools.partial(scope["caller"], function)
 
     def reference(self, for_float64=False):
-        """Eager. If an output is updated it saves copies, and so has the true gradients where it would refuse."""
-        function = self.function(for_float64)
+        """Eager."""
+        return self.called(self.saving_copies(self.function(for_float64)))
 
-        def saving_copies(*args):
+    def saving_copies(self, function):
+        """If an output is updated. It then has the true gradients where autograd would refuse."""
+
+        def with_hooks(*args):
             with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
                 return function(*args)
 
-        return self.called(saving_copies if self.updates_an_output else function)
+        return with_hooks if self.updates_an_output else function
 
     def in_float32(self, cloned):
         """Its casts then do nothing. `cloned` keeps them copies, but those can change what is matched."""

@@ -89,7 +89,8 @@ def is_wrong_in_float32(p, route):
     args = list(p.inputs.values())
     eager = compare._run(p.reference(), args, p.gradients)
     exact = compare._run(p.reference(), args, p.gradients, eager.upstream, wide=True)
-    got = compare._run(p.called(compile_program(p, route)), args, p.gradients, eager.upstream)
+    # Without its cast, an updated output may be the very tensor that the backward needs.
+    got = compare._run(p.called(p.saving_copies(compile_program(p, route))), args, p.gradients, eager.upstream)
     ours, eagers = worst_error(got, exact), worst_error(eager, exact)
     print(f"# in float32 the error is {ours:.1e} of the largest value, and eager's {eagers:.1e}")
     return ours > max(FLOAT32_ERROR, 10 * eagers)
@@ -116,6 +117,8 @@ def outcome(seed, route, autocast=False, kind=None):
         lowered = check_program(p, route)
     except AssertionError as error:
         failure = next((failure for words, failure in FAILURES.items() if words in str(error)), None)
+        if any(frame.name == "stock" for frame in traceback.extract_tb(error.__traceback__)):
+            failure = "past the rule"  # stock Inductor failed when it was asked for its allowance
         print(f"FAILED {seed}: {error if failure else traceback.format_exc(-6)}{p!r}")
     except Exception:
         failure = "crash"

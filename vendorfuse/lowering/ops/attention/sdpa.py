@@ -52,8 +52,8 @@ def reference(args: SdpaArgs, config: SdpaConfig) -> list[Tensor]:
 
 def _fuses_groups(q: Tensor, keys: Tensor, values: Tensor, is_causal: bool) -> bool:
     """Where no fused kernel takes them, as in float32 on a GPU, torch would write out all the scores."""
-    if not q.is_cuda:
-        return q.is_cpu and bool(keys.shape[-1] == values.shape[-1])
+    if not q.is_cuda:  # the CPU's kernel rounds a group's gradient after each head
+        return q.is_cpu and bool(keys.shape[-1] == values.shape[-1]) and not needs_gradient((keys, values))
     call = torch.backends.cuda.SDPAParams(q, keys, values, None, 0.0, is_causal, True)
     return torch.backends.cuda.can_use_flash_attention(call)
 
