@@ -32,5 +32,5 @@ def lock_autotuning(lock: Any) -> list[float]:
 
     benchmarker.benchmark_gpu = alone(benchmarker.benchmark_gpu)
     triton.testing.do_bench = alone(triton.testing.do_bench)
-    graphs.cold_us = alone(graphs.cold_us)
+    graphs.replay_us = alone(graphs.replay_us)
     return waits

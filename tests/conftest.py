@@ -53,5 +53,6 @@ def small_tiles(monkeypatch):
 
     if DEVICE == "cpu":
         tile = Tile(16, 16, 4, options=(("num_stages", 1),))
-        monkeypatch.setattr(flash, "forward", lambda target, shape: tile)
-        monkeypatch.setattr(flash, "backward", lambda target, shape: (tile, tile))
+        monkeypatch.setattr(flash, "hopper_forward", lambda shape: tile)
+        monkeypatch.setattr(flash, "hopper_backward", lambda shape: (tile, tile))
+        monkeypatch.setattr(flash, "_modest", lambda shape, block: tile)

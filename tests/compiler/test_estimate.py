@@ -52,7 +52,7 @@ def test_at_small_sizes_the_other_patterns_keep_their_place():
 @pytest.mark.parametrize(
     ("target", "depth", "dtype", "reason"),
     [
-        ("sm90", 64, BF16, "at this size it is expected to run at 0."),
+        ("sm90", 64, BF16, "at this size, we expect 0."),
         ("sm90", 60, BF16, "TMA cannot address it"),
         ("sm90", 64, F32, "does not take float32"),
         ("metax", 60, F32, "has not been timed on metax"),

@@ -130,7 +130,7 @@ def test_a_lowered_product_is_left_only_if_its_graph_falls_back(graphs, monkeypa
 
     assert [left.dtypes for left in compiled().leftovers] == [("float64",)]
     monkeypatch.delenv("VENDORFUSE_STRICT")
-    monkeypatch.setattr("vendorfuse.compiler.backend._with_patches", mock.Mock(side_effect=RuntimeError("broken")))
+    monkeypatch.setattr("vendorfuse.compiler.backend.patched", mock.Mock(side_effect=RuntimeError("broken")))
     with pytest.warns(match="broken"):
         assert [left.dtypes for left in compiled().leftovers] == [("float32",), ("float64",)]
 

@@ -104,3 +104,9 @@ def test_explain_leaves_a_compiled_model_compiled():
     compiled(x)
     assert len(vendorfuse.explain(compiled)(x).sites) == 1
     without_recompiling(compiled)(x)
+
+
+def test_a_source_is_never_our_own_file():
+    model = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 64))
+    report = vendorfuse.explain(model, target="sm90")(torch.randn(128, 64))
+    assert report.leftovers and "explain.py" not in str(report)

@@ -36,7 +36,7 @@ class Card:
     free_bytes: int = 2**40
     timed: list = field(default_factory=list)  # the names in each timing
 
-    def cold_us(self, replays, device, flush_bytes):
+    def replay_us(self, replays, device, flush_bytes):
         self.timed.append(list(replays))
         return {name: [2 * self.us[name] * (1 + self.spread * i) for i in range(-2, 3)] for name in replays}
 
@@ -55,7 +55,7 @@ def fake(monkeypatch, tmp_path):
     monkeypatch.setattr(chain, "MAX_CALLS", 2)
     monkeypatch.setattr(graphs, "timing_on", contextlib.nullcontext)
     monkeypatch.setattr(graphs, "captured", lambda work: (lambda: None, work()))
-    monkeypatch.setattr(graphs, "cold_us", found.cold_us)
+    monkeypatch.setattr(graphs, "replay_us", found.replay_us)
     monkeypatch.setattr(card, "name", lambda *_: "a card")
     monkeypatch.setattr(card, "free_bytes", lambda _: found.free_bytes)
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")

@@ -159,6 +159,7 @@ def test_random_programs(run):
         ("grad_modes", "references", (0, 7, 22)),
         ("modulation", "kernels", (0, 1, 2)),
         ("transposed", "kernels", (0, 1)),
+        ("attention", "references", (553,)),
         ("adapters", "kernels", (0, 1, 2)),
         ("streams", "kernels", (0, 1)),
     ],

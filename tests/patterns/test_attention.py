@@ -110,6 +110,26 @@ def test_spelling(name, tokens, dtype):
     check_fused(SPELLINGS[name], "attention", q, keys, values, some_mask(tokens=tokens))
 
 
+FILLS = {
+    "full": lambda: torch.full([], -1e9, device=DEVICE),
+    "full, in 16 bits": lambda: torch.full([], fill_value=-1e4, dtype=F16, device=DEVICE),
+    "scalar_tensor": lambda: torch.scalar_tensor(-1e9, device=DEVICE),
+    "tensor": lambda: torch.tensor(-1e9, device=DEVICE),
+}
+
+
+@pytest.mark.parametrize(("name", "dtype"), sample(FILLS, (F16, BF16), every=2), ids=str)
+def test_a_fill_that_is_a_tensor_of_one_number(name, dtype):
+    """In float16 -1e9 is an infinity, so a query that sees no key is NaN."""
+
+    def fn(q, keys, values, mask):
+        return torch.where(mask, scores_of(q, keys), FILLS[name]()).softmax(-1) @ repeated(values, q)
+
+    (q, _, _, keys, values), mask = step(dtype=dtype), some_mask().clone()
+    mask[0] = False
+    check_fused(fn, "attention", q, keys, values, mask)
+
+
 @pytest.mark.parametrize(
     ("heads", "width", "tokens", "capacity"),
     sample([(2, 2), (7, 1), (6, 2), (20, 1)], (16, 64, 80, 96, 256), (1, 2, 8), (33, 300), every=20),

@@ -84,7 +84,7 @@ def test_a_causal_mask_is_dropped(name, dtype, grad):
 
     with vendorfuse.record() as report, rewritten_calls() as calls:
         check(fn, *heads(dtype), grad=grad, compiled=without_inductor(fn))
-    assert lowered(report) == ["attention"] and calls == [(True, DEVICE == "cpu" or dtype != F32)], report
+    assert lowered(report) == ["attention"] and calls == [(True, not grad if DEVICE == "cpu" else dtype != F32)], report
 
 
 def test_a_causal_mask_is_dropped_at_any_size():
@@ -179,7 +179,7 @@ def test_a_few_tokens_that_decoding_leaves_lose_their_repeats(tokens, grad):
 
     with rewritten_calls() as calls:
         check(fn, *heads(), grad=grad, compiled=without_inductor(fn))
-    assert calls == [(not grad, grad or DEVICE == "cpu")]  # FlashAttention's causal mask must be square
+    assert calls == [(not grad, grad != (DEVICE == "cpu"))]  # FlashAttention's causal mask must be square
 
 
 def test_dropout_is_left_alone():
@@ -195,7 +195,7 @@ def test_transformers_without_an_attention_mask():
     model, ids = MODELS["llama"]().to(DEVICE, BF16), inputs("llama", DEVICE, BF16)["input_ids"][:2]
     with rewritten_calls() as calls:
         got = torch.compile(model, backend=rest_in_eager)(ids).logits
-    assert calls == [(True, True)] * 2
+    assert calls == [(True, DEVICE == "cuda")] * 2  # the CPU's kernel would round a group's gradient after each head
     torch.testing.assert_close(got, model(ids).logits, atol=0.05, rtol=0.05)
 
 

@@ -155,8 +155,7 @@ def _times_us(sample: Sample, target: Target, device: torch.device) -> list[floa
 
 def _against_inductor(sample: Sample, target: Target, device: torch.device) -> Timing:
     """Inductor compiles the op's reference. A decode linear is timed as a compile would time it."""
-    autotuning = op_of(sample.config).autotuning
-    if autotuning and autotuning.search and target.times_decode:
+    if op_of(sample.config).search_on(target):
         return chain.measure(sample, target.name, device, against_reduction=False)
     torch.compiler.reset()
     args = self_check.arguments(sample, device, backward=True)

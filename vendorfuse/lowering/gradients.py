@@ -13,6 +13,11 @@ def need_reference(*grads: Tensor | None) -> bool:
     return torch.is_grad_enabled() or not all(grad is None or is_plain(grad) for grad in grads)
 
 
+def only_needed(grads: Sequence[Tensor | None], needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """What a backward returns for an op's arguments, its config and its tag."""
+    return *(grad if is_needed else None for grad, is_needed in zip(grads, needed)), None, None
+
+
 def by_reference(
     reference: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:

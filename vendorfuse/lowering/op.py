@@ -73,6 +73,10 @@ class FusedOp:
     def is_replayed(self) -> bool:
         return any(kernel_op.replayed for kernel_op in self.kernel_ops)
 
+    def search_on(self, target: Target) -> Search | None:
+        """If this target times it as a chain of launches."""
+        return self.autotuning.search if self.autotuning and target.times_decode else None
+
 
 OPS: dict[type[OpConfig], FusedOp] = {}
 

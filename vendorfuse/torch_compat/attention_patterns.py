@@ -18,7 +18,7 @@ _aten = torch.ops.aten
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionMatch:
+class InductorMatch:
     """Nodes that have the form of a pattern. Inductor compares few of their dims, sizes, scalars or dtypes."""
 
     outputs: list[Node | None]  # the result, in some patterns the key and the value, then any gradients
@@ -27,7 +27,7 @@ class AttentionMatch:
     has_backward: bool
 
 
-AttentionReview = Callable[[AttentionMatch], Callable[..., Any] | None]  # the replacement to use, or None for none
+AttentionReview = Callable[[InductorMatch], Callable[..., Any] | None]  # the replacement to use, or None for none
 
 
 def reviewing_attention(options: dict[str, Any], review: AttentionReview, version: str) -> dict[str, Any]:
@@ -180,9 +180,7 @@ class _Patterns:
             return False
         inputs = {name: match.kwargs[name] for name in inspect.signature(entry["search_fn"]).parameters}
         fused = counters["inductor"]["fuse_attention"]
-        self._replacement = self._review(
-            AttentionMatch(match.output_nodes(), inputs, entry["replace_fn"], has_backward)
-        )
+        self._replacement = self._review(InductorMatch(match.output_nodes(), inputs, entry["replace_fn"], has_backward))
         counters["inductor"]["fuse_attention"] = fused  # a replacement counts each call, even one that only inspects it
         return self._replacement is not None
 

@@ -8,8 +8,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from vendorfuse.compiler.ir.trees import leaves
-from vendorfuse.compiler.ir.value import Value
+from vendorfuse.compiler.ir.value import FLOATS, Value
 from vendorfuse.compiler.ir.view import AtenView, callable_of, example, is_tensor_api, storages
+from vendorfuse.compiler.ir.walk import walk_back
 from vendorfuse.torch_compat.sizes import Size, hint
 from vendorfuse.torch_compat.tensors import TorchDispatchMode, real_tensors, storage_id
 
@@ -40,6 +41,30 @@ def arange_start(value: Value) -> Size | None:
     ):
         return None
     return 0 if len(numbers) == 1 else numbers[0] if len(numbers) == 2 else None
+
+
+def counts_from_zero(value: Value) -> bool:
+    start = arange_start(walk_back(value, lambda v: v.is_reshape)[-1])
+    return isinstance(start, int) and start == 0
+
+
+def scalar(given: Any) -> float | None:
+    """A number, or that of a tensor which was made from just one, as by `torch.full([], number)`."""
+    if not isinstance(given, Value):
+        return given if isinstance(given, int | float) else None
+    made = walk_back(given, lambda v: v.is_exact_cast)[-1]
+    if made.op == "scalar_tensor":
+        return scalar(made.args["s"])
+    is_made = any(is_made_by(made, function) for function in (torch.full, torch.tensor, torch.scalar_tensor))
+    if not is_made or made.shape or made.requires_grad or made.dtype not in FLOATS:
+        return None
+    number = scalar(made.node.kwargs.get("fill_value", made.node.args[-1] if made.node.args else None))
+    return None if number is None else rounded(number, made.dtype)
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    with real_tensors():
+        return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def evaluate(view: AtenView, value: Value) -> torch.Tensor | None:

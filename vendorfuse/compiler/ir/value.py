@@ -172,3 +172,21 @@ def is_normal(number: float) -> bool:
     """Whether it is zero, or fp32 holds it and its reciprocal."""
     tiny = torch.finfo(torch.float32).tiny
     return number == 0 or tiny <= abs(number) <= 1 / tiny
+
+
+def is_sum(value: Value) -> bool:
+    """Of two tensors, in the dtype of both."""
+    return (
+        value.op == "add"
+        and len(value.operands) == 2
+        and constant(value.args.get("alpha", 1)) == 1
+        and all(term.dtype == value.dtype for term in value.operands)
+    )
+
+
+def scaling(value: Value) -> float | None:
+    """The constant by which it multiplies its one operand, in that operand's dtype."""
+    if value.op not in ("mul", "div") or value.operands != [value.args["self"]] or value.args.get("rounding_mode"):
+        return None
+    number = constant(value.args["other"]) if value.dtype == value.operands[0].dtype else None
+    return number and (number if value.op == "mul" else 1 / number)

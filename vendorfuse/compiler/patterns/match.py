@@ -1,9 +1,10 @@
 """What a pattern finds."""
 
+import enum
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +14,19 @@ from vendorfuse.compiler.ir.walk import downstream, subgraph, walk_back, walk_fo
 from vendorfuse.lowering.config import OpConfig, Roundings, dtype_name
 from vendorfuse.lowering.op import FusedOp, op_of
 from vendorfuse.torch_compat.tensors import storage_id
+
+M = TypeVar("M", bound="Match")
+
+
+class Priority(enum.IntEnum):
+    """If a match is faster, it displaces those of a lower priority, even if they are larger."""
+
+    NONE = 0
+    JOINED = 1  # linears, experts or a pair of rotations, which take in other matches
+    WITH_ADD = 2  # those that take an add from the next norm
+    ADAPTED = 3  # any other linear would take the adapter's add for a residual's
+    ADAPTED_WITH_ADD = 4
+    ATTENTION = 3  # it takes in a pair of rotations, and shares no work with an adapter
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,7 @@ class Match:
     conditions: tuple[Any, ...] = ()  # on dynamic sizes. They hold now, and Dynamo recompiles when one does not
 
     # For choosing among matches.
-    priority: int = 0  # if it is faster, it displaces those of a lower one, even if they are larger
+    priority: Priority = Priority.NONE
     adds_residual: bool = False  # an input with other users is in memory anyway
     loses_to_user_fusion: bool = True  # Inductor gains more by fusing the same work with a user of its result
     untransposes: bool = False  # it reads an earlier op's result as that was written, not with eager's strides
@@ -97,6 +111,16 @@ class Match:
         """Otherwise the graph would do its work again, for another reader. A reshape of a result is no work."""
         shared = (value for value in self.own_values if not self.interior.issuperset(value.users))
         return all(not set(walk_back(value, lambda v: v.is_reshape)).isdisjoint(self.results) for value in shared)
+
+    def including(self: M, other: Any, **changes: Any) -> M:
+        """With these changes, and with all that it must assume to do the work of another match or of a rotation."""
+        return replace(
+            self, **changes,
+            input_aliases=(*self.input_aliases, *other.input_aliases),
+            rounds_like_eager=self.rounds_like_eager and other.rounds_like_eager,
+            assumed_sizes=(*self.assumed_sizes, *other.assumed_sizes),
+            conditions=(*self.conditions, *getattr(other, "conditions", ())),
+        )  # fmt: skip
 
     def with_consumers(self, view: AtenView) -> "Match":
         """Once it has won its place: with whatever work of its result's users the op can do for them."""

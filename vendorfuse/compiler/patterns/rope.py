@@ -33,10 +33,8 @@ def of_heads(norm: NormMatch) -> Match | None:
     result, permutation = transposed(reshaped[-1])
     roundings = norm.config_with(roundings_at("result", norm.result)).roundings
     config = RopeConfig(half=width // 2, permutation=permutation, offset=norm.config.offset, roundings=roundings)
-    return Match(
-        norm.patterns, config, RopeArgs(norm.args.x, weight=norm.args.weight, eps=norm.args.eps), norm.anchor, result,
-        input_aliases=norm.input_aliases, rounds_like_eager=norm.rounds_like_eager, assumed_sizes=norm.assumed_sizes,
-    )  # fmt: skip
+    args = RopeArgs(norm.args.x, weight=norm.args.weight, eps=norm.args.eps)
+    return Match(norm.patterns, config, args, norm.anchor, result).including(norm)
 
 
 def transposed(heads: Value, permutation: tuple[int, ...] | None = None) -> tuple[Value, tuple[int, ...] | None]:
@@ -54,8 +52,8 @@ def with_rotation(heads: Match, config: RopeConfig) -> Match | None:
     if not turn or not turn.is_closed or turn.cos.requires_grad or turn.sin.requires_grad:
         return None
     result = narrowed(turn.result)
-    return replace(
-        heads,
+    return heads.including(
+        turn,
         patterns=(*heads.patterns, NAME),
         config=replace(
             config, dtype=dtype_name(result.dtype), order=dim_order(result.tensor), half=turn.half,
@@ -64,11 +62,8 @@ def with_rotation(heads: Match, config: RopeConfig) -> Match | None:
         ),
         args=heads.args._replace(cos=turn.cos, sin=None if turn.sin.dtype.is_complex else turn.sin),
         result=result,
-        input_aliases=(*heads.input_aliases, *turn.table_aliases),
         # Inductor's kernels for a rotation take several times what their bytes need, more than a copy after ours.
         loses_to_user_fusion=False,
-        rounds_like_eager=heads.rounds_like_eager and turn.rounds_like_eager,
-        assumed_sizes=(*heads.assumed_sizes, *turn.assumed_sizes),
     )  # fmt: skip
 
 

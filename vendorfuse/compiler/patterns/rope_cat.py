@@ -52,10 +52,8 @@ def _extend(norm: NormMatch, earlier: Earlier) -> Iterator[Match]:
         (*first.patterns, *second.patterns, NAME),
         RopeCatConfig(replace(config, dtype=dtype_name(cat.dtype), order=dim_order(cat.tensor)), dim),
         RopeCatArgs.of(first.args, second.args), first.anchor, cat,
-        merged_anchors=(second.anchor,), input_aliases=(*first.input_aliases, *second.input_aliases),
-        rounds_like_eager=first.rounds_like_eager and second.rounds_like_eager,
-        assumed_sizes=(*first.assumed_sizes, *second.assumed_sizes, *(n for n in cat.shape[-1:] if not is_static(n))),
-    )  # fmt: skip
+        merged_anchors=(second.anchor,), assumed_sizes=tuple(n for n in cat.shape[-1:] if not is_static(n)),
+    ).including(first).including(second)  # fmt: skip
     yield joined
 
     heads, since_cat = rope.transposed(cat)

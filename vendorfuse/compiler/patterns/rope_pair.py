@@ -8,7 +8,7 @@ from typing import Any
 
 from vendorfuse.compiler.ir.value import Value
 from vendorfuse.compiler.ir.view import AtenView
-from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.match import Match, Priority
 from vendorfuse.compiler.patterns.pattern import Pattern
 from vendorfuse.compiler.patterns.rope import NAME
 from vendorfuse.compiler.patterns.rotation import is_same_view
@@ -29,17 +29,14 @@ def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match]:
 
 def _joined(q: Match, k: Match) -> Match:
     assert isinstance(q.config, RopeConfig) and isinstance(k.config, RopeConfig)
-    return dataclasses.replace(
-        q,
+    return q.including(
+        dataclasses.replace(k, input_aliases=(*k.input_aliases, *_tables(k))),
         patterns=q.patterns + k.patterns,
         config=RopePairConfig(q.config, k.config),
         args=RopePairArgs.of(q.args, k.args),
         side_results=(k.result,),
         merged_anchors=(k.anchor,),
-        input_aliases=(*q.input_aliases, *k.input_aliases, *_tables(k)),
-        rounds_like_eager=q.rounds_like_eager and k.rounds_like_eager,
-        assumed_sizes=q.assumed_sizes + k.assumed_sizes,
-        priority=1,
+        priority=Priority.JOINED,
     )
 
 

@@ -41,7 +41,7 @@ class Rotation:
         return all(self.region.issuperset(value.users) for value in (self.head, *self.region - {self.result}))
 
     @property
-    def table_aliases(self) -> tuple[Value, ...]:
+    def input_aliases(self) -> tuple[Value, ...]:
         operands = (operand for product in self._products for operand in product.operands)
         return tuple(uncast(value) for value in operands if value is not self.head and value not in self.region)
 

@@ -29,7 +29,7 @@ from vendorfuse.torch_compat.sizes import is_static
 from vendorfuse.torch_compat.tensors import fake_run, storage_id, tree_map_only
 
 _STEP = re.compile(r"""((['"])(?:\\.|(?!\2).)*\2)|\.([^.\[,]+)|\[(\d+)\]""")  # ['key'], .name or [0]
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_TORCH, _OURS = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def site(decision: Decision) -> Site:
@@ -129,5 +129,6 @@ def module(node: Node) -> str:
 def source(node: Node) -> str:
     """The innermost line outside torch and `explain`."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
+    frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCH)]
     return ":".join((outside or frames or [()])[-1])

@@ -30,10 +30,6 @@ def can_time() -> bool:
     return not availability.interpreting()
 
 
-def _search(match: Match, target: Target) -> Search | None:
-    return match.op.autotuning.search if match.op.autotuning and target.times_decode else None
-
-
 def _may_win_unproven(match: Match, target: Target) -> bool:
     return bool(match.op.autotuning and match.op.autotuning.with_any_blas and target.times_decode)
 
@@ -50,7 +46,7 @@ class Estimator:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._answers: dict[Any, Any] = {}
-        self._timings: dict[int, Timing] = {}
+        self._timings: list[tuple[Match, Timing]] = []
         self.is_dry_run = options.dry_run
 
     def speed_up(self, match: Match, target: Target, stored: Collection[Value]) -> float | str:
@@ -81,7 +77,7 @@ class Estimator:
 
     def confirm(self, match: Match, target: Target) -> tuple[Match, Timing]:
         """With the settings that won."""
-        if not (search := _search(match, target)):
+        if not (search := match.op.search_on(target)):
             match = self.as_chosen(match, target)
             return match, self._measured(match, target)
         sample = self._asked(search.sample, match, _may_prefetch(match))
@@ -96,7 +92,7 @@ class Estimator:
 
     def timing_of(self, match: Match) -> Timing | None:
         """If `speed_up` has asked the card."""
-        return self._timings.get(id(match))
+        return next((timing for timed, timing in self._timings if timed is match), None)
 
     def as_chosen(self, match: Match, target: Target) -> Match:
         was_timed = self._is_timed(match, target) and all(map(is_static, match.result.shape))
@@ -123,13 +119,13 @@ class Estimator:
         return not options.force and not is_deterministic(options.inductor) and (options.dry_run or can_time())
 
     def _needed_search(self, match: Match, target: Target) -> Search | None:
-        search = _search(match, target)
+        search = match.op.search_on(target)
         return search if search and self._may_time() and not self._asked(search.has_rule, match, target) else None
 
     def _is_timed(self, match: Match, target: Target) -> bool:
         """Under max-autotune, every match is timed before any is chosen."""
         autotuning = match.op.autotuning
-        if autotuning is None or (target.proven and not autotuning.on_proven_targets) or _search(match, target):
+        if autotuning is None or (target.proven and not autotuning.on_proven_targets) or match.op.search_on(target):
             return False
         return autotunes_gemms(self._options.inductor) and not self.is_dry_run and self._may_time()
 
@@ -156,10 +152,9 @@ class Estimator:
             return TensorSpec(tuple(map(hint, arg.shape)), arg.dtype, match.trains and arg.requires_grad)
 
         sample = Sample(match.config, match.args._make(map(described, match.args)))
-        self._timings[id(match)] = autotune.timing(
-            sample, target.name, match.result.tensor.device, self._options.strict
-        )
-        return self._timings[id(match)]
+        timing = autotune.timing(sample, target.name, match.result.tensor.device, self._options.strict)
+        self._timings.append((match, timing))
+        return timing
 
     def _asked(self, question: Callable[..., T], match: Match, *rest: Any) -> T:
         """One of the op's functions, on the match's tensors."""

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from vendorfuse.lowering.targets import decode
+from vendorfuse.lowering.targets import decode, experts, flash, low_rank
 from vendorfuse.lowering.targets.plans import (
     AttentionPlan,
     AttentionShape,
@@ -43,6 +43,8 @@ class Target:
     chains_launches: bool = False  # it has programmatic dependent launch
     family: str | None = None  # the name that detection gives its device, if that is not its own
     l2_bytes: int = 64 * 2**20
+    has_tma: bool = False  # plain Triton's loads of whole tiles through descriptors are faster on it
+    honours_other: bool = False  # a masked-off load is known to give its `other`; else the kernels zero it again
     has_tf32: ClassVar[bool] = False
     runs_ptx: ClassVar[bool] = False  # NVIDIA's assembly
     widest_row: ClassVar[int] = 4096  # that a program keeps in registers
@@ -159,6 +161,37 @@ class Target:
         tile = Tile(rows, min(shape.slots_in(16384), 64), 4, options=(("num_stages", 2),))
         splits = 1 if shape.is_short else shape.splits_for(2 * self.cores, rows)
         return AttentionPlan(tile, splits, Tile(power_of_two(splits), 32, 4))
+
+    def has_tuned_flash(self, shape: flash.FlashShape) -> bool:
+        """Whether `flash_forward` and `flash_backward` were measured on this card for such heads."""
+        return False
+
+    def flash_forward(self, shape: flash.FlashShape) -> Tile:
+        """For attention of many queries: queries by keys."""
+        return flash.modest_forward(shape)
+
+    def flash_backward(self, shape: flash.FlashShape) -> tuple[Tile, Tile]:
+        """Queries by keys for the gradient of q, and keys by queries for the others."""
+        return flash.modest_backward(shape)
+
+    def experts_router(self, choices: int) -> Tile:
+        """With one warp, its reductions need no barrier."""
+        tile = self.pointwise(Problem(1, choices, True, True, loads=4))
+        return dataclasses.replace(tile, rows=1, block=power_of_two(choices), warps=tile.warps and 1)
+
+    def experts_product(self, product: GemmShape, candidate: int) -> GemmPlan:
+        """For one pair of a token and an expert. The block is even, as the columns of a gate may come in twos."""
+        if self.times_decode:
+            return experts.product(product, candidate)
+        plan = self.few_rows(product)
+        return GemmPlan(dataclasses.replace(plan.tile, block=max(plan.tile.block, 2)), max(plan.depth, 2))
+
+    def narrow_product(self, product: GemmShape, terms: int) -> GemmPlan:
+        """For a large matrix times an adapter's, which is split into so many bfloat16 terms."""
+        if self.times_decode:  # only such cards time adapters by default
+            return low_rank.product(product, terms, self.cores, self.shared_bytes)
+        plan, block = self.matmul(product), min(max(power_of_two(product.width), 16), 32)
+        return dataclasses.replace(plan, tile=dataclasses.replace(plan.tile, rows=32, block=block))
 
     def column_sums(self, problem: Problem) -> Tile:
         rows = min(power_of_two(problem.rows), 64)

@@ -1,9 +1,6 @@
 """Launch settings for the experts of a few tokens. Each must win a timing on the card."""
 
-from dataclasses import replace
-
-from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape, Problem, Tile, power_of_two
+from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape, Tile, power_of_two
 
 # The weights in a program's step, the most that they reach along the depth, and its warps.
 _TILES = (4096, 1024, 4), (8192, 2048, 4)  # the best of 17 for Qwen3-30B-A3B on an H200, at 1 and at 8 tokens
@@ -11,17 +8,7 @@ _BY_COLUMN = (8192, 256, 8), (4096, 256, 4)  # not swept
 CANDIDATES = len(_TILES)
 
 
-def router(target: Target, choices: int) -> Tile:
-    """With one warp, its reductions need no barrier."""
-    tile = target.pointwise(Problem(1, choices, True, True, loads=4))
-    return replace(tile, rows=1, block=power_of_two(choices), warps=tile.warps and 1)
-
-
-def product(target: Target, shape: GemmShape, candidate: int) -> GemmPlan:
-    """For one pair of a token and an expert. The block is even, as the columns of a gate may come in twos."""
-    if not target.times_decode:
-        plan = target.few_rows(shape)
-        return GemmPlan(replace(plan.tile, block=max(plan.tile.block, 2)), max(plan.depth, 2))
+def product(shape: GemmShape, candidate: int) -> GemmPlan:
     weights, longest, warps = (_BY_COLUMN if shape.by_column else _TILES)[candidate]
     step = min(max(power_of_two(shape.depth), 16), longest)
     while step > 256 and -shape.depth % step * 4 >= shape.depth:  # too many lanes would idle

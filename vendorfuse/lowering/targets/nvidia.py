@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from vendorfuse.lowering.targets import decode
+from vendorfuse.lowering.targets import decode, flash
 from vendorfuse.lowering.targets.base import Target, TritonTarget
 from vendorfuse.lowering.targets.plans import (
     AttentionPlan,
@@ -271,6 +271,15 @@ class Nvidia(Target):
             return 65536, 4, 3, splits
         return 32768, 4, 3, shape.splits_for(3 * self.cores, rows)
 
+    def has_tuned_flash(self, shape: flash.FlashShape) -> bool:
+        return self.proven and shape.itemsize == 2 and (shape.width <= 128 or not shape.has_terms)
+
+    def flash_forward(self, shape: flash.FlashShape) -> Tile:
+        return flash.hopper_forward(shape) if self.has_tuned_flash(shape) else super().flash_forward(shape)
+
+    def flash_backward(self, shape: flash.FlashShape) -> tuple[Tile, Tile]:
+        return flash.hopper_backward(shape) if self.has_tuned_flash(shape) else super().flash_backward(shape)
+
     def column_sums(self, problem: Problem) -> Tile:
         is_squat = problem.width > 4096 or problem.rows <= 64
         return super().column_sums(problem) if is_squat else Tile(256, 8, 4)
@@ -300,7 +309,7 @@ _FP8 = ("float8_e4m3fn", "float8_e5m2")
 SM80 = Nvidia("sm80", cores=108, shared_bytes=163 * 1024, offline=TritonTarget("cuda", 80, 32))
 SM90 = Nvidia(
     "sm90", cores=132, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 90, 32), converts_to=_FP8, proven=True,
-    gluon="hopper", chains_launches=True,
+    gluon="hopper", chains_launches=True, has_tma=True, honours_other=True,
 )  # fmt: skip
 SM100 = Nvidia(
     "sm100", cores=148, shared_bytes=227 * 1024, offline=TritonTarget("cuda", 100, 32), converts_to=_FP8,

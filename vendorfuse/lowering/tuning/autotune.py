@@ -28,10 +28,10 @@ def timing(sample: Sample, target: str, device: torch.device, strict: bool, agai
 
 @functools.cache
 def own_timing(key: cache.Key, device: torch.device, strict: bool) -> Timing:
-    sample, target, autotuning = key.sample, key.tag.target, op_of(key.sample.config).autotuning
+    sample, target = key.sample, key.tag.target
 
     def measure() -> Timing:
-        if autotuning and autotuning.search and targets.choose(target, device).times_decode:
+        if op_of(sample.config).search_on(targets.choose(target, device)):
             return chain.measure(sample, target, device, key.against_reduction)
         return _measure(sample, target, device)
 

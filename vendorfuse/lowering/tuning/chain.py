@@ -74,7 +74,7 @@ def _measure(
         work(layers[0])
         replays[name], _ = graphs.captured(functools.partial(run_chain, work, layers))
     for _ in range(ATTEMPTS):
-        rounds = graphs.cold_us(replays, device, flush_bytes)
+        rounds = graphs.replay_us(replays, device, flush_bytes)
         times = {name: [us / len(layers) for us in each] for name, each in rounds.items()}
         medians = {name: statistics.median(each) for name, each in times.items()}
         best, rival = (min(names, key=medians.__getitem__) for names in (candidates, rivals))

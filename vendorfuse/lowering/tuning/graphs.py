@@ -42,7 +42,7 @@ def captured(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
     return torch.inference_mode()(graph.replay), results
 
 
-def cold_us(
+def replay_us(
     replays: Mapping[str, Callable[[], None]], device: torch.device, flush_bytes: int
 ) -> dict[str, list[float]]:
     """Each one's time in each round. Reading evicts the cache, and leaves it nothing to write back."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vendorfuse.compiler.ir.value import Value, constant
+from vendorfuse.compiler.ir.value import Value, scaling
 from vendorfuse.compiler.patterns.quick_gelu import MAX_FACTOR
 from vendorfuse.torch_compat.sizes import Size, expression, guard_or_true, hint, is_static, symbols
 
@@ -129,11 +129,3 @@ class Sizes:
         dynamic = symbols(self.of["b"]) | symbols(self.of["t"]) | symbols(self.of["s"])
         self.assumed |= {symbol: value for symbol, value in symbols(size).items() if symbol not in dynamic}
         return expression(size).subs({symbol: hint(value) for symbol, value in self.assumed.items()})
-
-
-def scaling(value: Value) -> float | None:
-    """The number by which it multiplies its one operand."""
-    if value.op not in ("mul", "div") or len(value.operands) != 1 or value.args.get("rounding_mode"):
-        return None
-    number = constant(value.args["other"]) if value.dtype == value.operands[0].dtype else None
-    return number and (number if value.op == "mul" else 1 / number)

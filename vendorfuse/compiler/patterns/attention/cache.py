@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vendorfuse.compiler.ir.constants import arange_start
+from vendorfuse.compiler.ir.constants import counts_from_zero
 from vendorfuse.compiler.ir.value import Value, constant, same_shape
 from vendorfuse.compiler.ir.view import storages
 from vendorfuse.compiler.ir.walk import subgraph, walk_back
@@ -102,7 +102,7 @@ def _indexed(sizes: Sizes, update: Value, dims: Dims) -> tuple[Operand | None, O
     elif len(indices) == 2 and min(indices) == 0 < slots and (rank == 2 or (rank == 1 and sizes.of["t"] == 1)):
         index_dims = sizes.dims("b", "t")[:rank]
         rows = sizes.broadcast(indices[0], index_dims)
-        if not (rows and dims[0] == "".join(rows.dims) == index_dims[0] and _counts_from_zero(rows.value)):
+        if not (rows and dims[0] == "".join(rows.dims) == index_dims[0] and counts_from_zero(rows.value)):
             return None
         position = sizes.broadcast(indices[slots], index_dims)
         if position and not all(map(position.has, sizes.dims("t")[0])):
@@ -114,11 +114,6 @@ def _indexed(sizes: Sizes, update: Value, dims: Dims) -> tuple[Operand | None, O
     return sizes.broadcast(update.args["values"], (*others[:start], *index_dims, *others[start:])), position
 
 
-def _counts_from_zero(value: Value) -> bool:
-    start = arange_start(walk_back(value, lambda v: v.is_reshape)[-1])
-    return isinstance(start, int) and start == 0
-
-
 def _first_position(sizes: Sizes, position: Operand, inside: set[Value]) -> Operand | None:
     """For `arange(tokens) + first`, which would take a launch of its own in each layer."""
     total = position.value
@@ -127,7 +122,7 @@ def _first_position(sizes: Sizes, position: Operand, inside: set[Value]) -> Oper
         return None
     for steps, first in (total.operands, total.operands[::-1]):
         counted, start = sizes.broadcast(steps, position.dims), sizes.broadcast(first, position.dims)
-        is_counted = counted and "".join(counted.dims) == sizes.dims("t")[0] and _counts_from_zero(steps)
+        is_counted = counted and "".join(counted.dims) == sizes.dims("t")[0] and counts_from_zero(steps)
         is_whole = first.dtype == total.dtype and first.tensor.device == total.tensor.device
         if is_counted and is_whole and start and not start.has("t"):
             return sizes.earliest(sizes.sources(start))

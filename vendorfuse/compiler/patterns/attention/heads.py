@@ -55,14 +55,8 @@ def _with_rotation(match: AttentionMatch, side: str, earlier: Earlier) -> Attent
         tables = {}
     config = HeadConfig(half=turn.half, roundings=turn.roundings + roundings_at("sum", turn.result))
     match = match.with_operands({side: head, **tables}, interleaved=turn.interleaved, **{side: config})
-    return dataclasses.replace(
-        match,
-        patterns=_with_pattern(match, rope.NAME),
-        merged_anchors=(*match.merged_anchors, *(value for value in turn.region if value.op in rope.PATTERN.anchors)),
-        input_aliases=(*match.input_aliases, *turn.table_aliases),
-        rounds_like_eager=match.rounds_like_eager and turn.rounds_like_eager,
-        assumed_sizes=(*match.assumed_sizes, *turn.assumed_sizes),
-    )
+    anchors = *match.merged_anchors, *(value for value in turn.region if value.op in rope.PATTERN.anchors)
+    return match.including(turn, patterns=_with_pattern(match, rope.NAME), merged_anchors=anchors)
 
 
 def _table(match: AttentionMatch, table: Value, head_dims: tuple[str, ...]) -> Operand | None:
@@ -94,14 +88,8 @@ def _with_norm(match: AttentionMatch, side: str, earlier: Earlier) -> AttentionM
     roundings = norm.config_with(roundings_at("result", norm.result) + head.roundings).roundings
     head = dataclasses.replace(head, eps=norm.args.eps, offset=norm.config.offset, roundings=roundings)
     match = match.with_operands({side: x, f"{side}_weight": weight}, **{side: head})
-    return dataclasses.replace(
-        match,
-        patterns=_with_pattern(match, rms_norm.NAME),
-        merged_anchors=(*match.merged_anchors, norm.anchor),
-        input_aliases=(*match.input_aliases, *norm.input_aliases),
-        rounds_like_eager=match.rounds_like_eager and norm.rounds_like_eager,
-        assumed_sizes=(*match.assumed_sizes, *norm.assumed_sizes),
-    )
+    anchors = *match.merged_anchors, norm.anchor
+    return match.including(norm, patterns=_with_pattern(match, rms_norm.NAME), merged_anchors=anchors)
 
 
 def _with_pattern(match: AttentionMatch, name: str) -> tuple[str, ...]:

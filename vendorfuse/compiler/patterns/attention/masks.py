@@ -1,6 +1,7 @@
 """What is known of the mask of many queries before it has values."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal
 
@@ -56,9 +57,7 @@ class Masks:
         ):
             return match
         dtypes = [chosen.value.dtype, *[named_dtype(match.config.dtype, chosen.value.dtype)] * is_rounded]
-        with real_tensors():
-            for dtype in dtypes:
-                fill = torch.tensor(fill, dtype=torch.float64, device="cpu").to(dtype).item()
+        fill = functools.reduce(constants.rounded, dtypes, fill)
         if not fill < 0 or -math.inf < fill < torch.finfo(torch.float32).min:
             return match
         masking = Masking(None if fill == -math.inf else fill, inverted, added=True)
@@ -81,10 +80,8 @@ class Masks:
 
     def _number(self, given: Any) -> float | None:
         """If it is the same number throughout."""
-        if not isinstance(given, Value):
-            return given if isinstance(given, int | float) else None
-        if given.op == "scalar_tensor":
-            return self._number(given.args["s"])
+        if (number := constants.scalar(given)) is not None or not isinstance(given, Value):
+            return number
         if given.requires_grad:
             return None
         if given.op in ("zeros_like", "new_zeros") or is_made_by(given, torch.zeros):

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from vendorfuse.compiler.ir.value import Value, is_normal
 from vendorfuse.compiler.patterns.attention.axes import Operand, Sizes
-from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.match import Match, Priority
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.attention.config import AttentionArgs, AttentionConfig, Axes
 from vendorfuse.torch_compat.sizes import Size, depends_on_data, hint, is_static
 
 NAME = "attention"
-PRIORITY = 3  # above the linears' and the pair of rotations', which it includes
 
 
 class UnsupportedError(Exception):
@@ -83,7 +82,7 @@ def described(
     match = AttentionMatch(
         (NAME,), config, AttentionArgs(None), anchor, result.value, sizes=sizes, operands={},
         rounds_like_eager=anchor is result.value and q.scale == keys.scale == 1,
-        priority=PRIORITY, loses_to_user_fusion=False,
+        priority=Priority.ATTENTION, loses_to_user_fusion=False,
     )  # fmt: skip
     return match.with_operands({**operands, "result": result})
 

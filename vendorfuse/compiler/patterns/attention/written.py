@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from vendorfuse.compiler.ir.value import FLOATS, Value, constant, reduced_dims, same_shape
+from vendorfuse.compiler.ir.constants import rounded, scalar
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, reduced_dims, same_shape, scaling
 from vendorfuse.compiler.ir.walk import walk_back
-from vendorfuse.compiler.patterns.attention.axes import Dims, Operand, Sizes, scaling
+from vendorfuse.compiler.patterns.attention.axes import Dims, Operand, Sizes
 from vendorfuse.compiler.patterns.attention.match import (
     AttentionMatch,
     Phase,
@@ -144,22 +145,22 @@ def _term(step: Value) -> tuple[Value, _Term]:
         return source, _Term(term)
     if step.op == "masked_fill":
         source, mask, fill, inverted = args["self"], args["mask"], args["value"], True
-    elif _number(args["other"]) is None:
+    elif _number(args["other"], step) is None:
         source, mask, fill, inverted = args["other"], args["condition"], args["self"], True
     else:
         source, mask, fill, inverted = args["self"], args["condition"], args["other"], False
-    if (number := _number(fill)) is None or not isinstance(source, Value):
+    if (number := _number(fill, step)) is None or not isinstance(source, Value):
         raise UnsupportedError("its mask fills the scores with a tensor, or with no number of float32")
     while mask.op in ("bitwise_not", "logical_not") and mask.operands[0].dtype == torch.bool:
         mask, inverted = mask.operands[0], not inverted
     return source, _Term(mask, number, inverted)
 
 
-def _number(fill: object) -> float | None:
-    if isinstance(fill, Value):
-        made = walk_back(fill, lambda v: v.is_exact_cast)[-1]
-        return _number(made.args["s"]) if made.op == "scalar_tensor" else None
-    return fill if isinstance(fill, float) and fill == -math.inf else constant(fill)
+def _number(fill: object, step: Value) -> float | None:
+    """As this step writes it: one of float32, or minus infinity."""
+    number = constant(fill) if isinstance(fill, torch.SymFloat) else scalar(fill)
+    number = number and rounded(number, step.dtype)
+    return number if number == -math.inf else constant(number)
 
 
 def _with_group(softmax: Value, scores: _Scores, sizes: Sizes, dims: Dims) -> AttentionMatch | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vendorfuse.compiler.ir.constants import arange_start
+from vendorfuse.compiler.ir.constants import counts_from_zero
 from vendorfuse.compiler.ir.value import Value, constant, count, sizes
 from vendorfuse.compiler.ir.walk import source_of, walk_back
 from vendorfuse.compiler.patterns.experts.projection import Projection
@@ -62,8 +62,7 @@ def _inverted_by(inverse: Value) -> Value | None:
     if inverse.op != "index_put" or inverse.args["accumulate"] or len(inverse.args["indices"]) != 1:
         return None
     (order,), places = inverse.args["indices"], walk_back(inverse.args["values"], lambda v: v.is_reshape)[-1]
-    counts_up = isinstance(start := arange_start(places), int) and start == 0
-    return order if counts_up and sizes(places) == sizes(order) == sizes(inverse) else None
+    return order if counts_from_zero(places) and sizes(places) == sizes(order) == sizes(inverse) else None
 
 
 def before_sort(weights: Sequence[Factor], order: Value) -> list[Factor]:

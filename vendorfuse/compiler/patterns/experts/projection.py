@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from vendorfuse.compiler.ir.value import Value, count, sizes
+from vendorfuse.compiler.ir.value import Value, count, is_sum, sizes
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import narrowed, walk_forward
 from vendorfuse.compiler.patterns.experts import weights
 from vendorfuse.compiler.patterns.experts.strides import Factor, coalesced, equals, factors
-from vendorfuse.compiler.patterns.linear import dequant
-from vendorfuse.compiler.patterns.linear.dequant import QuantizedWeight
-from vendorfuse.compiler.patterns.linear.matmul import is_sum
 from vendorfuse.compiler.patterns.match import Miss
+from vendorfuse.compiler.patterns.quantized import dequant
+from vendorfuse.compiler.patterns.quantized.dequant import QuantizedWeight
 from vendorfuse.lowering.args import QUANTIZED
 
 

@@ -10,9 +10,9 @@ from vendorfuse.compiler.ir.value import Value, sizes
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import source_of, walk_back
 from vendorfuse.compiler.patterns.experts.bounds import is_idle
-from vendorfuse.compiler.patterns.linear import codes, dequant
-from vendorfuse.compiler.patterns.linear.dequant import QuantizedWeight
 from vendorfuse.compiler.patterns.match import Miss
+from vendorfuse.compiler.patterns.quantized import codes, dequant
+from vendorfuse.compiler.patterns.quantized.dequant import QuantizedWeight
 from vendorfuse.lowering.args import QUANTIZED
 from vendorfuse.torch_compat.sizes import is_static
 from vendorfuse.torch_compat.tensors import fake_mode_of

@@ -3,20 +3,21 @@
     before:  y = silu(linear(x, gate)) * linear(x, up)
     after:   y = vendorfuse.linear(x, gate, up=up, activation="silu")
 
-`matmul` reads a matrix product as a linear, `dequant` reads its weight if that is quantized, `adapter` adds a
-low-rank adapter, and `epilogue` adds what follows. `gemm`, `gemv` and `low_rank` make matches.
+`matmul` reads a matrix product as a linear, `adapter` adds a low-rank adapter, and `epilogue` adds what follows.
+`gemm`, `gemv` and `low_rank` make matches.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from vendorfuse.compiler.ir.view import AtenView
-from vendorfuse.compiler.patterns.linear import adapter, dequant, epilogue, gemm, gemv, low_rank
+from vendorfuse.compiler.patterns.linear import adapter, epilogue, gemm, gemv, low_rank
 from vendorfuse.compiler.patterns.linear.epilogue import LinearWithEpilogue
 from vendorfuse.compiler.patterns.linear.matmul import Matmuls
-from vendorfuse.compiler.patterns.match import Match, Miss
+from vendorfuse.compiler.patterns.match import Match, Miss, Priority
 from vendorfuse.compiler.patterns.norm.match import NormMatch
 from vendorfuse.compiler.patterns.pattern import Pattern
+from vendorfuse.compiler.patterns.quantized import dequant
 from vendorfuse.lowering.ops.gemv.config import FEW_ROWS
 
 
@@ -31,11 +32,14 @@ def _find(view: AtenView, others: Sequence[Match]) -> Iterator[Match | Miss]:
 
 
 def _with_adapters(view: AtenView, matmuls: Matmuls, others: Sequence[Match]) -> list[Match]:
-    """They come before the matches that take an adapter's add for a residual's."""
     layers = list(epilogue.find(view.values, matmuls, others))
     bare = _of_many_rows([LinearWithEpilogue(matmul, matmul.result) for matmul in matmuls.by_result.values()])
     found = *low_rank.matches(_of_many_rows(layers), [b.first for b in bare]), *_of_few_rows(layers, matmuls, others)
-    return [replace(match, priority=match.priority + 2) for match in found if adapter.NAME in match.patterns]
+    return [
+        replace(match, priority=Priority.ADAPTED_WITH_ADD if match.priority == Priority.WITH_ADD else Priority.ADAPTED)
+        for match in found
+        if adapter.NAME in match.patterns
+    ]
 
 
 def _of_many_rows(layers: Sequence[LinearWithEpilogue]) -> list[LinearWithEpilogue]:

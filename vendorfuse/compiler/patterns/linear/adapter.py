@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from vendorfuse.compiler.ir.value import Value, constant, same_shape
+from vendorfuse.compiler.ir.value import Value, constant, same_shape, scaling
 from vendorfuse.compiler.ir.walk import narrowed, walk_back
 from vendorfuse.compiler.patterns.linear.matmul import Adapter, Matmul, Matmuls
 from vendorfuse.torch_compat.sizes import hint, is_static
@@ -46,8 +46,8 @@ def _read(total: Value, matmuls: Matmuls) -> Matmul | None:
         if not (base and up and down) or not _is_adapter(up, base) or result.dtype != base.dtype:
             continue
         scale = alpha
-        for step in filter(_scales, steps[:-1]):
-            scale *= _factor(step)
+        for step in steps[:-1]:
+            scale *= scaling(step) or 1
         dtypes = {value.dtype for value in (total, *steps)} - {base.dtype, torch.float32}
         if dtypes or not 1 / MAX_SCALE <= abs(scale) <= MAX_SCALE:
             continue
@@ -58,15 +58,7 @@ def _read(total: Value, matmuls: Matmuls) -> Matmul | None:
 
 
 def _scales(step: Value) -> bool:
-    return bool(_factor(step))
-
-
-def _factor(step: Value) -> float:
-    """The constant by which it multiplies its operand, or 0."""
-    if step.op not in ("mul", "div") or step.operands != [step.args["self"]] or step.args.get("rounding_mode"):
-        return 0
-    number = constant(step.args["other"]) or 0
-    return 1 / number if number and step.op == "div" else number
+    return bool(scaling(step))
 
 
 def _is_adapter(up: Matmul, base: Matmul) -> bool:

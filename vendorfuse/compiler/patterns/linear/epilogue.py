@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vendorfuse.compiler.ir.value import Value, same_shape
+from vendorfuse.compiler.ir.value import Value, is_sum, same_shape
 from vendorfuse.compiler.ir.walk import narrowed, subgraph, walk_back, walk_forward
 from vendorfuse.compiler.patterns import activation, quick_gelu
 from vendorfuse.compiler.patterns.activation import Activation
-from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls, is_sum
-from vendorfuse.compiler.patterns.match import Match
+from vendorfuse.compiler.patterns.linear.matmul import Matmul, Matmuls
+from vendorfuse.compiler.patterns.match import Match, Priority
 from vendorfuse.compiler.patterns.norm.residual import NAME as ADD
 from vendorfuse.torch_compat.sizes import statically_known_true
 
@@ -35,7 +35,8 @@ class LinearWithEpilogue:
     def selection(self) -> dict[str, Any]:
         """A match's fields, if it ends here. One that takes an add from a norm comes before that norm's own linears."""
         adds = self.residual is not None
-        return {"priority": 2 if adds else 1, "adds_residual": adds, "loses_to_user_fusion": bool(self.activation)}
+        priority = Priority.WITH_ADD if adds else Priority.JOINED
+        return {"priority": priority, "adds_residual": adds, "loses_to_user_fusion": bool(self.activation)}
 
     @property
     def matmuls(self) -> list[Matmul]:

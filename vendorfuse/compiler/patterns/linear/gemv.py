@@ -10,11 +10,12 @@ import torch
 
 from vendorfuse.compiler.ir.value import Value, same_shape
 from vendorfuse.compiler.ir.walk import subgraph, walk_back
-from vendorfuse.compiler.patterns.linear import adapter, dequant
+from vendorfuse.compiler.patterns.linear import adapter
 from vendorfuse.compiler.patterns.linear.epilogue import NAME, LinearWithEpilogue
 from vendorfuse.compiler.patterns.linear.matmul import Adapter, Matmul, Matmuls
 from vendorfuse.compiler.patterns.match import Match
 from vendorfuse.compiler.patterns.norm.match import NormMatch
+from vendorfuse.compiler.patterns.quantized import dequant
 from vendorfuse.lowering.config import dtype_name
 from vendorfuse.lowering.ops.gemv.config import (
     ADAPTERS,
@@ -186,14 +187,13 @@ def _behind(norm: NormMatch, match: Match, matmuls: Sequence[Matmul]) -> Match:
     reshapes = set().union(*(subgraph([norm.result], matmul.x) for matmul in matmuls))
     keep_normed = not all((match.interior | reshapes).issuperset(value.users) for value in (norm.result, *reshapes))
     own = norm.args
-    return dataclasses.replace(
-        match, patterns=(*norm.patterns, NAME, *match.patterns[1:]), anchor=norm.anchor,
+    return dataclasses.replace(match, input_aliases=()).including(  # those of its input are now inside it
+        norm, patterns=(*norm.patterns, NAME, *match.patterns[1:]), anchor=norm.anchor,
         config=dataclasses.replace(match.config, norm=norm.config_with(order=None), keep_normed=keep_normed),
         args=match.args._replace(
             x=own.x, residual=own.residual, norm_weight=own.weight, norm_bias=own.bias, branch_weight=own.branch_weight,
             eps=own.eps,
         ),
         side_results=(*match.side_results, *([norm.result] if keep_normed else []), *norm.side_results),
-        merged_anchors=(*norm.merged_anchors, match.anchor, *match.merged_anchors), input_aliases=norm.input_aliases,
-        rounds_like_eager=match.rounds_like_eager and norm.rounds_like_eager, assumed_sizes=norm.assumed_sizes,
+        merged_anchors=(*norm.merged_anchors, match.anchor, *match.merged_anchors),
     )  # fmt: skip

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from vendorfuse.compiler.ir.value import FLOATS, Value, constant, same_shape, spans_columns
+from vendorfuse.compiler.ir.value import FLOATS, Value, constant, is_sum, same_shape, spans_columns
 from vendorfuse.compiler.ir.view import AtenView, example
 from vendorfuse.compiler.ir.walk import source_of, walk_back, walk_forward
-from vendorfuse.compiler.patterns.linear import dequant
-from vendorfuse.compiler.patterns.linear.dequant import QuantizedWeight
 from vendorfuse.compiler.patterns.match import Miss
+from vendorfuse.compiler.patterns.quantized import dequant
+from vendorfuse.compiler.patterns.quantized.dequant import QuantizedWeight
 from vendorfuse.lowering.ops.gemv.config import MAX_ROWS
 from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
 
@@ -87,16 +87,6 @@ class Matmuls:
         """The one whose result this is, but for reshapes and widening casts."""
         steps = walk_back(value, lambda v: v not in self.by_result and (v.is_reshape or v.is_exact_cast))
         return self.by_result.get(steps[-1])
-
-
-def is_sum(value: Value) -> bool:
-    """Of two tensors, in the dtype of both."""
-    return (
-        value.op == "add"
-        and len(value.operands) == 2
-        and constant(value.args.get("alpha", 1)) == 1
-        and all(term.dtype == value.dtype for term in value.operands)
-    )
 
 
 def _trains(mm: Value) -> bool:

@@ -114,12 +114,7 @@ def _with_branch(norm: NormMatch, term: Value, residual: Value, earlier: Earlier
             norm, branch.args.x, residual, branch.args.weight,
             branch=own, branch_eps=branch.args.eps, branch_factor=factor, **rounding,
         )  # fmt: skip
-        yield dataclasses.replace(
-            both, patterns=branch.patterns + both.patterns, merged_anchors=(branch.anchor,),
-            rounds_like_eager=both.rounds_like_eager and branch.rounds_like_eager,
-            assumed_sizes=both.assumed_sizes + branch.assumed_sizes,
-            input_aliases=both.input_aliases + branch.input_aliases,
-        )  # fmt: skip
+        yield both.including(branch, patterns=branch.patterns + both.patterns, merged_anchors=(branch.anchor,))
 
 
 def _tensor_and_weight(product: Value, norm: NormMatch) -> tuple[Value, Value] | None:

@@ -11,8 +11,9 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from vendorfuse.compiler.safeguards.attention import masks
-from vendorfuse.compiler.safeguards.attention.written import Differs, Written, require, same, shape
-from vendorfuse.torch_compat.attention_patterns import AttentionMatch
+from vendorfuse.compiler.safeguards.attention.written import Differs, Written, require, shape
+from vendorfuse.lowering.layout import same_shape
+from vendorfuse.torch_compat.attention_patterns import InductorMatch
 from vendorfuse.torch_compat.sizes import guard, statically_known_true
 
 aten = torch.ops.aten
@@ -22,7 +23,7 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _CPU_LANES = 16  # with fewer keys and no mask, the CPU's kernel turns a row of NaN into zeros
 
 
-def review(match: AttentionMatch) -> Callable[..., Any] | None:
+def review(match: InductorMatch) -> Callable[..., Any] | None:
     """The replacement to use, or None where the site must stay as it is written."""
     try:
         written = _verified(match)
@@ -79,7 +80,7 @@ class _Attending(TorchFunctionMode):
         return (self.attend if func is _attention else func)(*args, **(kwargs or {}))
 
 
-def _verified(match: AttentionMatch) -> Written:
+def _verified(match: InductorMatch) -> Written:
     """Runs the replacement on contiguous meta tensors, whose strides then show how it has permuted them."""
     stand_ins = {name: _stand_in(name, value) for name, value in match.inputs.items()}
     call: dict[str, Any] = {}
@@ -93,7 +94,7 @@ def _verified(match: AttentionMatch) -> Written:
         returned = match.replacement(*stand_ins.values())
     result, *passed_on = returned if isinstance(returned, tuple) else (returned,)
     outputs: Any = match.outputs
-    require(same(result.shape, shape(outputs[0])) and result.dtype == outputs[0].meta["val"].dtype)
+    require(same_shape(result.shape, shape(outputs[0])) and result.dtype == outputs[0].meta["val"].dtype)
 
     written = Written(match.inputs, call["batch"])
     written.read(outputs[0])
@@ -123,6 +124,6 @@ def _is_permuted(tensor: Tensor, source: Tensor, permutes: list[Any]) -> bool:
     expected = functools.reduce(torch.permute, permutes, source)
     expected = expected[(None,) * (tensor.dim() - expected.dim())]
     axes = zip(tensor.shape, tensor.stride(), expected.stride())
-    return same(tensor.shape, expected.shape) and all(
+    return same_shape(tensor.shape, expected.shape) and all(
         statically_known_true(size == 1) or statically_known_true(a == b) for size, a, b in axes
     )

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from vendorfuse.torch_compat.sizes import Size, hint, statically_known_true
+from vendorfuse.lowering.layout import same_shape
+from vendorfuse.torch_compat.sizes import Size, hint
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor)
@@ -28,10 +29,6 @@ class Differs(Exception):
 def require(condition: Any) -> None:
     if not condition:
         raise Differs
-
-
-def same(a: Sequence[Size], b: Sequence[Size]) -> bool:
-    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b))
 
 
 def shape(node: Node) -> torch.Size:
@@ -107,7 +104,7 @@ class Written:
                 require(node.args[1] in (dtype, torch.promote_types(dtype, torch.float32), torch.float64))
             elif node.target in (aten.view.default, aten.expand.default):
                 before, after = shape(node.args[0]), shape(node)
-                require(same(before[-2:], after[-2:]) and self._is_batch(after[:-2]))
+                require(same_shape(before[-2:], after[-2:]) and self._is_batch(after[:-2]))
                 require(node.target is aten.expand.default or self._is_batch(before[:-2]))
             elif node.target is not aten.clone.default:
                 break
@@ -115,7 +112,7 @@ class Written:
         return node
 
     def _is_batch(self, sizes: Sequence[Size]) -> bool:
-        return same(sizes, self.batch) or same(sizes, [math.prod(self.batch)])
+        return same_shape(sizes, self.batch) or same_shape(sizes, [math.prod(self.batch)])
 
     def _dims(self, permute: Any, source: Node) -> Sequence[int]:
         """In terms of the source's axes, which a view may have merged since."""
@@ -131,7 +128,7 @@ class Written:
             return node
         kept, weights = node.args[0].args
         draws, self.dropout = kept.args
-        require(same(shape(draws), shape(weights)) and isinstance(self.dropout, float) and 0 <= self.dropout < 1)
+        require(same_shape(shape(draws), shape(weights)) and isinstance(self.dropout, float) and 0 <= self.dropout < 1)
         require(math.isclose(self.number(node.args[1]) * (1 - self.dropout), 1))
         return self._skip(weights)
 
@@ -157,8 +154,8 @@ class Written:
                 self._scale_by(node)
             else:
                 scores = self._mask(node)
-                require(same(shape(node)[:-2], self.batch))
-            require(same(shape(node), shape(scores)))
+                require(same_shape(shape(node)[:-2], self.batch))
+            require(same_shape(shape(node), shape(scores)))
             node = scores
         return node
 
@@ -175,7 +172,7 @@ class Written:
         spread, value, scores = node.args
         viewed = spread.args[0]
         mask, hides = viewed.args[0].args
-        require(same(shape(viewed), [self.batch[0], 1, 1, shape(scores)[-1]]))
+        require(same_shape(shape(viewed), [self.batch[0], 1, 1, shape(scores)[-1]]))
         self.fill = Fill(mask, self.number(value), self.number(hides))
         return scores
 

@@ -9,12 +9,11 @@ from vendorfuse.lowering.config import named_dtype
 from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.ops import quantization
 from vendorfuse.lowering.ops.experts.config import ExpertsArgs, ExpertsConfig, reference
+from vendorfuse.lowering.ops.gemv.plan import join_launch
 from vendorfuse.lowering.runtime import pdl
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, launch_tiles
-from vendorfuse.lowering.targets import experts
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.targets.plans import Problem
 from vendorfuse.torch_compat.sizes import hint
 
 
@@ -24,29 +23,24 @@ def _allocate(args: ExpertsArgs, config: ExpertsConfig) -> list[Tensor]:
 
 def _plan(args: ExpertsArgs, config: ExpertsConfig, results: list[Tensor], target: Target) -> Plan:
     from vendorfuse.kernels.linear.experts import experts_route
-    from vendorfuse.kernels.linear.gemv import linear_join
 
     (y,), x, top_k = results, args.x, config.top_k(args)
     pairs, launches = args.tokens * top_k, []
     if router := config.router:
         chosen = x.new_empty(pairs, dtype=torch.int64), x.new_empty(pairs, dtype=torch.float32)
         launches.append(launch_tiles(
-            experts_route, pairs, experts.router(target, args.choices), args.logits, *chosen, pairs,
+            experts_route, pairs, target.experts_router(args.choices), args.logits, *chosen, pairs,
             CHOICES=args.choices, TOP_K=top_k, RENORMALISED=router.renormalised, ROUNDING=router.rounding,
         ))  # fmt: skip
         args = args._replace(indices=chosen[0], routing=chosen[1])
 
     hidden = x.new_empty((pairs, config.shape(args, "down").depth), dtype=named_dtype(config.dtype, x.dtype))
     terms = x.new_empty((top_k, *y.shape), dtype=torch.float32)
-    tile = target.pointwise(Problem(1, hint(y.numel()), True, True, loads=4 * top_k))
     launches += [
         _product(args, config, "gate", x, hidden, target),
         _product(args, config, "down", hidden, terms, target),
-        launch_tiles(
-            linear_join, cdiv(y.numel(), tile.rows * tile.block), tile, terms, None, None, args.addend, y, *y.shape,
-            PARTS=top_k, ACTIVATION=None, FORMAT=0, BLOCK_ROWS=0,
-        ),
-    ]  # fmt: skip
+        join_launch(terms, y, target, addend=args.addend),
+    ]
     return [pdl.applied(launch, pdl.is_available(target, x.device)) for launch in launches]
 
 
@@ -54,7 +48,7 @@ def _product(args: ExpertsArgs, config: ExpertsConfig, name: str, x: Tensor, y: 
     from vendorfuse.kernels.linear.experts import experts_decode
 
     shape, gating, found = config.shape(args, name), config.gating, config.quantization_of(name)
-    settings, is_down = experts.product(target, shape, config.candidate or 0), name == "down"
+    settings, is_down = target.experts_product(shape, config.candidate or 0), name == "down"
     interleaved, up = gating.interleaved and not is_down, "gate" if args.up is None else "up"
     width, pairs = hint(y.shape[-1]), args.tokens * config.top_k(args)
     w_strides, up_strides = ([*map(hint, config.matrices(args, each).stride())] for each in (name, up))
@@ -69,7 +63,7 @@ def _product(args: ExpertsArgs, config: ExpertsConfig, name: str, x: Tensor, y: 
         GATE_HALF=gating.gate_half, INTERLEAVED=interleaved, ACTIVATION=None if is_down else gating.activation,
         GATE_LOW=gating.gate_limits[0], GATE_HIGH=gating.gate_limits[1], UP_LOW=gating.up_limits[0],
         UP_HIGH=gating.up_limits[1], UP_OFFSET=gating.up_offset, DEPTH_BLOCK=settings.depth, BY_COLUMN=shape.by_column,
-        ZERO_MASKED=not target.proven and shape.depth % settings.depth != 0,
+        ZERO_MASKED=not target.honours_other and shape.depth % settings.depth != 0,
         **quantization.kernel_constants(found, shape.depth, settings, target),
     )  # fmt: skip
 

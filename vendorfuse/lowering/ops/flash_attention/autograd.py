@@ -14,7 +14,6 @@ from vendorfuse.lowering.ops.attention.reference import allowed
 from vendorfuse.lowering.ops.flash_attention import plan, reference
 from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashArgs, FlashConfig
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.lowering.targets import flash
 from vendorfuse.torch_compat.tensors import without_autocast
 
 
@@ -65,7 +64,7 @@ def _backward(
     args: FlashArgs, needed: FlashArgs, saved: tuple[Tensor, ...], dout: Tensor, config: FlashConfig, tag: CompileTag
 ) -> dict[str, Any]:
     terms = {name: getattr(args, name) for name in ("mask", "bias") if getattr(needed, name)}
-    parts = flash.parts(tag.target_on(dout.device), plan.shape_of(args, config))
+    parts = plan.backward_parts(tag.target_on(dout.device), plan.shape_of(args, config))
     # Under autocast, eager sums the gradients of a head's repeats in float32.
     is_wide = parts > 1 or (config.axes.group > 1 and not args.keys.dtype == args.values.dtype == dout.dtype)
     own = replace(config, parts=parts, wide_gradients=is_wide, scores_gradient=bool(terms))

@@ -31,6 +31,8 @@ class FlashArgs(NamedTuple):
 
 
 class BackwardArgs(NamedTuple):
+    """The forward's come first. A NamedTuple cannot inherit them."""
+
     q: Float
     keys: Float
     values: Float

@@ -12,8 +12,9 @@ from vendorfuse.lowering.ops.flash_attention.config import FlashArgs, FlashConfi
 from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.lowering.targets import flash
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.flash import FlashShape
+from vendorfuse.lowering.targets.plans import power_of_two
 
 
 def _reference(args: FlashArgs, config: FlashConfig) -> list[Tensor]:
@@ -37,6 +38,22 @@ def _why_unsupported(args: FlashArgs, config: FlashConfig, target: Target) -> st
     return why_tiles_do_not_fit(args[:3], config, target)
 
 
+def _why_sdpa_is_faster(
+    target: Target, shape: FlashShape, is_triangular: bool, has_mask: bool, trains: bool
+) -> str | None:
+    """Or may be, with a dense mask. Tuned, the kernels are ahead of it even under a mask that hides nothing."""
+    if not has_mask:
+        return "with a bias and no mask to skip by, torch's own kernels are faster"
+    if not target.has_tuned_flash(shape):
+        # Half the work makes up for untuned tiles, but perhaps not for wide heads, or against Blackwell's cuDNN.
+        is_safe = is_triangular and shape.width <= 128 and (target.family or target.name) != "sm100"
+        return None if is_safe else f"its kernel has not been timed on {target.name} for such a mask and such heads"
+    # At a width of 96 and with nothing to skip, they are still 14% ahead.
+    if trains and not is_triangular and 3 * power_of_two(shape.width) > 4 * shape.width:
+        return f"its mask may hide nothing, and its backward would pad each head from {shape.width} columns"
+    return None
+
+
 def _estimate(args: FlashArgs, config: FlashConfig, target: Target, trains: bool) -> float | str:
     if not target.fuses_attention:
         return f"its kernel has not been timed on {target.name}"
@@ -45,7 +62,7 @@ def _estimate(args: FlashArgs, config: FlashConfig, target: Target, trains: bool
     if config.is_written_out or config.replaces_strided_mask:  # all the scores would be written to memory
         return 1.0
     shape = plan.shape_of(layouts.standard(args, config.axes), config)
-    return flash.why_sdpa_is_faster(target, shape, config.mask_is_triangular, args.mask is not None, trains) or 1.0
+    return _why_sdpa_is_faster(target, shape, config.mask_is_triangular, args.mask is not None, trains) or 1.0
 
 
 FLASH_ATTENTION = register(

@@ -14,8 +14,8 @@ from vendorfuse.lowering.ops.flash_attention.config import BackwardArgs, FlashAr
 from vendorfuse.lowering.runtime import availability
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Launch, Plan, Tiled, launch
-from vendorfuse.lowering.targets import flash
 from vendorfuse.lowering.targets.base import Target
+from vendorfuse.lowering.targets.flash import FlashShape
 from vendorfuse.lowering.targets.plans import Tile, power_of_two
 from vendorfuse.torch_compat.sizes import Size, hint
 
@@ -52,8 +52,8 @@ def _allocate_backward(args: BackwardArgs, config: FlashConfig) -> list[Tensor]:
     return results
 
 
-def shape_of(args: FlashArgs | BackwardArgs, config: FlashConfig) -> flash.FlashShape:
-    return flash.FlashShape(
+def shape_of(args: FlashArgs | BackwardArgs, config: FlashConfig) -> FlashShape:
+    return FlashShape(
         heads=hint(args.q.shape[0]) * hint(args.q.shape[1]),
         group=config.axes.group,
         slots=hint(args.keys.shape[2]),
@@ -63,10 +63,17 @@ def shape_of(args: FlashArgs | BackwardArgs, config: FlashConfig) -> flash.Flash
     )
 
 
+def backward_parts(target: Target, shape: FlashShape) -> int:
+    """How many programs share the query heads of a group, so that few heads of keys still fill the card."""
+    programs = shape.heads // shape.group * cdiv(shape.slots, target.flash_backward(shape)[1].rows)
+    divisors = (count for count in range(1, shape.group + 1) if shape.group % count == 0)
+    return next((count for count in divisors if count * programs >= 3 * target.cores), shape.group)
+
+
 def _plan_forward(args: FlashArgs, config: FlashConfig, results: list[Tensor], target: Target) -> Plan:
     from vendorfuse.kernels.attention.forward import attention_forward
 
-    tile = flash.forward(target, shape_of(args, config))
+    tile = target.flash_forward(shape_of(args, config))
     programs = math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], tile.rows)
     own = [*_tiled(target, tile, args.keys, args.values), args.sinks, *padded(results, 3)]
     constants = {"EMPTY_IS_ZERO": not config.is_written_out}
@@ -82,7 +89,7 @@ def _plan_backward(args: BackwardArgs, config: FlashConfig, results: list[Tensor
     }
     # Where a bias is trained, SDPA may compute in float32 throughout.
     constants["IN_TWO_PARTS"] = config.scores_gradient and not config.is_written_out and dq.itemsize == 2
-    tile, of_keys = flash.backward(target, shape_of(args, config))
+    tile, of_keys = target.flash_backward(shape_of(args, config))
     programs = math.prod(args.q.shape[:2]) * cdiv(args.q.shape[2], tile.rows)
     own = [*_tiled(target, tile, args.keys, args.values), args.out, args.rest, args.lse, args.dout, delta, dq]
     own += padded(dscores, 1)
@@ -103,7 +110,7 @@ def _tiled(target: Target, tile: Tile, *tensors: Tensor) -> list[Any]:
         )
         return is_aligned(tensor) and all(0 < step < 2**40 and step % 16 == 0 for step in steps)
 
-    has_tma = target.proven and availability.runs_on_own_hardware(target, tensors[0].device)
+    has_tma = target.has_tma and availability.runs_on_own_hardware(target, tensors[0].device)
     if not (has_tma and all(tensor.itemsize == 2 and is_addressable(tensor) for tensor in tensors)):
         return [None] * len(tensors)
     return [Tiled(t, (1, 1, tile.block, max(power_of_two(hint(t.shape[3])), 16)), in_gluon=False) for t in tensors]

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from vendorfuse.lowering.args import Dependency, Float, Number, Prefetched, Weight, ZeroPoint
 from vendorfuse.lowering.config import OpConfig, named_dtype
-from vendorfuse.lowering.layout import present
+from vendorfuse.lowering.layout import as_matrix, present, with_dense_rows
 from vendorfuse.lowering.ops.activations import activated
 from vendorfuse.lowering.ops.low_rank.config import with_adapter
 from vendorfuse.lowering.ops.norm.config import NormArgs, NormConfig
 from vendorfuse.lowering.ops.norm.op import NORM
-from vendorfuse.lowering.ops.quantization import Quantization
+from vendorfuse.lowering.ops.quantization import Quantization, as_bytes
 from vendorfuse.lowering.targets.plans import GemmShape, power_of_two
-from vendorfuse.torch_compat.sizes import hint
+from vendorfuse.torch_compat.sizes import hint, statically_known_true
 
 MAX_ROWS = 64
 FEW_ROWS = 16  # a call of no more takes the kernel, whatever row count was compiled for
@@ -157,6 +157,28 @@ class GemvConfig(OpConfig):
         for (gate, up), pair in halves.items():
             args = args._replace(**{gate: pair[self.gate_half], up: pair[1 - self.gate_half]})
         return args
+
+    def matrices(self, args: GemvArgs) -> GemvArgs:
+        """Each with a last stride of 1, or weights that all have a first one of 1; and contiguous vectors."""
+        args = self.unpacked(args)
+        found = {name: t for name, t in args._asdict().items() if torch.is_tensor(t) and name != "pdl_dependency"}
+        rows, depth = as_matrix(args.x).shape
+        for name, tensor in found.items():
+            if name == "addend":
+                found[name] = tensor.reshape(rows, args.weight0.shape[0]).contiguous()
+            elif name in (*SCALES.values(), *ZEROS.values()):
+                found[name] = tensor.flatten().contiguous()
+            elif any(name in pair for pair in ADAPTERS.values()):
+                found[name] = tensor.contiguous()
+            elif name in WEIGHTS and args.by_column and statically_known_true(tensor.stride(0) == 1):
+                continue
+            elif name in ("x", "residual", *WEIGHTS):
+                found[name] = as_matrix(with_dense_rows(tensor))
+            else:
+                found[name] = tensor.flatten().expand(-1 if name in WEIGHTS.values() else depth).contiguous()
+        if self.quantization:
+            found |= {name: as_bytes(found[name]) for name in WEIGHTS if name in found}
+        return args._replace(**found)
 
 
 def reference(args: GemvArgs, config: GemvConfig) -> list[Tensor]:

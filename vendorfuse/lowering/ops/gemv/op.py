@@ -1,7 +1,6 @@
 """The record of a few rows' linears, and the layout around their kernel."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,54 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vendorfuse.lowering.config import named_dtype
-from vendorfuse.lowering.layout import alignment, as_matrix, is_aligned, with_dense_rows
+from vendorfuse.lowering.layout import alignment, is_aligned
 from vendorfuse.lowering.op import Autotuning, FusedOp, Search, call
 from vendorfuse.lowering.ops.gemv import plan, samples
 from vendorfuse.lowering.ops.gemv.config import (
     ADAPTERS,
     FEW_ROWS,
-    SCALES,
-    WEIGHTS,
-    ZEROS,
     GemvArgs,
     GemvConfig,
     reference,
     row_class,
 )
-from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
-from vendorfuse.lowering.ops.quantization import as_bytes
+from vendorfuse.lowering.ops.linear.op import ADD_IS_FUSED_LATER, on_matrices, why_tiles_do_not_fit
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.lowering.samples import Sample
 from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
-
-
-def _on_matrices(run: Callable[..., list[Tensor]], args: GemvArgs, config: GemvConfig, *tag: object) -> list[Tensor]:
-    results = run(_laid_out(config.unpacked(args), config), config, *tag)
-    return [result.view(*args.x.shape[:-1], result.shape[-1]) for result in results]
-
-
-def _laid_out(args: GemvArgs, config: GemvConfig) -> GemvArgs:
-    """Matrices with a last stride of 1, or weights that all have a first one of 1; and contiguous vectors."""
-    found = {name: t for name, t in args._asdict().items() if torch.is_tensor(t) and name != "pdl_dependency"}
-    rows, depth = as_matrix(args.x).shape
-    for name, tensor in found.items():
-        if name == "addend":
-            found[name] = tensor.reshape(rows, args.weight0.shape[0]).contiguous()
-        elif name in (*SCALES.values(), *ZEROS.values()):
-            found[name] = tensor.flatten().contiguous()
-        elif any(name in pair for pair in ADAPTERS.values()):
-            found[name] = tensor.contiguous()
-        elif name in WEIGHTS and args.by_column and statically_known_true(tensor.stride(0) == 1):
-            continue
-        elif name in ("x", "residual", *WEIGHTS):
-            found[name] = as_matrix(with_dense_rows(tensor))
-        else:
-            found[name] = tensor.flatten().expand(-1 if "bias" in name and "norm" not in name else depth).contiguous()
-    if config.quantization:
-        found |= {name: as_bytes(found[name]) for name in WEIGHTS if name in found}
-    return args._replace(**found)
+from vendorfuse.torch_compat.sizes import hint, is_static
 
 
 def _why_never(args: GemvArgs, config: GemvConfig) -> str | None:
@@ -65,7 +33,7 @@ def _why_never(args: GemvArgs, config: GemvConfig) -> str | None:
     if config.shape(args).rows > 1 and named_dtype(config.dtype, args.x.dtype) == torch.float32:
         return "its kernel has not been timed on several rows of float32"
     if args.addend is not None and not all(map(is_static, args.x.shape)):
-        return "with a dynamic row count the add is better left to what reads it"  # at more rows it would be a pass
+        return f"with a dynamic row count, {ADD_IS_FUSED_LATER}"  # at more rows it would be a pass
     outer = int(args.by_column)
     pitches = [(hint(weight.stride(outer)), hint(weight.shape[1 - outer])) for weight in args.weights]
     if not all(map(is_aligned, args.weights)) or any(alignment(pitch) < alignment(size) for pitch, size in pitches):
@@ -121,8 +89,8 @@ GEMV = register(
         kernel="linear_decode",
         args=GemvArgs,
         config=GemvConfig,
-        reference=functools.partial(_on_matrices, reference),
-        implementation=functools.partial(_on_matrices, plan.GEMV),
+        reference=functools.partial(on_matrices, reference),
+        implementation=functools.partial(on_matrices, plan.GEMV),
         kernel_ops=(plan.GEMV,),
         why_unsupported=why_tiles_do_not_fit,
         estimate=_estimate,

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape, Problem, powe
 from vendorfuse.torch_compat.sizes import hint
 
 MAX_INTERPRETED_TILES = 32
+_OF_NORM = "residual", "norm_weight", "norm_bias", "branch_weight"
 
 
 def _allocate(args: GemvArgs, config: GemvConfig) -> list[Tensor]:
@@ -51,60 +53,82 @@ def _settings(shape: GemmShape, config: GemvConfig, target: Target) -> GemmPlan 
 
 
 def _plan(args: GemvArgs, config: GemvConfig, results: list[Tensor], target: Target) -> Plan:
-    count, norm = len(args.linears), config.norm
     settings = _settings(config.shape(args), config, target)
-    uses_pdl = settings is not None and pdl.is_available(target, args.x.device)
-    first: list[Launch] = []
-    earlier: Plan = []
-    if args.rank or (norm and (settings is None or settings.norm_apart)):
-        normed = []
-        if norm:
-            dtype = named_dtype(norm.dtype, args.x.dtype)
-            normed = [results[count] if config.keep_normed else args.x.new_empty(args.x.shape, dtype=dtype)]
-            normed += results[-1:] if norm.sum_dtype else []
-        if args.rank:
-            earlier, args = _adapters_first(args, config, normed, target)
-        elif norm:
-            first = [forward_launch(args.of_norm, norm, dict(zip(("y", "sum"), normed)), target)]
-        # That launch has waited for all before it by the time that the linears start.
-        x = normed[0] if norm else args.x
-        args = args._replace(x=x, residual=None, norm_weight=None, norm_bias=None, branch_weight=None, pdl_dependency=x)
-        config, results = replace(config, norm=None, keep_normed=False), results[:count]
+    if not args.rank and not (config.norm and (settings is None or settings.norm_apart)):
+        return _linears(args, config, results, settings, target)
+
+    of_norm = _norm_results(args, config, results)
+    if args.rank:
+        first, args = _adapters_first(args, config, of_norm, target)
+    else:
+        assert config.norm
+        norm = forward_launch(args.of_norm, config.norm, dict(zip(("y", "sum"), of_norm)), target)
+        first = [pdl.applied(norm, settings is not None and pdl.is_available(target, args.x.device))]
+    # That launch has waited for all before it by the time that the linears start.
+    x = of_norm[0] if config.norm else args.x
+    args = args._replace(**dict.fromkeys(_OF_NORM), x=x, pdl_dependency=x)
+    config = replace(config, norm=None, keep_normed=False)
+    return [*first, *_linears(args, config, results[: len(args.linears)], settings, target)]
+
+
+def _norm_results(args: GemvArgs, config: GemvConfig, results: list[Tensor]) -> list[Tensor]:
+    """Where a launch ahead of the linears leaves the norm's result, and the sum if that is kept."""
+    if not config.norm:
+        return []
+    dtype = named_dtype(config.norm.dtype, args.x.dtype)
+    normed = results[len(args.linears)] if config.keep_normed else args.x.new_empty(args.x.shape, dtype=dtype)
+    return [normed, results[-1]] if config.norm.sum_dtype else [normed]
+
+
+def _adapters_first(args: GemvArgs, config: GemvConfig, of_norm: list[Tensor], target: Target) -> tuple[Plan, GemvArgs]:
+    """The norm with each adapter's first product. Then the args, with those products in place of their weights."""
+    names = [a for a, _ in ADAPTERS.values() if getattr(args, a) is not None]
+    weights = {f"weight{i}": getattr(args, name) for i, name in enumerate(names)}
+    own = GemvArgs(**{name: getattr(args, name) for name in ("x", *_OF_NORM, "pdl_dependency", "eps")}, **weights)
+    own_config = GemvConfig(config.adapter_dtype, config.norm, bool(of_norm), tf32=config.tf32, max_rows=MAX_ROWS)
+    products = _allocate(own, own_config)[: len(names)]
+    return _plan(own, own_config, [*products, *of_norm], target), args._replace(**dict(zip(names, products)))
+
+
+def _linears(
+    args: GemvArgs, config: GemvConfig, results: list[Tensor], settings: GemmPlan | None, target: Target
+) -> Plan:
     if settings is None:
         assert not config.needs_kernel, "a guard limits its rows"
-        return [*first, *_large_batch(args, config, results, target)]
+        return _large_batch(args, config, results, target)
+    uses_pdl = pdl.is_available(target, args.x.device)
     if not (uses_pdl and args.pdl_dependency is not None):
         args, settings = args._replace(pdl_dependency=None), replace(settings, prefetch=0)
     if settings.parts > 1 and args.x.dtype == results[0].dtype and not args.rank:  # the parts multiply in x's dtype
         launches = _in_parts(args, config, results[0], settings, target)
     else:
         launches = [_gemv_launch(args, config, results, replace(settings, parts=1), target)]
-    return [*earlier, *(pdl.applied(launch, uses_pdl) for launch in (*first, *launches))]
-
-
-def _adapters_first(args: GemvArgs, config: GemvConfig, normed: list[Tensor], target: Target) -> tuple[Plan, GemvArgs]:
-    """The norm with each adapter's first product. Then the args, with those products in place of their weights."""
-    names = [a for a, _ in ADAPTERS.values() if getattr(args, a) is not None]
-    weights = {f"weight{i}": getattr(args, name) for i, name in enumerate(names)}
-    own = GemvArgs(*args[:5], **weights, pdl_dependency=args.pdl_dependency, eps=args.eps)
-    own_config = GemvConfig(config.adapter_dtype, config.norm, bool(normed), tf32=config.tf32, max_rows=MAX_ROWS)
-    products = _allocate(own, own_config)[: len(names)]
-    return _plan(own, own_config, [*products, *normed], target), args._replace(**dict(zip(names, products)))
+    return [pdl.applied(launch, uses_pdl) for launch in launches]
 
 
 def _in_parts(args: GemvArgs, config: GemvConfig, y: Tensor, settings: GemmPlan, target: Target) -> list[Launch]:
-    from vendorfuse.kernels.linear.gemv import linear_join
-
     sums = y.new_empty((settings.parts, *y.shape), dtype=torch.float32)
     bare = args._replace(bias0=None, addend=None), replace(config, activation=None)
-    tile = target.pointwise(Problem(1, hint(y.numel()), True, True, loads=4 * settings.parts))
     weights = kernel_constants(config.quantization, hint(args.x.shape[1]), settings, target)
-    join = launch_tiles(
-        linear_join, cdiv(y.numel(), tile.rows * tile.block), tile, sums, args.scale0, args.bias0, args.addend, y,
-        *y.shape, PARTS=settings.parts, ACTIVATION=config.activation, FORMAT=weights["FORMAT"],
-        BLOCK_ROWS=weights["BLOCK_ROWS"],
+    join = join_launch(
+        sums, y, target, args.scale0, args.bias0, args.addend,
+        ACTIVATION=config.activation, FORMAT=weights["FORMAT"], BLOCK_ROWS=weights["BLOCK_ROWS"],
     )  # fmt: skip
     return [_gemv_launch(*bare, [sums], settings, target), join]
+
+
+def join_launch(
+    parts: Tensor, y: Tensor, target: Target, scale: Tensor | None = None, bias: Tensor | None = None,
+    addend: Tensor | None = None, **epilogue: Any,
+) -> Launch:  # fmt: skip
+    """Sums float32 parts, which are stacked in their first dim, into y."""
+    from vendorfuse.kernels.linear.gemv import linear_join
+
+    count = hint(parts.shape[0])
+    tile = target.pointwise(Problem(1, hint(y.numel()), True, True, loads=4 * count))
+    constants = {"PARTS": count, "ACTIVATION": None, "FORMAT": 0, "BLOCK_ROWS": 0} | epilogue
+    tiles = cdiv(y.numel(), tile.rows * tile.block)
+    return launch_tiles(linear_join, tiles, tile, parts, scale, bias, addend, y, *y.shape, **constants)
 
 
 def _gemv_launch(
@@ -137,7 +161,7 @@ def _gemv_launch(
         BRANCH_ROUNDS=pack_roundings(POINTS, branch.roundings), ACTIVATION=config.activation,
         TF32=config.tf32 and target.has_tf32 and dtype == torch.float32, PREFETCH=args.pdl_dependency is not None,
         DEPTH_BLOCK=settings.depth, SPLITS=settings.splits, BROADCAST_WEIGHT=settings.tile.spreads,
-        ZERO_MASKED=not target.proven and depth % settings.depth != 0, BY_COLUMN=shape.by_column,
+        ZERO_MASKED=not target.honours_other and depth % settings.depth != 0, BY_COLUMN=shape.by_column,
         ALIGN=8 if math.gcd(16, *steps) == 8 else 0, AHEAD=settings.prefetch, PARTS=settings.parts,
         RANK=args.rank, RANK_BLOCK=max(power_of_two(args.rank), 16), ADAPTER_SCALE=config.adapter_scale,
         **kernel_constants(config.quantization, shape.depth, settings, target),

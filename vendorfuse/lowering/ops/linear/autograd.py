@@ -73,11 +73,7 @@ class _Function(torch.autograd.Function):
                 found = LinearArgs(*gradients.by_reference(forward, inputs, [dy]))
             else:
                 found = _backward(dy, LinearArgs(*inputs), needed, _Hidden(activated, product, up), config, tag)
-        return (
-            *(grad if is_needed else None for grad, is_needed in zip(found._replace(residual=dy), needed)),
-            None,
-            None,
-        )
+        return gradients.only_needed(found._replace(residual=dy), needed)
 
 
 def _backward(

@@ -34,4 +34,4 @@ def estimate(target: Target, args: GemmArgs, config: GemmConfig) -> float | str:
     if reason := why_unfit(target, args):
         return reason
     found = of(target).speed_up(target, args, config)
-    return found if found >= 1.02 else f"at this size it is expected to run at {found:.2f} times the BLAS's speed"
+    return found if found >= 1.02 else f"at this size, we expect {found:.2f} times the vendor library's speed"

@@ -20,10 +20,13 @@ from vendorfuse.lowering.tag import CompileTag
 from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.sizes import hint, is_static, statically_known_true
 
+ADD_IS_FUSED_LATER = "it is faster to fuse the addition with the operation that follows it"
 
-def on_matrices(run: Callable[..., Tensor], args: LinearArgs, config: LinearConfig, *tag: object) -> list[Tensor]:
-    y = run(config.matrices(args), config, *tag)
-    return [y.view(*args.x.shape[:-1], y.shape[-1])]
+
+def on_matrices(run: Callable[..., Tensor | list[Tensor]], args: Any, config: Any, *tag: object) -> list[Tensor]:
+    """Runs a linear of any kind on its `config.matrices`. The results get x's leading dims back."""
+    found = run(config.matrices(args), config, *tag)
+    return [y.view(*args.x.shape[:-1], y.shape[-1]) for y in ([found] if isinstance(found, Tensor) else found)]
 
 
 def why_tiles_do_not_fit(args: Any, config: object, target: Target) -> str | None:
@@ -43,7 +46,7 @@ def _estimate(args: LinearArgs, config: LinearConfig, target: Target, trains: bo
         return "the gradients of a packed weight's halves would have to be copied side by side"
     if args.residual is not None and (trains or not is_static(args.x.shape[0])):
         # In training the norm's backward would lose the add too. With dynamic rows it may have to be a pass.
-        return f"{'in training' if trains else 'with a dynamic row count'} the add is better left to what reads it"
+        return f"{'in training' if trains else 'with a dynamic row count'}, {ADD_IS_FUSED_LATER}"
     if args.down is not None and args.up is not None:
         dy, product = (args.x.new_empty((args.x.shape[0], width)) for width in args.down.shape)
         backward = GemmArgs(dy, args.down.t(), aux=product, aux_up=product)

@@ -68,12 +68,8 @@ def _forward(args: LowRankArgs, hs: list[Tensor], config: LowRankConfig, tag: Co
         gemm = GemmArgs(args.x, args.weight0, args.weight1, args.bias0, args.bias1)
         bs = [linear.b for linear in linears]
         return _with_low_rank(gemm, hs, bs, *common, activation=config.activation, save_preactivation=saves)
-    return [
-        _with_low_rank(GemmArgs(args.x, linear.weight, bias=linear.bias, aux=args.residual), [h], [linear.b], *common)[
-            0
-        ]
-        for linear, h in zip(linears, hs)
-    ]
+    gemms = [GemmArgs(args.x, linear.weight, bias=linear.bias, aux=args.residual) for linear in linears]
+    return [_with_low_rank(gemm, [h], [linear.b], *common)[0] for gemm, linear, h in zip(gemms, linears, hs)]
 
 
 class _Function(torch.autograd.Function):
@@ -102,8 +98,7 @@ class _Function(torch.autograd.Function):
                 product, up = layout.padded(products, 2)
                 grads = dys if product is None else through_activation(dys[0], product, up, config.activation)
                 found = _backward(grads, args, needed, hs, config, tag)
-        grads_of_args = zip(found._replace(residual=dys[0]), needed)
-        return *(grad if is_needed else None for grad, is_needed in grads_of_args), None, None
+        return gradients.only_needed(found._replace(residual=dys[0]), needed)
 
 
 def _backward(

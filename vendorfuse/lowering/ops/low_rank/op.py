@@ -1,7 +1,7 @@
 """The record of linears with low-rank adapters."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -13,7 +13,7 @@ from vendorfuse.lowering.layout import same_shape
 from vendorfuse.lowering.op import Autotuning, FusedOp
 from vendorfuse.lowering.ops.linear import blas, gluon, plan
 from vendorfuse.lowering.ops.linear.config import GemmArgs, GemmConfig
-from vendorfuse.lowering.ops.linear.op import why_tiles_do_not_fit
+from vendorfuse.lowering.ops.linear.op import ADD_IS_FUSED_LATER, on_matrices, why_tiles_do_not_fit
 from vendorfuse.lowering.ops.low_rank import autograd, product, samples
 from vendorfuse.lowering.ops.low_rank.config import LowRankArgs, LowRankConfig, reference
 from vendorfuse.lowering.runtime.dispatch import register
@@ -23,12 +23,6 @@ from vendorfuse.lowering.targets.base import Target
 from vendorfuse.torch_compat.sizes import hint, is_static
 
 MIN_ELEMENTS = 2**21  # of x or of the results. With fewer, launches cost more than passes
-
-
-def _on_matrices(
-    run: Callable[..., list[Tensor]], args: LowRankArgs, config: LowRankConfig, *tag: object
-) -> list[Tensor]:
-    return [y.view(*args.x.shape[:-1], y.shape[-1]) for y in run(config.matrices(args), config, *tag)]
 
 
 def _why_unsupported(args: LowRankArgs, config: LowRankConfig, target: Target) -> str | None:
@@ -46,7 +40,7 @@ def _estimate(args: LowRankArgs, config: LowRankConfig, target: Target, trains: 
     if rows * max(depth, sum(hint(linear.weight.shape[0]) for linear in args.linears)) < MIN_ELEMENTS:
         return "it is too small for the bytes saved to pay for its launches"
     if args.residual is not None and (trains or not is_static(args.x.shape[0])):
-        return "the add is better left to what reads it"
+        return ADD_IS_FUSED_LATER
     if config.activation or args.residual is not None:  # without our own GEMM, the match that ends earlier is better
         gemm = GemmArgs(args.x, args.weight0, args.weight1, aux=args.residual)
         return gluon.estimate(target, gemm, GemmConfig(config.activation, save_preactivation=trains))
@@ -77,8 +71,8 @@ LOW_RANK = register(
         kernel="low_rank_product",
         args=LowRankArgs,
         config=LowRankConfig,
-        reference=functools.partial(_on_matrices, reference),
-        implementation=functools.partial(_on_matrices, autograd.run),
+        reference=functools.partial(on_matrices, reference),
+        implementation=functools.partial(on_matrices, autograd.run),
         kernel_ops=(plan.GEMM, product.PRODUCT, blas.ACCUMULATE),
         has_backward=True,
         why_unsupported=_why_unsupported,

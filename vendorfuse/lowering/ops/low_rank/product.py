@@ -12,9 +12,8 @@ from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.runtime.kernel_op import KernelOp
 from vendorfuse.lowering.runtime.plan import Plan, launch_tiles
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.lowering.targets import low_rank
 from vendorfuse.lowering.targets.base import Target
-from vendorfuse.lowering.targets.plans import GemmPlan
+from vendorfuse.lowering.targets.plans import GemmPlan, GemmShape
 from vendorfuse.torch_compat.sizes import hint
 
 
@@ -53,7 +52,7 @@ def narrow_product(x: Tensor, narrow: Tensor, scale: float, tag: CompileTag) -> 
 
 def _settings(args: _Args, target: Target) -> GemmPlan:
     terms, depth, rank = map(hint, args.narrow.shape)
-    return low_rank.product(target, hint(args.x.shape[0]), depth, rank, terms, args.x.itemsize)
+    return target.narrow_product(GemmShape(hint(args.x.shape[0]), rank, depth, args.x.itemsize), terms)
 
 
 def _allocate(args: _Args, config: NarrowProductConfig) -> list[Tensor]:
@@ -70,7 +69,7 @@ def _plan(args: _Args, config: NarrowProductConfig, results: list[Tensor], targe
     return [
         launch_tiles(
             low_rank_product, tiles, settings.tile, x, narrow, *results, *x.shape, *x.stride(), *narrow.stride(),
-            RANK=rank, TERMS=terms, PARTS=config.parts, SCALE=config.scale, ZERO_MASKED=not target.proven,
+            RANK=rank, TERMS=terms, PARTS=config.parts, SCALE=config.scale, ZERO_MASKED=not target.honours_other,
             DEPTH_BLOCK=settings.depth,
         )
     ]  # fmt: skip

@@ -17,8 +17,8 @@ from torch import Tensor
 from vendorfuse.compiler.ir.value import FLOATS, Value, constant, is_normal, same_shape, sizes
 from vendorfuse.compiler.ir.view import AtenView
 from vendorfuse.compiler.ir.walk import walk_back, walk_forward
-from vendorfuse.compiler.patterns.linear import codes
 from vendorfuse.compiler.patterns.match import Miss
+from vendorfuse.compiler.patterns.quantized import codes
 from vendorfuse.lowering.args import QUANTIZED
 from vendorfuse.lowering.ops.quantization import Quantization
 from vendorfuse.torch_compat.sizes import hint, is_static
