@@ -39,7 +39,8 @@ def precompile(
     Their seconds are noted in the caches. Yields those that fail.
     """
     waiting = [(job, name) for job in jobs for name in compilers(job.also) if not caches.is_filled(folder, job, name)]
-    waiting.sort(key=lambda task: -task[0].effort * (2 if task[1] in task[0].also else 1))
+    # The longest first. A tuned mode times each distinct kernel, and so takes minutes even for a few layers.
+    waiting.sort(key=lambda task: (task[1] not in task[0].also, -task[0].effort))
     resumed = {task for task in waiting if caches.was_interrupted(folder, *task)}
     running: dict[Any, tuple[Job, str, _Worker]] = {}
     with contextlib.ExitStack() as stack:
