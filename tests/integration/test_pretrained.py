@@ -41,7 +41,7 @@ def test_the_perplexity_is_eagers(checkpoint, layers, worst, record_property):
         runs = copy.deepcopy(model).float(), model, torch.compile(model, backend="vendorfuse")
         exact, eager, ours = (math.exp(run(**batch).loss) for run in runs)
     record_property("perplexity in float32, in eager and compiled", (exact, eager, ours))
-    assert {"attention", "linear"} <= {name for site in lowered(report) for name in site.split("+")}
+    assert {"attention", "linear"} <= set(lowered(report))
     assert ran["attention_forward"] == layers
     assert exact < worst and is_as_close(ours, eager, exact)
 
