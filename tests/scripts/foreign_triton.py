@@ -53,11 +53,23 @@ def lower(launch, target, stage_names):
     return str(module)
 
 
+def ascend_linalg(launch, attempts=4):
+    """Huawei's triton-adapter-opt 3.2.0 reads freed memory in its pass `triton-to-unstructure`. That kills about 2 in
+    100 runs on some kernels, and the other runs all give the same IR. A crash that repeats is ours to avoid.
+    """
+    try:
+        return lower(launch, GPUTarget("npu", SOC, 0), ["ttir", "ttadapter"])
+    except subprocess.CalledProcessError as error:
+        if error.returncode > 0 or attempts == 1:  # a signal's code is negative
+            raise
+    return ascend_linalg(launch, attempts - 1)
+
+
 def ascend(launch):
     """Up to the plan of the buffers. The last step, to a binary, needs CANN, so the exit code says nothing."""
     import ascendnpuir
 
-    linalg = lower(launch, GPUTarget("npu", SOC, 0), ["ttir", "ttadapter"])
+    linalg = ascend_linalg(launch)
     compiler = Path(ascendnpuir.__file__).parent / "bin/bishengir-compile"
     flags = [f"--enable-{name}=true" for name in ("auto-multi-buffer", "hfusion-compile", "triton-kernel-compile")]
     with tempfile.TemporaryDirectory() as folder:
