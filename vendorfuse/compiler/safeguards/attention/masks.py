@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vendorfuse.compiler.safeguards.attention.written import Written, require
+from vendorfuse.compiler.safeguards.attention.written import WrittenAttention, require
 from vendorfuse.torch_compat.attention_patterns import evaluate_constant
 from vendorfuse.torch_compat.sizes import Size, hint
 from vendorfuse.torch_compat.tensors import real_tensors
@@ -26,14 +26,14 @@ _COPIES = (
 )  # fmt: skip
 
 
-def require_additive(written: Written, dtype: torch.dtype) -> None:
+def require_additive(written: WrittenAttention, dtype: torch.dtype) -> None:
     """The kernels can only add a mask, which is a fill if the fill absorbs any score."""
     if written.fill:
         is_lowest = written.fill.value == torch.finfo(dtype).min and not written.bias
         require(written.fill.value <= -_ABSORBING or is_lowest)
 
 
-def additive(written: Written, values: dict[Node, Any], batch: Size) -> Tensor:
+def additive(written: WrittenAttention, values: dict[Node, Any], batch: Size) -> Tensor:
     """The fill and the bias as one bias, in fp32 or wider."""
     terms = []
     if fill := written.fill:
@@ -49,7 +49,7 @@ def additive(written: Written, values: dict[Node, Any], batch: Size) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def spares_every_row(written: Written) -> bool:
+def spares_every_row(written: WrittenAttention) -> bool:
     """Whether the graph alone shows that each row has a key whose mask is small."""
     if written.bias and not written.fill and _bound(written.bias) <= _HARMLESS:
         return True

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from vendorfuse.compiler.safeguards.attention import masks
-from vendorfuse.compiler.safeguards.attention.written import Differs, Written, require, shape
+from vendorfuse.compiler.safeguards.attention.written import Differs, WrittenAttention, require, shape
 from vendorfuse.lowering.layout import same_shape
 from vendorfuse.torch_compat.attention_patterns import InductorMatch
 from vendorfuse.torch_compat.sizes import guard, statically_known_true
@@ -80,7 +80,7 @@ class _Attending(TorchFunctionMode):
         return (self.attend if func is _attention else func)(*args, **(kwargs or {}))
 
 
-def _verified(match: InductorMatch) -> Written:
+def _verified(match: InductorMatch) -> WrittenAttention:
     """Runs the replacement on contiguous meta tensors, whose strides then show how it has permuted them."""
     stand_ins = {name: _stand_in(name, value) for name, value in match.inputs.items()}
     call: dict[str, Any] = {}
@@ -96,7 +96,7 @@ def _verified(match: InductorMatch) -> Written:
     outputs: Any = match.outputs
     require(same_shape(result.shape, shape(outputs[0])) and result.dtype == outputs[0].meta["val"].dtype)
 
-    written = Written(match.inputs, call["batch"])
+    written = WrittenAttention(match.inputs, call["batch"])
     written.read(outputs[0])
     for name, permutes in written.permutes.items():
         require(call[name].dtype == result.dtype and _is_permuted(call[name], stand_ins[name], permutes))

@@ -45,7 +45,7 @@ class Fill:
 
 
 @dataclass
-class Written:
+class WrittenAttention:
     """dropout(softmax(fill(query @ key * scale) + bias)) @ value, over `batch`."""
 
     inputs: dict[str, Any]
