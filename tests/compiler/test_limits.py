@@ -1,7 +1,7 @@
 """The pass takes time linear in the graph, whatever is in it, and stops at its stated limits."""
 
 import cProfile
-import pstats
+import gc
 import time
 
 import pytest
@@ -68,19 +68,30 @@ def marked(default=(), slow=()):
     return [pytest.param(name, marks=marks.get(name, pytest.mark.exhaustive)) for name in STEPS]
 
 
-@pytest.mark.parametrize("name", marked(default=["shared", "powers", "updates"], slow=["layers"]))
-def test_each_further_step_takes_the_same_work(name):
-    """In Python calls, which a busy machine does not change."""
-
-    def calls(count):
-        gm = graph_of(STEPS[name], count)
+def calls(name, count):
+    """The pass's work in Python calls, which a busy machine does not change."""
+    gm = graph_of(STEPS[name], count)
+    gc.disable()  # or the finalizers of other tests' garbage would count
+    try:
         with cProfile.Profile() as profile:
             run_pass(gm)
-        return pstats.Stats(profile).total_calls
+    finally:
+        gc.enable()
+    return sum(function.callcount for function in profile.getstats())
 
+
+@pytest.mark.parametrize("name", marked(default=["updates"]))
+def test_the_same_graph_takes_the_same_work_every_time(name):
+    """Work that follows the addresses of objects could end in other matches on another rank."""
+    calls(name, 12)  # fills the caches
+    assert len({calls(name, 12) for _ in range(12)}) == 1
+
+
+@pytest.mark.parametrize("name", marked(default=["shared", "powers", "updates"], slow=["layers"]))
+def test_each_further_step_takes_the_same_work(name):
     count = 3 if name == "layers" else 20
-    run_pass(graph_of(STEPS[name], count))  # fills the caches
-    small, medium, large = calls(count), calls(2 * count), calls(3 * count)
+    calls(name, count)  # fills the caches
+    small, medium, large = (calls(name, times * count) for times in (1, 2, 3))
     assert large - medium < 1.05 * (medium - small)
 
 

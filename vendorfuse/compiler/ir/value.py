@@ -43,6 +43,9 @@ class Value:
         for operand in dict.fromkeys(self.operands):
             operand.users.append(self)
 
+    def __hash__(self) -> int:
+        return self.index  # not the address, so that a set of values has the same order in every run and on every rank
+
     def __repr__(self) -> str:
         return f"<{self.op or 'opaque'} in {self.node.name}>"
 
