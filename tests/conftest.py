@@ -17,6 +17,17 @@ import pytest
 
 import vendorfuse
 from tests.support.compare import DEVICE, fresh_compiler  # noqa: F401
+from vendorfuse.lowering.runtime import fallback, self_check
+from vendorfuse.lowering.tuning import autotune
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered():
+    """A process remembers its checks, timings, faults and warnings, and workers take the tests in any order."""
+    self_check.fault.cache_clear()
+    autotune.own_timing.cache_clear()
+    fallback._failed.clear()
+    fallback._warned.clear()
 
 
 @pytest.fixture

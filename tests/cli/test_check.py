@@ -31,8 +31,6 @@ pytestmark = pytest.mark.filterwarnings("error:vendorfuse drops")
 def on_metax(monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", "metax")
     monkeypatch.delenv("VENDORFUSE_SELF_CHECK")
-    yield
-    self_check.fault.cache_clear()
 
 
 @pytest.fixture

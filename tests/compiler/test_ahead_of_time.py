@@ -11,7 +11,7 @@ import vendorfuse
 from tests.support.compare import BF16, build, check, rand
 from tests.support.observe import ROOT, fusing, launches, run_python
 from vendorfuse.lowering import tag
-from vendorfuse.lowering.runtime import availability, fallback
+from vendorfuse.lowering.runtime import availability
 
 saves_backwards = pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 saves no graph that has a backward")
 
@@ -38,7 +38,6 @@ def enabled(monkeypatch):
 @pytest.fixture
 def no_inductor(monkeypatch):
     monkeypatch.setattr(availability, "has_inductor", lambda *_: False)
-    monkeypatch.setattr(fallback, "_warned", set())
 
 
 def save(fn, args, path, grad=False):

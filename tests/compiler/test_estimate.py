@@ -232,10 +232,8 @@ def clock(monkeypatch, tmp_path):
     monkeypatch.setattr(card, "name", lambda *_: "a card")
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(estimate, "can_time", lambda: True)
-    autotune.own_timing.cache_clear()
     with torch._inductor.config.patch(max_autotune_gemm=True):
         yield costs, runs
-    autotune.own_timing.cache_clear()
 
 
 def sites_after_tuning(fn, *args, grad=False):

@@ -60,9 +60,7 @@ def fake(monkeypatch, tmp_path):
     monkeypatch.setattr(card, "free_bytes", lambda _: found.free_bytes)
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(estimate, "can_time", lambda: True)
-    autotune.own_timing.cache_clear()
-    yield found
-    autotune.own_timing.cache_clear()
+    return found
 
 
 def compiled_sites(fn=gated, args=None):

@@ -36,8 +36,6 @@ ERRORS = {
 @pytest.fixture(autouse=True)
 def lenient(monkeypatch):
     monkeypatch.delenv("VENDORFUSE_STRICT")
-    monkeypatch.setattr(fallback, "_failed", {})
-    monkeypatch.setattr(fallback, "_warned", set())
     assert availability.triton_problem() is None
 
 
