@@ -70,6 +70,7 @@ def test_a_step_that_forgets_its_new_keys_is_a_fault(saved):
         assert check(step).fault.startswith("output 1 is off")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("norms_only")
 def test_each_contender_compiles_once_and_runs_its_own_step(saved, monkeypatch):
     options, ran = [], Counter()

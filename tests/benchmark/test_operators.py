@@ -81,6 +81,7 @@ CK_OPTIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "options"), sample(CK_SHAPES, CK_OPTIONS, every=4))
 def test_rmsnorm2d(shape, options, capsys):
     m, n, stride = shape

@@ -280,6 +280,7 @@ def test_a_decode_step_continues_the_prompt_however_often_it_is_called_or_replay
         torch.testing.assert_close(call()["output 0"], wanted.logits[:, -1:], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_decode_compiles_once_and_each_contender_is_checked_and_timed_as_a_graph(folder, graphs, compiles, monkeypatch):
     monkeypatch.setenv("VENDORFUSE_TARGET", "cpu")
     monkeypatch.setattr(Trial, "_captures_graphs", True)
@@ -298,6 +299,7 @@ def test_a_model_that_cannot_be_captured_is_timed_without_graphs(graphs, compile
     assert list(row["speedup"]) == ["plain"] and sum("cannot be captured" in note for note in row["notes"]) == 3
 
 
+@pytest.mark.slow
 def test_ligers_graph_breaks_reach_only_its_own_column(monkeypatch):
     """Code that ends at a break guards only on what came before it, so it would suit the unpatched model too."""
     forward = torch.compiler.disable(hf.models.llama.modeling_llama.LlamaRMSNorm.forward)

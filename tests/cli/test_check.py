@@ -152,6 +152,7 @@ def test_no_false_alarm_for_two_streams(turn):
     assert self_check.fault.cache_info().misses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), sample(SPELLINGS, [BF16, F16, F32], every=25))
 def test_no_false_alarm(name, dtype):
     patterns, fn, arguments = SPELLINGS[name]

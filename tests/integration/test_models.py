@@ -15,6 +15,7 @@ from tests.support.models import KINDS, MODELS, OTHER_MODELS, count_calls, input
 from tests.support.observe import fusing, launches, lowered, needs_hopper, rest_in_eager, sample
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), sample(MODELS | OTHER_MODELS, [BF16, F32, F16], every=4))
 def test_every_norm_and_quick_gelu_is_found(name, dtype):
     model, kwargs = (MODELS | OTHER_MODELS)[name]().to(dtype).eval(), inputs(name, "cpu", dtype)
@@ -59,6 +60,7 @@ def test_generate_with_a_static_cache_goes_through_the_decode_kernels():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unforced")
 @pytest.mark.parametrize(
     ("name", "kinds"),

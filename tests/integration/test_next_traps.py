@@ -1,6 +1,6 @@
 """Faults of fused rotations and linears, and of fusions of losses, attention, quantised weights and experts.
 
-Each case compares the backend with eager; compare.py has the rules. Many guard fusions that do not exist yet.
+Each case compares the backend with eager; compare.py has the rules.
 """
 
 import copy
@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.compare import BACKEND, BF16, DEVICE, F32, FP8, INF, NAN, build, check, rand
 
-pytestmark = pytest.mark.usefixtures("as_users_run")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_users_run")]
 
 sdpa = F.scaled_dot_product_attention
 
@@ -125,7 +125,6 @@ def test_gated_mlp_backward_taken_twice():
 
 
 @pytest.mark.fuses(only_forced=True)
-@pytest.mark.slow
 def test_adapter_beside_a_frozen_linear_with_bias():
     """The frozen layer's bias, the adapter's scale or the adapter itself is lost ahead of the activation."""
 
@@ -246,7 +245,6 @@ def test_own_inductor_pass_is_changed_over_a_warm_cache():
         check(program(getattr(torch, name)), rand(6, 64), rand(64), compiled=compiled)
 
 
-@pytest.mark.slow
 @pytest.mark.fuses
 def test_ddp_buckets_split_a_block_under_autocast():
     """A piece of a graph that DDP has split gets other strides or dtypes than the piece before it gave."""
@@ -472,7 +470,6 @@ def test_learned_bias_and_returned_attention_weights():
 
 
 @pytest.mark.fuses(only_forced=True)
-@pytest.mark.slow
 def test_modulation_for_each_sample_then_each_token():
     """Scale and shift, cut from one tensor, are read by the wrong row or stride, or summed over the batch."""
 

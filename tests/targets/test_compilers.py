@@ -118,7 +118,8 @@ def gpu_faults(name, launches):
     return dict(zip(launches, map(fault, launches.values(), binaries), strict=True))
 
 
-@pytest.mark.parametrize("name", [name if name == "gfx942" else pytest.param(name, marks=slow) for name in GPUS])
+@slow
+@pytest.mark.parametrize("name", GPUS)
 def test_gpu_sample(name):
     assert_no_faults(gpu_faults(name, sampled(name)))
 

@@ -254,6 +254,7 @@ def may_outgrow_kunlunxin(example, call):
     return math.prod(leading) * getattr(call.config, "groups", 1) > 2**28
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "seed"), sample(LIMITS, range(40), every=40))
 def test_any_launch_stays_inside_the_limits(name, seed):
     most_programs, most_warps, most_elements = LIMITS[name]
