@@ -15,7 +15,9 @@ from vendorfuse.kernels.attention.tiles import (
     load_term,
     padded,
     place,
+    place_queries,
     store_rows,
+    term_offsets,
     tile_range,
     with_mask,
 )
@@ -71,15 +73,11 @@ def attention_backward(
     ALIGN: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Writes DQ, and DELTA, which is each row's sum of OUT * DOUT. DSCORES is the gradient of the softmax's input."""
-    blocks = tl.cdiv(tokens, ROWS)
-    batch, head, block = place(blocks, HEADS * GROUP)
-    first_token = (blocks - 1 - block) * ROWS
-    own = first_token + tl.arange(0, ROWS)
-    token = tl.minimum(own, tokens - 1)
+    batch, head, first_token, own, token = place_queries(tokens, HEADS * GROUP, ROWS)
     row = (batch * HEADS * GROUP + head) * tokens + token
-    summary = batch * summary_batch + head * summary_head
-    runs_at, live_at = summary * tokens * 3, summary * slots
-    mask_at, bias_at = batch * mask_batch + head * mask_head, batch * bias_batch + head * bias_head
+    mask_at, bias_at, runs_at, live_at = term_offsets(
+        batch, head, tokens, slots, mask_batch, mask_head, bias_batch, bias_head, summary_batch, summary_head
+    )
     cache_head = head // GROUP
     keys_at = at_head(KEYS, batch, cache_head, keys_batch, keys_head, ALIGN)
     values_at = at_head(VALUES, batch, cache_head, values_batch, values_head, ALIGN)
@@ -156,9 +154,9 @@ def attention_backward_keys(
     zeros = tl.zeros([ROWS, BLOCK], tl.float32)
     for member in range(GROUP // PARTS):
         head = part * (GROUP // PARTS) + member
-        summary = batch * summary_batch + head * summary_head
-        runs_at, live_at = summary * tokens * 3, summary * slots
-        mask_at, bias_at = batch * mask_batch + head * mask_head, batch * bias_batch + head * bias_head
+        mask_at, bias_at, runs_at, live_at = term_offsets(
+            batch, head, tokens, slots, mask_batch, mask_head, bias_batch, bias_head, summary_batch, summary_head
+        )
         q_at = at_head(Q, batch, head, q_batch, q_head, ALIGN)
         dout_at = at_head(DOUT, batch, head, dout_batch, dout_head, ALIGN)
         rows_at = (batch * HEADS * GROUP + head) * tokens

@@ -10,9 +10,11 @@ from vendorfuse.kernels.attention.tiles import (
     capped,
     load_block,
     load_rows,
+    load_shifts,
     load_term,
-    place,
+    place_queries,
     store_rows,
+    term_offsets,
     tile_range,
     with_mask,
 )
@@ -43,14 +45,10 @@ def attention_forward(
     that, a query with few keys would have a less exact gradient than a softmax gives it.
     """
     dtype: tl.constexpr = Q.dtype.element_ty
-    blocks = tl.cdiv(tokens, ROWS)
-    batch, head, block = place(blocks, HEADS * GROUP)
-    first_token = (blocks - 1 - block) * ROWS  # under a causal mask the last have the most work
-    own = first_token + tl.arange(0, ROWS)
-    token = tl.minimum(own, tokens - 1)
-    summary = batch * summary_batch + head * summary_head
-    runs_at, live_at = summary * tokens * 3, summary * slots
-    mask_at, bias_at = batch * mask_batch + head * mask_head, batch * bias_batch + head * bias_head
+    batch, head, first_token, own, token = place_queries(tokens, HEADS * GROUP, ROWS)
+    mask_at, bias_at, runs_at, live_at = term_offsets(
+        batch, head, tokens, slots, mask_batch, mask_head, bias_batch, bias_head, summary_batch, summary_head
+    )
     cache_head = head // GROUP
     keys_at = at_head(KEYS, batch, cache_head, keys_batch, keys_head, ALIGN)
     values_at = at_head(VALUES, batch, cache_head, values_batch, values_head, ALIGN)
@@ -61,7 +59,7 @@ def attention_forward(
     if SINKS is not None:  # a key with no value
         top = tl.zeros([ROWS, 1], tl.float32) + widen(tl.load(SINKS + head))
         if SHIFTS is not None:
-            top -= tl.load(SHIFTS + summary * tokens + token)[:, None]
+            top -= load_shifts(SHIFTS, runs_at, token)[:, None]
         top = tl.where(top > 1e38, 1e38, top) * LOG2_E
         total = tl.where(top == NEGATIVE_INFINITY, 0.0, 1.0)
 

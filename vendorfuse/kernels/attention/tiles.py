@@ -28,6 +28,29 @@ def place(blocks, HEADS: tl.constexpr):
 
 
 @triton.jit
+def place_queries(tokens, HEADS: tl.constexpr, ROWS: tl.constexpr):
+    """This program's sequence, head and first query; its queries; and those again, with none past the last token."""
+    blocks = tl.cdiv(tokens, ROWS)
+    batch, head, block = place(blocks, HEADS)
+    first_token = (blocks - 1 - block) * ROWS  # under a causal mask the last have the most work
+    own = first_token + tl.arange(0, ROWS)
+    return batch, head, first_token, own, tl.minimum(own, tokens - 1)
+
+
+@triton.jit
+def term_offsets(batch, head, tokens, slots, mask_batch, mask_head, bias_batch, bias_head, summary_batch, summary_head):
+    """Where one head starts in the mask, in the bias, and in the summary's RUNS and LIVE."""
+    summary = batch * summary_batch + head * summary_head
+    runs_at, live_at = summary * tokens * 3, summary * slots
+    return batch * mask_batch + head * mask_head, batch * bias_batch + head * bias_head, runs_at, live_at
+
+
+@triton.jit
+def load_shifts(SHIFTS, runs_at, token):
+    return tl.load(SHIFTS + runs_at // 3 + token)
+
+
+@triton.jit
 def at_head(TENSOR, batch, head, batch_stride, head_stride, ALIGN: tl.constexpr):
     return TENSOR + batch * aligned(batch_stride, ALIGN) + head * aligned(head_stride, ALIGN)
 
@@ -155,7 +178,7 @@ def with_mask(
                 result = tl.where(term, result * UNIT, FILL + widen(bias) if BIAS_LAST else FILL)
             elif MASK is not None:
                 result = result * UNIT + widen(term)
-            result = (result - per_query(tl.load(SHIFTS + runs_at // 3 + token), TRANSPOSED)) * (1 / UNIT)
+            result = (result - per_query(load_shifts(SHIFTS, runs_at, token), TRANSPOSED)) * (1 / UNIT)
         if FILL != NEGATIVE_INFINITY:
             result = tl.where(per_key(slot < slots, TRANSPOSED), result, NEGATIVE_INFINITY)
     return result

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from vendorfuse.lowering import targets
 from vendorfuse.lowering.args import KERNEL_FLOATS, Role, names_with
+from vendorfuse.lowering.baseline import compile_baseline
 from vendorfuse.lowering.layout import cdiv
 from vendorfuse.lowering.op import call, op_of
 from vendorfuse.lowering.runtime import fallback, self_check
 from vendorfuse.lowering.samples import Sample, TensorSpec
 from vendorfuse.lowering.tuning import card, graphs
 from vendorfuse.lowering.tuning.result import Timing
-from vendorfuse.torch_compat.inductor import compiled_without_dynamo
 
 Work = Callable[[Any], Sequence[Tensor]]  # of the op's arguments
 
@@ -68,8 +68,8 @@ def _measure(
     candidates = list(replays)
     baseline = op.autotuning.baseline
     rivals: dict[str, Work] = {BASELINE: lambda args: baseline(args, sample.config, tag)}
-    if against_reduction:
-        rivals[REDUCTION] = _by_inductor(sample, layers[0])
+    if against_reduction:  # with this option, Inductor turns a product of one row into a tuned kernel of its own
+        rivals[REDUCTION] = compile_baseline(op.reference, layers[0], sample.config, coordinate_descent_tuning=True)
     for name, work in rivals.items():
         work(layers[0])
         replays[name], _ = graphs.captured(functools.partial(run_chain, work, layers))
@@ -132,15 +132,3 @@ def _why_wrong(sample: Sample, results: Sequence[Tensor], wanted: Sequence[Tenso
     reason = f"the {op_of(sample.config).name} kernel failed its check on {target}: {count} values differ"
     warnings.warn(f"vendorfuse drops a kernel's settings: {reason} from the reference.", stacklevel=2)
     return reason
-
-
-def _by_inductor(sample: Sample, example: Any) -> Work:
-    """With coordinate_descent_tuning, Inductor turns a product of one row into a tuned kernel of its own."""
-    names = [name for name, arg in example._asdict().items() if torch.is_tensor(arg)]
-
-    def reference(*tensors: Tensor) -> list[Tensor]:
-        return op_of(sample.config).reference(example._replace(**dict(zip(names, tensors))), sample.config)
-
-    tensors = [getattr(example, name) for name in names]
-    compiled = compiled_without_dynamo(reference, tensors, {"coordinate_descent_tuning": True})
-    return lambda args: compiled(*(getattr(args, name) for name in names))

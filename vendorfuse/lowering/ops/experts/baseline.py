@@ -6,24 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vendorfuse.lowering.baseline import compile_baseline
 from vendorfuse.lowering.ops.experts.config import ExpertsArgs, ExpertsConfig, mlp, reference, routed, weighted_sum
 from vendorfuse.lowering.tag import CompileTag
-from vendorfuse.torch_compat.inductor import compiled_without_dynamo
 from vendorfuse.torch_compat.tensors import grouped_mm
 
-_compiled: dict[Any, Callable[..., Any]] = {}
+_compiled: dict[Any, Callable[[ExpertsArgs], list[Tensor]]] = {}
 
 
 def by_inductor(args: ExpertsArgs, config: ExpertsConfig, tag: CompileTag) -> list[Tensor]:
     """Compiled at the first call. Eager's many small launches would flatter ours."""
-    names, tensors = zip(*(pair for pair in args._asdict().items() if pair[1] is not None))
-    work = with_grouped_gemms if config.grouped else reference
-    key = config, names, *((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors)
+    key = config, *(None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in args)
     if key not in _compiled:
-        _compiled[key] = compiled_without_dynamo(
-            lambda *t: work(ExpertsArgs(**dict(zip(names, t))), config), tensors, {}
-        )
-    return list(_compiled[key](*tensors))
+        _compiled[key] = compile_baseline(with_grouped_gemms if config.grouped else reference, args, config)
+    return _compiled[key](args)
 
 
 def with_grouped_gemms(args: ExpertsArgs, config: ExpertsConfig) -> list[Tensor]:
