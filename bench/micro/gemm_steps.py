@@ -37,7 +37,7 @@ GATED_SHAPES = [(8192, 6912, 1152), (8192, 8192, 2048), (32768, 8192, 2048), (81
 def _epilogue(left, right, BIAS, OUT, buffers, m, n, N):
     for part in gl.static_range(2):
         product = _with_bias(right if part else left, BIAS, n + part * HALF, N, OUT.dtype)
-        values, _ = activate(product.to(gl.float32), "quick_gelu")
+        values, _ = activate(product.to(gl.float32), "quick_gelu", OUT.dtype)
         _store(OUT, m, n + part * HALF, values, buffers.index(part))
 
 

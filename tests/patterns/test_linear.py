@@ -78,6 +78,29 @@ def test_activations(name, dtype):
     check_fused(lambda *args: ACTIVATIONS[name](F.linear(*args)), patterns_of(name), *operands(dtype), grad=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [*((name, "linear") for name in ("quick_gelu", "silu", "gelu", "gelu_tanh")), ("quick_gelu", "quick_gelu")],
+)
+def test_activations_in_float32_are_as_exact_as_eagers(name, fused):
+    """Around the slope's zero, where an error of one epsilon is a large share of a gradient. The identity adds none."""
+
+    def fn(x, identity):
+        activation = ACTIVATIONS[name]
+        return F.linear(activation(F.linear(x, identity)), identity) if fused == "linear" else activation(x)
+
+    def value_and_slope(fn, dtype):
+        x = torch.linspace(-2, 2, 128 * 64, device=DEVICE).view(-1, 64).to(dtype).requires_grad_()
+        y = fn(x, torch.eye(64, dtype=dtype, device=DEVICE))
+        return torch.stack([y.detach(), *torch.autograd.grad(y.sum(), x)]).flatten(1)
+
+    with launches() as ran:
+        ours = value_and_slope(without_inductor(fn), F32)
+    exact = value_and_slope(fn, torch.float64)
+    error, eagers = ((found - exact).norm(dim=1) for found in (ours, value_and_slope(fn, F32)))
+    assert ran[fused] == 2 and (error <= 1.6 * eagers).all(), error / eagers
+
+
 @pytest.mark.parametrize(("name", "grad"), sample(FORMS, [False, True, (1,)], every=2))
 def test_forms(name, grad):
     check_fused(lambda *args: quick_gelu(FORMS[name](*args)), "linear+quick_gelu", *operands(), grad=grad)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from vendorfuse.kernels.common.activations import reciprocal
 from vendorfuse.kernels.common.rows import (
     aligned,
     load,
@@ -38,8 +39,7 @@ def quick_gelu(
         # Unlike 0.5 + 0.5 tanh, this keeps its relative accuracy in the negative tail.
         denominator = 1 + tl.exp2(x * -SLOPE_IN_BASE_2)
         if DY is None:
-            root = tl.rsqrt(denominator)  # squared below: fewer instructions than a division
-            result = x * root * root
+            result = x * reciprocal(denominator, OUT.dtype.element_ty)
         else:
             gate = 1 / denominator
             result = load(DY + out, mask, EVICT) * (gate + gate * (1 - gate) * x * SLOPE)

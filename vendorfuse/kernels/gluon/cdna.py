@@ -195,7 +195,7 @@ def linear_cdna(
             aux = _load(AUX, m, start, M, N, CDNA)
         if AUX_UP is not None:
             up = _load(AUX_UP, m, start, M, N, CDNA)
-        first, second = finish(product, up, aux, ACTIVATION, B_UP is not None or AUX_UP is not None, BACKWARD)
+        first, second = finish(product, up, aux, ACTIVATION, B_UP is not None or AUX_UP is not None, BACKWARD, dtype)
         _store(OUT, first, m, start, M, N, CDNA)
         _store(OUT2, second, m, start, M, N, CDNA)
         _store(OUT3, up, m, start, M, N, CDNA)

@@ -171,7 +171,9 @@ def _consume(
                 up = other.load(product.type.layout).to(gl.float32)
             if AUX is not None:
                 aux = buffer.load(product.type.layout).to(gl.float32)
-            first, second = finish(product, up, aux, ACTIVATION, BLOCK == HALF or AUX_UP is not None, BACKWARD)
+            first, second = finish(
+                product, up, aux, ACTIVATION, BLOCK == HALF or AUX_UP is not None, BACKWARD, OUT.dtype
+            )
             _store(OUT, m, MARGIN + start, first, buffer)
             _store(OUT2, m, start, second, other)
             _store(OUT3, m, start, up, own)

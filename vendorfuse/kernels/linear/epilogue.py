@@ -16,7 +16,9 @@ def as_stored(product, dtype: tl.constexpr):
 
 
 @triton.jit
-def finish(product, up, aux, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BACKWARD: tl.constexpr):
+def finish(
+    product, up, aux, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BACKWARD: tl.constexpr, dtype: tl.constexpr
+):
     """The result, and the gradient of `up` in a gated backward. An operand that has no use may be anything.
 
     Without an activation, `aux` is the residual. In the backward, it is the activation's input, and
@@ -26,13 +28,13 @@ def finish(product, up, aux, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BACK
     if ACTIVATION is None:
         first = product + aux
     elif BACKWARD:
-        value, slope = activate(aux, ACTIVATION)
+        value, slope = activate(aux, ACTIVATION, dtype)
         first = product * up * slope if GATED else product * slope
         if ACTIVATION == "relu":
             first = tl.where(aux <= 0, 0.0, first)
         second = product * value
     else:
-        value, _ = activate(product, ACTIVATION)
+        value, _ = activate(product, ACTIVATION, dtype)
         first = value * up if GATED else value
     return first, second
 

@@ -191,7 +191,7 @@ def experts_decode(
                 y, factor = (odd, even) if GATE_HALF else (even, odd)
             elif UP is not None:
                 factor = _total(up, UP_SCALE, UP_BIAS, expert, UP_START + cols, N, BLOCKS, FORMAT, BLOCK_ROWS, dtype)
-            y, _ = activate(_clamped(y, GATE_LOW, GATE_HIGH), ACTIVATION)
+            y, _ = activate(_clamped(y, GATE_LOW, GATE_HIGH), ACTIVATION, dtype)
             if INTERLEAVED | (UP is not None):
                 y *= _clamped(factor, UP_LOW, UP_HIGH) + UP_OFFSET
             y_row = pair

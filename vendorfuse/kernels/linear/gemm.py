@@ -86,7 +86,7 @@ def linear_plain(
         aux = tl.zeros_like(acc)
         if AUX is not None:
             aux = load(AUX + at, mask)
-        first, second = finish(acc, up, aux, ACTIVATION, B_UP is not None or AUX_UP is not None, BACKWARD)
+        first, second = finish(acc, up, aux, ACTIVATION, B_UP is not None or AUX_UP is not None, BACKWARD, dtype)
         store(OUT + at, first, mask)
         if OUT2 is not None:
             store(OUT2 + at, second, mask)
@@ -108,7 +108,7 @@ def linear_epilogue(
             up = load(UP + at, at < count)
         if AUX is not None:
             aux = load(AUX + at, at < count)
-        first, second = finish(product, up, aux, ACTIVATION, UP is not None, BACKWARD)
+        first, second = finish(product, up, aux, ACTIVATION, UP is not None, BACKWARD, OUT.dtype.element_ty)
         store(OUT + at, first, at < count)
         if OUT2 is not None:
             store(OUT2 + at, second, at < count)

@@ -210,7 +210,7 @@ def project(
         up_y = rounded_product(total(up, ROWS, SPLITS), up_scale, UP_BIAS, up_bias, FORMAT, dtype)
         if UP_B is not None:
             up_y = as_stored(up_y + up_term, dtype)
-        y, _ = finish(y, up_y, y, ACTIVATION, GATED, False)
+        y, _ = finish(y, up_y, y, ACTIVATION, GATED, False, dtype)
     if FIRST & (ADDEND is not None):
         y += widen(addend)
     store(Y + row * N + col, y, live & (col < N))
@@ -294,7 +294,7 @@ def linear_join(
         scale = product_scale(SCALE, at % N, N, BLOCK_ROWS, FORMAT)
         y = rounded_product(y, scale, BIAS, bias, FORMAT, Y.dtype.element_ty)
         if ACTIVATION is not None:
-            y, _ = finish(y, y, y, ACTIVATION, False, False)
+            y, _ = finish(y, y, y, ACTIVATION, False, False, Y.dtype.element_ty)
         if ADDEND is not None:
             y += load(ADDEND + at, at < count)
         store(Y + at, y, at < count)
