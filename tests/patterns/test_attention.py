@@ -12,7 +12,16 @@ from tests.support import decoding
 from tests.support.compare import BF16, DEVICE, F16, F32, INF, NAN, build, check, rand, without_recompiling
 from tests.support.decoding import attend, decode, filled, ints, repeated, scores_of, sdpa, slots, step, visible, write
 from tests.support.formulas import gemma_norm
-from tests.support.observe import check_fused, fusing, launches, lowered, rest_in_eager, sample, without_inductor
+from tests.support.observe import (
+    check_fused,
+    fusing,
+    launches,
+    lowered,
+    rest_in_eager,
+    run_python,
+    sample,
+    without_inductor,
+)
 
 LOWEST = torch.finfo(BF16).min
 
@@ -354,6 +363,25 @@ def test_each_input_has_its_own_dynamic_sizes(update):
     check(fn, *args(2, 20), compiled=compiled)
     check_site(fn, *args(3, 24), takes=["key_cache"], compiled=compiled)
     check(fn, *args(5, 30), compiled=without_recompiling(compiled))
+
+
+@pytest.mark.slow
+@pytest.mark.fuses
+@pytest.mark.usefixtures("as_users_run")
+def test_a_larger_cache_runs_under_inductor():
+    """As when a later `generate()` is longer. From the second size on, the sizes are dynamic."""
+    compiled = build(decode)
+    for capacity in (40, 300, 2100):
+        call = without_recompiling(compiled) if capacity > 300 else compiled
+        with launches() as ran:
+            check(decode, *step(capacity=capacity), ints(capacity - 9), compiled=call)
+        assert ran["attention_decode"]
+
+
+@pytest.mark.slow
+def test_inductors_triton_for_the_masks_builds():
+    out, _ = run_python("-m", "tests.scripts.offline_inductor")
+    assert "built" in out
 
 
 def test_layers_share_a_cache_and_steps_follow_each_other():

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from vendorfuse.torch_compat.sizes import is_static
+
 
 def inductor_wrapper(mode: str | None, options: dict[str, Any]) -> Any:
     """The callable that `torch.compile` uses for this mode and these options."""
@@ -39,7 +41,9 @@ def in_memory(x: torch.Tensor) -> torch.Tensor:
     """x, which Inductor then neither inlines into its readers nor computes again in the backward."""
     from torch._inductor.inductor_prims import force_stride_order
 
-    return force_stride_order(x, x.stride())
+    if all(map(is_static, x.stride())):
+        return force_stride_order(x, x.stride())
+    return force_stride_order(x.flatten(), (1,)).view(x.shape)  # its lowering fails to sort some symbolic strides
 
 
 def uncached() -> contextlib.AbstractContextManager[None]:

@@ -19,10 +19,12 @@ from vendorfuse.lowering.ops.attention.config import Axes, Masking
 from vendorfuse.lowering.ops.attention.reference import allowed, masked
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.torch_compat.inductor import in_memory
+from vendorfuse.torch_compat.sizes import is_static
 
 # A key is hidden if its mask lies this far below its row's highest, which is beyond any score. -1e9 does.
 GAP = 2.0**29
 FLOAT16_GAP = 60000.0  # its lowest number is -65504
+NOWHERE = 2**30  # where an empty run starts
 
 
 class LiveKeysArgs(NamedTuple):
@@ -49,9 +51,15 @@ def bounds(mask: Tensor, bias: Tensor | None, masking: Masking, dtype: str) -> l
     else:
         terms = masked(mask.new_zeros(1, dtype=torch.float32), mask, bias, masking)
         is_live = ~((terms < terms.amax(-1, keepdim=True) - gap_of(dtype, mask, bias)) | (terms == -math.inf))
-    slots = mask.shape[-1]
-    slot = torch.arange(slots, dtype=torch.int32, device=mask.device)
-    return [torch.where(is_live, slot, slots).amin((1, 2, 3)), torch.where(is_live, slot + 1, 0).amax((1, 2, 3))]
+    return first_and_last(is_live, (1, 2, 3))
+
+
+def first_and_last(counts: Tensor, dims: tuple[int, ...]) -> list[Tensor]:
+    """Along the last dim, the first position that counts and the one after the last. `dims` are reduced."""
+    # With dynamic or huge sizes Inductor computes positions in int64, and its int32 reductions of them do not build.
+    is_small = all(map(is_static, counts.shape)) and counts.numel() < NOWHERE
+    at = torch.arange(counts.shape[-1], dtype=torch.int32 if is_small else torch.int64, device=counts.device)
+    return [torch.where(counts, at, NOWHERE).amin(dims).int(), torch.where(counts, at + 1, 0).amax(dims).int()]
 
 
 def reference(args: LiveKeysArgs, config: LiveKeysConfig) -> list[Tensor]:

@@ -20,14 +20,13 @@ from torch import Tensor
 from vendorfuse.lowering.config import OpConfig, named_dtype
 from vendorfuse.lowering.op import FusedOp
 from vendorfuse.lowering.ops.attention import layouts
-from vendorfuse.lowering.ops.attention.live_keys import gap_of
+from vendorfuse.lowering.ops.attention.live_keys import first_and_last, gap_of
 from vendorfuse.lowering.ops.attention.reference import allowed, masked
 from vendorfuse.lowering.ops.flash_attention.config import FlashArgs, FlashConfig, padded_length
 from vendorfuse.lowering.runtime.dispatch import register
 from vendorfuse.torch_compat.inductor import in_memory
 from vendorfuse.torch_compat.sizes import statically_known_true
 
-NOWHERE = 2**30  # where an empty run starts. A dynamic length would be an int64 to Inductor
 MAX_UNSHIFTED = 2.0**10  # leaves a float32 sum with it four decimals
 
 
@@ -85,8 +84,7 @@ def _is_shifted(mask: Any, bias: Any, config: FlashConfig) -> bool:
 
 
 def _runs(counts: Tensor, unmasked: Tensor) -> Tensor:
-    at = torch.arange(counts.shape[-1], dtype=torch.int32, device=counts.device)
-    first, last = torch.where(counts, at, NOWHERE).amin(-1), torch.where(counts, at + 1, 0).amax(-1)
+    first, last = first_and_last(counts, (-1,))
     return torch.stack([first, last, unmasked.sum(-1, dtype=torch.int32)], -2).contiguous()
 
 
