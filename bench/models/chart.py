@@ -22,6 +22,8 @@ def chart(results: dict[str, Any]) -> Figure:
         bars = axes.barh(places, [speedup - 1 for speedup in speedups.values()], height, left=1, label=TIMINGS[how])
         axes.bar_label(bars, [f"{speedup:.2f}x" for speedup in speedups.values()], padding=2, fontsize=8)
     axes.set_yticks(range(len(rows)), list(map(tables.title, rows)), fontsize=9)
+    axes.set_xscale("log", base=2)  # or one large speed-up would flatten the rest
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.use_sticky_edges = False
     axes.margins(x=0.12, y=0.02)
     axes.invert_yaxis()

@@ -71,9 +71,7 @@ def conditions(results: dict[str, Any]) -> str:
 
 
 def derived(row: Row) -> dict[str, Any]:
-    """The figures that the tables compute from a row. A row whose measurements are rounded brings its own."""
-    if "derived" in row:
-        return row["derived"]
+    """The figures that the tables compute from a row."""
     times = {name: found["time_ms"] for name, found in row["contenders"].items()}
 
     def least_speedup(*names: str) -> dict[str, float]:

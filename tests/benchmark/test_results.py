@@ -48,6 +48,17 @@ def test_the_tables_of_one_file_are_printed(capsys):
     assert "### rms_norm, forward" in capsys.readouterr().out
 
 
+def test_a_file_without_the_keys_that_were_added_later_is_printed(root, capsys):
+    path = root / report.RESULTS / "models.json"
+    results = json.loads(path.read_text())
+    row = results["rows"]["qwen3-0.6b/decode/1"]
+    for key in ("capacity", "tokens", "mask", "attention", "experts", "quantize", "lora_rank", "group"):
+        del row[key]
+    path.write_text(json.dumps(results | {"rows": {"qwen3-0.6b/decode/1": row}}))
+    report.main([str(path)])
+    assert f"{row['speedup']['cuda_graph']:.3f}x" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("text", "cause"), [("{", "cannot read"), ("[1]", "does not hold results")])
 def test_a_file_of_something_else_is_named(text, cause, tmp_path, capsys):
     (tmp_path / "other.json").write_text(text)

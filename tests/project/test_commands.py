@@ -25,7 +25,7 @@ INSTALLS = "it would change the environment, or download torch again; test_insta
 NOT_RUN = {
     "python -m bench.decode": GPU,
     "python -m bench.micro.gemm_steps": GPU,
-    "python -m bench.models --json models.json": GPU,
+    "python -m bench.models --seconds 0.4 --json models.json": GPU,
     "python -m bench.operators --json operators.json": GPU,
     "vendorfuse bench llama-3.2-1b --phase decode": "without a GPU it would compile a billion weights' model to C++",
     "python -m tests.scripts.memcheck": GPU,
