@@ -12,16 +12,7 @@ from tests.support import decoding
 from tests.support.compare import BF16, DEVICE, F16, F32, INF, NAN, build, check, rand, without_recompiling
 from tests.support.decoding import attend, decode, filled, ints, repeated, scores_of, sdpa, slots, step, visible, write
 from tests.support.formulas import gemma_norm
-from tests.support.observe import (
-    check_fused,
-    fusing,
-    launches,
-    lowered,
-    rest_in_eager,
-    run_python,
-    sample,
-    without_inductor,
-)
+from tests.support.observe import check_fused, fusing, launches, lowered, rest_in_eager, sample, without_inductor
 
 LOWEST = torch.finfo(BF16).min
 
@@ -376,12 +367,6 @@ def test_a_larger_cache_runs_under_inductor():
         with launches() as ran:
             check(decode, *step(capacity=capacity), ints(capacity - 9), compiled=call)
         assert ran["attention_decode"]
-
-
-@pytest.mark.slow
-def test_inductors_triton_for_the_masks_builds():
-    out, _ = run_python("-m", "tests.scripts.offline_inductor")
-    assert "built" in out
 
 
 def test_layers_share_a_cache_and_steps_follow_each_other():

@@ -45,7 +45,6 @@ def build(fn, *args, dynamic):
     torch.compiler.reset()
     with (
         mock.patch.object(CachingAutotuner, "precompile", for_sm90),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         vendorfuse.record() as report,
         contextlib.suppress(Built),
     ):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support.compare import BF16, F16, F32
-from tests.support.observe import ROOT, recorded
+from tests.support.observe import ROOT, recorded, run_python
 from vendorfuse.lowering import ops as fused_ops
 from vendorfuse.lowering import targets
 from vendorfuse.lowering.op import op_of
@@ -165,6 +165,12 @@ def test_gpu_sample_of_attention(name):
     launches = launches_at(name, lambda _, example: "attention" in example.name and (4096, 128), BF16)
     assert {launch.kernel for launch in launches.values()} == ATTENTION | FLASH_ATTENTION
     assert_no_faults(gpu_faults(name, launches))
+
+
+@slow
+def test_inductors_triton_for_the_masks_builds():
+    out, _ = run_python("-m", "tests.scripts.offline_inductor")
+    assert "built" in out
 
 
 @exhaustive
