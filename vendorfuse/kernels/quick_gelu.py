@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vendorfuse.kernels.common.activations import reciprocal
+from vendorfuse.kernels.common.activations import activate
 from vendorfuse.kernels.common.rows import (
     aligned,
     load,
@@ -14,9 +14,6 @@ from vendorfuse.kernels.common.rows import (
     tile_rows,
     tiles_per_program,
 )
-
-SLOPE = tl.constexpr(1.702)
-SLOPE_IN_BASE_2 = tl.constexpr(1.702 * 1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -36,11 +33,7 @@ def quick_gelu(
         out = row_offsets(row, inner_rows, out_outer, out_inner, ALIGN) + cols * out_step
 
         x = load(X + row_offsets(row, inner_rows, x_outer, x_inner, ALIGN) + cols * x_step, mask, EVICT)
-        # Unlike 0.5 + 0.5 tanh, this keeps its relative accuracy in the negative tail.
-        denominator = 1 + tl.exp2(x * -SLOPE_IN_BASE_2)
-        if DY is None:
-            result = x * reciprocal(denominator, OUT.dtype.element_ty)
-        else:
-            gate = 1 / denominator
-            result = load(DY + out, mask, EVICT) * (gate + gate * (1 - gate) * x * SLOPE)
+        result, slope = activate(x, "quick_gelu", OUT.dtype.element_ty)
+        if DY is not None:
+            result = load(DY + out, mask, EVICT) * slope
         store(OUT + out, result, mask)

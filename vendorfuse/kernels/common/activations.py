@@ -41,7 +41,7 @@ def _gelu(x, dtype: tl.constexpr):
 
 @triton.jit
 def activate(x, ACTIVATION: tl.constexpr, dtype: tl.constexpr):
-    """For a GEMM's epilogue: the activation and its derivative. A 16-bit `dtype` hides the error of cheaper forms."""
+    """The activation and its derivative. A 16-bit `dtype` hides the error of cheaper forms."""
     if ACTIVATION == "quick_gelu":
         value, slope = _logistic(x, 1.702 * x, 1.702, dtype)
     elif ACTIVATION == "silu":
