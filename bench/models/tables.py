@@ -52,7 +52,9 @@ def title(row: Row) -> str:
     depth = [f"{row['layers']} layers"] if row["model"] in DEPTHS else []  # it is cut in a run at full depth too
     is_long = row["phase"] == "decode" and (row.get("capacity") or 0) > PROMPT_TOKENS + SPARE_POSITIONS
     depth += [f"{row['seq']} tokens in {row['capacity']} slots"] if is_long else []
-    return ", ".join([rendering.title(row), *depth, *(flag for flag in ("dynamic", "autocast") if row.get(flag))])
+    flags = [flag for flag in ("dynamic", "autocast") if row.get(flag)]
+    flags += ["no mask"] if row.get("mask") == "none" else []
+    return ", ".join([rendering.title(row), *depth, *flags])
 
 
 def in_brief(row: Row) -> str:

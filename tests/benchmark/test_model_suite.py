@@ -260,10 +260,11 @@ def test_the_extended_rows(flag, argv, monkeypatch, capsys):
     assert run.main([*argv, flag, "--jobs", "99"]) == 0 and len(waves) == 1
     results = json.loads(Path(argv[1]).read_text())
     rows = {name.rpartition("tiny/")[2]: found for name, found in results["rows"].items()}
-    assert results["layers"] == 4 and len(rows) == len({tables.title(found) for found in rows.values()}) == 15
+    assert results["layers"] == 4 and len(rows) == len({tables.title(found) for found in rows.values()}) == 17
     assert rows["train/1/2048"]["seq"] == 2048 and rows["decode/1/autocast"]["autocast"]
+    assert tables.title(rows["train/4/no-mask"]).endswith(", no mask")
     assert [name for name in rows if rows[name]["also"]] and all(
-        bool(found["also"]) == name.endswith("rivals") for name, found in rows.items()
+        bool(found["also"]) == name.endswith(("rivals", "no-mask")) for name, found in rows.items()
     )
     workload = load(Request("bench.models.extended:convnet", batch=1), torch.device("cpu"))
     assert not vendorfuse.explain(workload.model, "sm90")(*workload.args).sites
