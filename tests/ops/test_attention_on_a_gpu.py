@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.compare import BF16, build, check, needs_gpu, rand
-from tests.support.decoding import attend, decode, halves, ints, step
-from tests.support.observe import ROOT, fusing
+from tests.support.compare import BF16, build, check, check_part, needs_gpu, rand, without_recompiling
+from tests.support.decoding import attend, decode, halves, ints, sdpa, slots, step
+from tests.support.masks import biased, packed, padded, up_to_a_position
+from tests.support.observe import ROOT, fusing, launches
 
 pytestmark = [needs_gpu, pytest.mark.usefixtures("unforced")]
 
@@ -115,3 +116,38 @@ def test_a_padded_prompts_memory_grows_with_its_length():
     compiled = build(fn, dynamic=True)
     with fusing("attention", backward=True):
         assert peak(32000) < 4.2 * peak(8000)
+
+
+def heads(tokens, capacity):
+    tensors = [rand(2, 3, length, 64, dtype=BF16) for length in (tokens, capacity, capacity)]
+    for tensor in tensors:
+        torch._dynamo.mark_static(tensor, (1, 3))
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("fn", "inputs", "kernel"),
+    [
+        (up_to_a_position, lambda n: (*heads(1, n), ints(n - 70)), "attention_decode"),
+        (biased, lambda n: (*heads(1, n), rand(2, 3, 1, n, dtype=BF16)), "attention_decode"),
+        (packed, lambda n: (*heads(n, n), ints(*range(n)) // ints(100, 333)[:, None]), "attention_forward"),
+    ],
+    ids=["position", "bias", "packed"],
+)
+def test_dynamic_sizes_under_a_mask(fn, inputs, kernel):
+    compiled = build(fn, dynamic=True)
+    for length, call in ((600, compiled), (1111, without_recompiling(compiled))):
+        with launches() as ran:
+            check(fn, *inputs(length), compiled=call)
+        assert ran[kernel]
+
+
+def test_a_mask_whose_offsets_need_64_bits():
+    length = 2**16
+    q, k, v = heads(length, length)
+    is_text = slots(k) < ints(length, length - 999)[:, None]
+    with fusing("attention"):
+        result = build(padded)(q, k, v, is_text)
+    rows = ints(0, 77, length // 2 + 1, length - 1)
+    mask = (slots(k) <= rows[:, None]) & is_text[:, None, None]
+    check_part(sdpa, result[:, :, rows], q[:, :, rows], k, v, mask)

@@ -8,7 +8,6 @@ import contextlib
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 import triton
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.compiler import GPUTarget
@@ -16,6 +15,7 @@ from triton.compiler import ASTSource
 
 import vendorfuse
 from tests.scripts import offline
+from tests.support.masks import biased, packed, padded, up_to_a_position
 from vendorfuse.compiler.backend import backend
 
 OPTIONS = {
@@ -50,23 +50,6 @@ def build(fn, *args, dynamic):
     ):
         torch.compile(fn, backend=only_compile, dynamic=dynamic)(*args)
     return report, kernels
-
-
-def up_to_a_position(q, k, v, position):
-    return F.scaled_dot_product_attention(q, k, v, torch.arange(k.shape[2])[None] <= position)
-
-
-def biased(q, k, v, bias):
-    return F.scaled_dot_product_attention(q, k, v, bias)
-
-
-def packed(q, k, v, documents):
-    return F.scaled_dot_product_attention(q, k, v, (documents[:, :, None] == documents[:, None])[:, None])
-
-
-def padded(q, k, v, is_text):
-    at = torch.arange(q.shape[2])
-    return F.scaled_dot_product_attention(q, k, v, (at <= at[:, None]) & is_text[:, None, None])
 
 
 def check(fn, tokens, slots, term, dynamic=True):
