@@ -11,6 +11,7 @@ import vendorfuse
 from tests.support.compare import DEVICE
 from tests.support.models import DECODER, decoder
 from tests.support.observe import launches, lowered, rest_in_eager
+from vendorfuse.benchmark.models.decoding import cache_argument
 
 SLIDING = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
 SMALL = {"vocab_size": 96, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -90,7 +91,7 @@ def test_a_step_gives_eagers_logits_and_cache(name, kind, prompt, tokens, backen
             f"{prefix}input_ids": ids[:, start:end],
             f"{prefix}attention_mask": real[:, :end] if is_padded else None,
         }
-        return model(**inputs, **given, past_key_values=cache).logits
+        return model(**inputs, **given, **{cache_argument(model): cache}).logits
 
     call(model, cache, 0, prompt)
     ours = copy.deepcopy(cache)
