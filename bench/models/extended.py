@@ -12,8 +12,7 @@ from vendorfuse.benchmark.models import Request, diffusion
 
 MODELS = ("llama-3.2-1b", "qwen3-0.6b")
 LAYERS = 4
-TUNED_MODES = ("max-autotune", "coordinate-descent")
-BASELINES = (*TUNED_MODES, "liger+inductor")
+BASELINES = (*suite.TUNED_MODES, "liger+inductor")
 
 
 def jobs(models: Sequence[str], phases: Sequence[str], settings: Request) -> Iterator[suite.Job]:
@@ -25,7 +24,7 @@ def jobs(models: Sequence[str], phases: Sequence[str], settings: Request) -> Ite
     yield from (replace(job, also=BASELINES) for job in rows("rivals", phases))
     for job in rows("no-mask", many_tokens):
         if not diffusion.find(job.request.model):  # which refuses the setting
-            yield replace(job, request=replace(job.request, mask="none"), also=TUNED_MODES)
+            yield replace(job, request=replace(job.request, mask="none"), also=suite.TUNED_MODES)
     for seq in (128, 2048):
         yield from rows(str(seq), many_tokens, batch=1, seq=seq)
     yield from rows("dynamic", phases, dynamic=True)

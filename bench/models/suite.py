@@ -12,6 +12,7 @@ from vendorfuse.benchmark.models.workload import stored_bytes
 from vendorfuse.torch_compat.tensors import without_data
 
 PHASES = ("prefill", "decode", "train")
+TUNED_MODES = ("max-autotune", "coordinate-descent")
 DECODE_BATCHES = (1, 8)
 TRAIN_TOKEN_BATCH = 4  # so that the fp32 reference fits on 80 GB
 TRAIN_BATCHES = {"llama-3.1-8b": 1}

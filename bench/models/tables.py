@@ -9,7 +9,7 @@ from typing import Any
 from tabulate import tabulate
 
 from bench.models.rows import GROUPS
-from bench.models.suite import DEPTHS
+from bench.models.suite import DEPTHS, TUNED_MODES
 from vendorfuse.benchmark import render as rendering
 from vendorfuse.benchmark.errors import UsageError, as_usage_error
 from vendorfuse.benchmark.models.workload import PHASES, PROMPT_TOKENS, SPARE_POSITIONS
@@ -21,7 +21,6 @@ from vendorfuse.compiler.report.text import size
 
 MIN_SPEEDUP = 0.99  # of Inductor
 _PAIR = "vendorfuse", "inductor"
-_TUNED_MODES = "max-autotune", "coordinate-descent"
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -90,8 +89,8 @@ def derived(row: Row) -> dict[str, Any]:
         },
         "speedup_over_liger": least_speedup("liger", "liger+inductor"),
     }
-    if any(name in times for name in _TUNED_MODES):
-        figures["speedup_over_best_mode"] = least_speedup("inductor", *_TUNED_MODES)
+    if any(name in times for name in TUNED_MODES):
+        figures["speedup_over_best_mode"] = least_speedup("inductor", *TUNED_MODES)
     if row["phase"] == "decode" and "cuda_graph" in row["speedup"]:
         seconds = [times[name]["cuda_graph"]["median"] / 1e3 for name in _PAIR]
         figures["tokens_per_s"] = [row["batch"] / own for own in seconds]
